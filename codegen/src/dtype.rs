@@ -1,0 +1,46 @@
+use std::fmt;
+
+/// The element type of a tensor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// Bytes, such as two packed 4-bit weights.
+    U8,
+    /// 32-bit signed integers.
+    I32,
+    /// 8-bit floats with four exponent bits and no infinity.
+    F8E4M3,
+    /// 8-bit powers of two.
+    F8E8M0,
+    /// IEEE half precision.
+    F16,
+    /// Brain floating point.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl DType {
+    /// The size of one element in bytes.
+    pub fn size(self) -> usize {
+        match self {
+            Self::U8 | Self::F8E4M3 | Self::F8E8M0 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::F32 => 4,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::U8 => "U8",
+            Self::I32 => "I32",
+            Self::F8E4M3 => "F8_E4M3",
+            Self::F8E8M0 => "F8_E8M0",
+            Self::F16 => "F16",
+            Self::Bf16 => "BF16",
+            Self::F32 => "F32",
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! Where the host keeps each block scale.
+
+use crate::Error;
+
+/// Padding may not make one expert's scales outgrow this many elements.
+const MAX_SCALES: usize = 1 << 30;
+
+/// A map from (row, column) to an element offset within one expert's scales.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layout {
+    /// Rows and columns are padded to multiples of these, which are at least 1.
+    pub pad: [usize; 2],
+    /// The offset.
+    pub offset: IndexExpr,
+}
+
+/// Arithmetic on unsigned 64-bit integers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum IndexExpr {
+    /// A literal.
+    Constant(u64),
+    /// The scale's row.
+    Row,
+    /// The scale's column.
+    Column,
+    /// The padded number of columns.
+    Columns,
+    /// The padded number of rows.
+    Rows,
+    /// An operation.
+    Binary(IndexOp, Box<IndexExpr>, Box<IndexExpr>),
+}
+
+/// Operations on indices. Division rounds down.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum IndexOp {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+    Xor,
+}
+
+impl Layout {
+    /// The padded size of a matrix of scales.
+    pub fn padded(&self, rows: usize, columns: usize) -> [usize; 2] {
+        [rows.next_multiple_of(self.pad[0]), columns.next_multiple_of(self.pad[1])]
+    }
+
+    /// The offset of a scale, or `None` if the arithmetic overflows or divides by zero.
+    pub fn offset(&self, row: usize, column: usize, padded: [usize; 2]) -> Option<usize> {
+        self.offset.evaluate(row, column, padded)?.try_into().ok()
+    }
+
+    /// Checks that the offsets of a matrix are distinct and in range.
+    pub(super) fn check(&self, rows: usize, columns: usize) -> Result<(), Error> {
+        let padded = self.padded(rows, columns);
+        let fail = |problem: String| {
+            Error::Layout(format!(
+                "the scale layout does not hold for {rows} rows of {columns} scales, \
+                 padded to {padded:?}: {problem}"
+            ))
+        };
+        let size = padded[0].checked_mul(padded[1]).filter(|&size| size <= MAX_SCALES);
+        let size = size.ok_or_else(|| fail(format!("that is over the limit of {MAX_SCALES}")))?;
+        let mut taken = vec![0u64; size.div_ceil(64)];
+        for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column)))
+        {
+            let problem = match self.offset(row, column, padded) {
+                None => "has an offset that is negative, overflows or divides by zero".into(),
+                Some(at) if at >= size => {
+                    format!("is at {at}, past the end at {size}; check `pad`")
+                }
+                Some(at) if taken[at / 64] >> (at % 64) & 1 == 1 => {
+                    format!("is at {at}, as an earlier scale is")
+                }
+                Some(at) => {
+                    taken[at / 64] |= 1 << (at % 64);
+                    continue;
+                }
+            };
+            return Err(fail(format!("row {row}, column {column} {problem}")));
+        }
+        Ok(())
+    }
+}
+
+impl IndexExpr {
+    fn evaluate(&self, row: usize, column: usize, padded: [usize; 2]) -> Option<u64> {
+        match self {
+            Self::Constant(value) => Some(*value),
+            Self::Row => Some(row as u64),
+            Self::Column => Some(column as u64),
+            Self::Rows => Some(padded[0] as u64),
+            Self::Columns => Some(padded[1] as u64),
+            Self::Binary(op, left, right) => {
+                let left = left.evaluate(row, column, padded)?;
+                let right = right.evaluate(row, column, padded)?;
+                match op {
+                    IndexOp::Add => left.checked_add(right),
+                    IndexOp::Sub => left.checked_sub(right),
+                    IndexOp::Mul => left.checked_mul(right),
+                    IndexOp::Div => left.checked_div(right),
+                    IndexOp::Rem => left.checked_rem(right),
+                    IndexOp::Xor => Some(left ^ right),
+                }
+            }
+        }
+    }
+}

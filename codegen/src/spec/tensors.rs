@@ -1,0 +1,157 @@
+//! The tensors that a layer is built from, and where each matrix's rows lie in them.
+
+use super::{Definition, GateUpOrder, Gemm};
+use crate::{DType, Shape};
+
+/// A tensor that a layer needs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TensorSpec {
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    other_shape: Option<Vec<usize>>,
+}
+
+impl TensorSpec {
+    fn new(name: String, dtype: DType, shape: &[usize]) -> Self {
+        Self { name, dtype, shape: shape.to_vec(), other_shape: None }
+    }
+
+    /// Its name, such as `down.scale`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its dimensions, experts first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Whether such a tensor will do. One-byte scales may be plain `U8`, an expert's scales may
+    /// be flat, and a fused gate and up may share one global scale.
+    pub fn accepts(&self, dtype: DType, shape: &[usize]) -> bool {
+        (dtype == self.dtype || (dtype == DType::U8 && self.dtype.size() == 1))
+            && (shape == self.shape || Some(shape) == self.other_shape.as_deref())
+    }
+}
+
+/// One of an expert's matrices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Projection {
+    Gate,
+    Up,
+    Down,
+}
+
+impl Projection {
+    /// The product that reads it.
+    pub fn gemm(self) -> Gemm {
+        if self == Self::Down { Gemm::Down } else { Gemm::GateUp }
+    }
+}
+
+/// Where a projection lies in the host's tensors. Its row `r` is their row
+/// `first_row + r * row_step`, in the weights, the scales and the bias alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Source {
+    /// What the tensors' names start with: `gate`, `up`, `gate_up` or `down`.
+    pub prefix: &'static str,
+    /// Rows per expert in those tensors.
+    pub tensor_rows: usize,
+    /// Rows of the projection.
+    pub rows: usize,
+    /// Weights per row.
+    pub columns: usize,
+    /// The tensor row of its row 0.
+    pub first_row: usize,
+    /// Tensor rows from one of its rows to the next.
+    pub row_step: usize,
+    /// Its column in a `global_scale` of shape `[experts, 2]`, which is ordered as the rows are.
+    pub global_index: usize,
+}
+
+impl Definition {
+    /// The matrices that each expert has.
+    pub fn projections(&self) -> &'static [Projection] {
+        let all = &[Projection::Gate, Projection::Up, Projection::Down];
+        if self.epilogue.gated { all } else { &all[1..] }
+    }
+
+    /// Where a projection lies in the host's tensors.
+    pub fn source(&self, projection: Projection, shape: &Shape) -> Source {
+        use GateUpOrder::*;
+        let (hidden, intermediate) = (shape.hidden(), shape.intermediate());
+        let alone = |prefix, rows, columns| Source {
+            prefix,
+            tensor_rows: rows,
+            rows,
+            columns,
+            first_row: 0,
+            row_step: 1,
+            global_index: 0,
+        };
+        match (projection, self.order) {
+            (Projection::Down, _) => alone("down", hidden, intermediate),
+            (Projection::Gate, Separate) => alone("gate", intermediate, hidden),
+            (Projection::Up, Separate) => alone("up", intermediate, hidden),
+            (_, order) => {
+                let gate_first = matches!(order, GateFirst | InterleavedGateFirst);
+                let position = usize::from(gate_first != (projection == Projection::Gate));
+                let interleaved = matches!(order, InterleavedGateFirst | InterleavedUpFirst);
+                Source {
+                    tensor_rows: 2 * intermediate,
+                    first_row: if interleaved { position } else { position * intermediate },
+                    row_step: if interleaved { 2 } else { 1 },
+                    global_index: position,
+                    ..alone("gate_up", intermediate, hidden)
+                }
+            }
+        }
+    }
+
+    pub(super) fn tensors(&self, shape: &Shape) -> Vec<TensorSpec> {
+        let experts = shape.local_experts().len();
+        let mut tensors = Vec::new();
+        for &projection in self.projections() {
+            let source = self.source(projection, shape);
+            let fused = source.tensor_rows != source.rows;
+            if fused && projection == Projection::Up {
+                continue;
+            }
+            let matrix = self.matrix(projection.gemm());
+            let part = |part: &str, dtype, shape: &[usize]| {
+                TensorSpec::new(format!("{}.{part}", source.prefix), dtype, shape)
+            };
+            let rows = source.tensor_rows;
+            tensors.push(part("weight", DType::U8, &[experts, rows, source.columns / 2]));
+            let padded = matrix.scales.padded(rows, source.columns / matrix.format.block);
+            tensors.push(TensorSpec {
+                other_shape: Some(vec![experts, padded[0].saturating_mul(padded[1])]),
+                ..part("scale", matrix.format.scale.dtype(), &[experts, padded[0], padded[1]])
+            });
+            if matrix.format.global.is_some() {
+                let full: &[usize] = if fused { &[experts, 2] } else { &[experts] };
+                tensors.push(TensorSpec {
+                    other_shape: Some(vec![experts]),
+                    ..part("global_scale", DType::F32, full)
+                });
+            }
+            if self.bias {
+                tensors.push(part("bias", DType::Bf16, &[experts, rows]));
+            }
+        }
+        for name in &self.epilogue.per_expert {
+            tensors.push(TensorSpec::new(format!("epilogue.{name}"), DType::F32, &[experts]));
+        }
+        if self.routing.as_ref().is_some_and(|routing| routing.selection_bias) {
+            tensors.push(TensorSpec::new("routing.bias".into(), DType::F32, &[shape.experts()]));
+        }
+        tensors
+    }
+}

@@ -1,0 +1,65 @@
+//! What a declaration or a tuning file says about tiles.
+
+use std::ops::RangeInclusive;
+
+use crate::Arch;
+
+/// One of the layer's two matrix products.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Gemm {
+    /// The first, with the gather and the epilogue.
+    GateUp,
+    /// The second.
+    Down,
+}
+
+/// How a GEMM's tiles are dealt out to thread blocks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Scheduler {
+    /// One block per SM works through many tiles.
+    Persistent,
+    /// One block per tile.
+    PerTile,
+    /// No sort: each token's experts are multiplied on their own. For the smallest batches.
+    PerSlot,
+}
+
+/// The choices that make a GEMM kernel. The scheduler fills in those that are `None`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Knobs {
+    /// Weight rows per tile.
+    pub tile_rows: Option<u32>,
+    /// The most tokens in a tile.
+    pub tile_tokens: Option<u32>,
+    /// Columns per pipeline stage.
+    pub tile_k: Option<u32>,
+    /// Pipeline stages in shared memory.
+    pub stages: Option<u32>,
+    /// Warps that multiply.
+    pub warps: Option<u32>,
+    /// How tiles are dealt out.
+    pub scheduler: Option<Scheduler>,
+}
+
+/// Knobs, and the launches that they apply to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tile {
+    /// Every architecture if `None`.
+    pub arch: Option<Arch>,
+    /// Token counts; an open end is `u32::MAX`.
+    pub batch: RangeInclusive<u32>,
+    /// Both if `None`.
+    pub gemm: Option<Gemm>,
+    /// What is chosen.
+    pub knobs: Knobs,
+}
+
+impl Tile {
+    /// Whether some launch falls under both tiles.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.arch.zip(other.arch).is_none_or(|(a, b)| a == b)
+            && self.gemm.zip(other.gemm).is_none_or(|(a, b)| a == b)
+            && self.batch.start() <= other.batch.end()
+            && other.batch.start() <= self.batch.end()
+    }
+}
