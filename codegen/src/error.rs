@@ -1,7 +1,23 @@
-/// Why a declaration, its sizes or its tiling cannot be turned into kernels.
+/// Anything that can go wrong, from reading a declaration to launching its kernels. The message
+/// names the thing at fault and the way out.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// A declaration does not parse.
+    #[error("{0}")]
+    Declaration(String),
+    /// A tensor is missing, unexpected, or of the wrong type, shape, layout or device.
+    #[error("{0}")]
+    Tensor(String),
+    /// A layer or a stream is asked for something that it does not do.
+    #[error("{0}")]
+    Usage(String),
+    /// There is no driver or no such GPU, memory ran out, or the driver reports a failure.
+    #[error("{0}")]
+    Device(String),
+    /// NVRTC cannot be found, or rejects a kernel.
+    #[error("{0}")]
+    Compiler(String),
     /// A size is missing, out of range, or does not suit the weight format.
     #[error("{0}")]
     Shape(String),
