@@ -1,0 +1,33 @@
+//! Owned handles over the CUDA driver API. No other module calls the driver.
+
+mod context;
+mod graph;
+mod memory;
+mod module;
+mod stream;
+
+use std::ffi::CStr;
+
+pub(crate) use context::{Context, Current};
+use cudarc::driver::{DriverError, sys::CUresult};
+pub(crate) use graph::GraphExec;
+pub(crate) use memory::{Allocation, Rows, Transfer};
+pub(crate) use module::Module;
+pub(crate) use stream::{Event, Queue};
+
+use crate::{Error, Result};
+
+/// Turns the driver's status into an error that says what could not be done.
+fn check(action: &str, status: CUresult) -> Result<()> {
+    status.result().map_err(|error| failure(action, error))
+}
+
+#[cold]
+fn failure(action: &str, error: DriverError) -> Error {
+    let text = |text: Result<&CStr, _>| text.unwrap_or(c"unknown").to_string_lossy().into_owned();
+    Error::Device(format!(
+        "CUDA could not {action}: {} ({})",
+        text(error.error_string()),
+        text(error.error_name())
+    ))
+}

@@ -1,0 +1,111 @@
+//! A loaded kernel, and launching it.
+
+use std::{ffi::CString, ptr};
+
+use cudarc::driver::sys;
+
+use super::{Context, Current, Queue, check};
+use crate::{Error, Result};
+
+/// A cubin with one entry point. Dropping it waits for queued work.
+pub(crate) struct Module {
+    context: &'static Context,
+    handle: sys::CUmodule,
+    function: sys::CUfunction,
+    name: String,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+// SAFETY: the driver lets any thread launch a function or unload a module.
+unsafe impl Send for Module {}
+// SAFETY: nothing about a module changes once it is loaded.
+unsafe impl Sync for Module {}
+
+impl Module {
+    /// # Safety
+    /// `cubin` is a whole image as NVRTC wrote it: the driver trusts the sizes in its header.
+    pub unsafe fn load(
+        current: &Current,
+        cubin: &[u8],
+        name: &str,
+        threads: u32,
+        shared_bytes: u32,
+    ) -> Result<Self> {
+        let entry = CString::new(name).map_err(|error| Error::Compiler(error.to_string()))?;
+        let action = format!("load the kernel `{name}`");
+        let mut handle = ptr::null_mut();
+        // SAFETY: by the caller's terms, and the context is current.
+        check(&action, unsafe { sys::cuModuleLoadData(&mut handle, cubin.as_ptr().cast()) })?;
+        let (context, name) = (current.context, name.to_owned());
+        let mut module =
+            Self { context, handle, function: ptr::null_mut(), name, threads, shared_bytes };
+
+        // Drivers that load lazily do so here, and so never in a launch.
+        // SAFETY: the module is loaded, and the name ends in a NUL.
+        let status =
+            unsafe { sys::cuModuleGetFunction(&mut module.function, handle, entry.as_ptr()) };
+        check(&action, status)?;
+        if shared_bytes > 0 {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is valid.
+            let status =
+                unsafe { sys::cuFuncSetAttribute(module.function, limit, shared_bytes as i32) };
+            check(
+                &format!("give `{}` {shared_bytes} bytes of shared memory", module.name),
+                status,
+            )?;
+        }
+        Ok(module)
+    }
+
+    /// Queues the kernel. With `start_early` it may start before its predecessor has finished.
+    ///
+    /// # Safety
+    /// `arguments` is the kernel's one parameter, the memory that it names suits the kernel and
+    /// outlives its run, and only a kernel that waits for its predecessor starts early.
+    pub unsafe fn launch(
+        &self,
+        _: &Current,
+        queue: &Queue,
+        blocks: u32,
+        arguments: &[u8],
+        start_early: bool,
+    ) -> Result<()> {
+        if blocks == 0 {
+            return Ok(());
+        }
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: queue.handle,
+            attrs: &mut attribute,
+            numAttrs: start_early.into(),
+        };
+        let mut parameters = [arguments.as_ptr().cast_mut().cast()];
+        // SAFETY: by the caller's terms. The driver only reads the parameter, byte by byte into a
+        // buffer of its own, before it returns.
+        let status = unsafe {
+            sys::cuLaunchKernelEx(&config, self.function, parameters.as_mut_ptr(), ptr::null_mut())
+        };
+        status.result().or_else(|_| check(&format!("launch `{}`", self.name), status))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and no work is left that could run it.
+        self.context.release_when_idle(|| unsafe { sys::cuModuleUnload(self.handle) });
+    }
+}

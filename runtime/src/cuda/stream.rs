@@ -1,0 +1,108 @@
+//! Streams and events.
+
+use std::{ptr, time::Duration};
+
+use cudarc::driver::{result, sys};
+
+use super::{Context, Current, check, failure};
+use crate::Result;
+
+/// A CUDA stream, ours or the host's.
+pub(crate) struct Queue {
+    pub context: &'static Context,
+    pub(super) handle: sys::CUstream,
+    /// Lets another stream wait for this one. A host orders its own streams, so they have none.
+    progress: Option<Event>,
+}
+
+// SAFETY: the driver lets any thread use a stream.
+unsafe impl Send for Queue {}
+// SAFETY: the driver serialises calls on one stream.
+unsafe impl Sync for Queue {}
+
+impl Queue {
+    /// A stream that neither waits for the legacy default stream nor holds it up.
+    pub fn new(current: &Current) -> Result<Self> {
+        let progress = Event::new(current, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        let mut handle = ptr::null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the context is current, and the driver writes one handle.
+        check("create a stream", unsafe { sys::cuStreamCreate(&mut handle, flags) })?;
+        Ok(Self { context: current.context, handle, progress: Some(progress) })
+    }
+
+    /// # Safety
+    /// `handle` is a stream of `context` for as long as the result is used.
+    pub unsafe fn borrow(context: &'static Context, handle: u64) -> Self {
+        Self { context, handle: handle as sys::CUstream, progress: None }
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        self.progress.is_none()
+    }
+
+    pub fn synchronize(&self, _: &Current) -> Result<()> {
+        // SAFETY: the stream is valid, and its context is current.
+        check("finish the stream's work", unsafe { sys::cuStreamSynchronize(self.handle) })
+    }
+
+    /// Makes later work wait, on the GPU, for what one of our own streams holds now.
+    pub fn wait_for(&self, current: &Current, earlier: &Self) -> Result<()> {
+        let Some(progress) = &earlier.progress else { return Ok(()) };
+        progress.record(current, earlier)?;
+        // SAFETY: both handles are valid, and their context is current.
+        let status = unsafe { sys::cuStreamWaitEvent(self.handle, progress.handle, 0) };
+        check("order two streams", status)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if !self.is_borrowed() {
+            // SAFETY: the stream is ours, and is not used again.
+            self.context.release(|| unsafe { sys::cuStreamDestroy_v2(self.handle) });
+        }
+    }
+}
+
+/// A point in a stream.
+pub(crate) struct Event {
+    context: &'static Context,
+    handle: sys::CUevent,
+}
+
+impl Event {
+    fn new(current: &Current, flags: sys::CUevent_flags) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is current, and the driver writes one handle.
+        check("create an event", unsafe { sys::cuEventCreate(&mut handle, flags as u32) })?;
+        Ok(Self { context: current.context, handle })
+    }
+
+    /// An event that notes when it is reached.
+    pub fn timed(current: &Current) -> Result<Self> {
+        Self::new(current, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    pub fn record(&self, _: &Current, queue: &Queue) -> Result<()> {
+        // SAFETY: both handles are valid, and their context is current.
+        check("record an event", unsafe { sys::cuEventRecord(self.handle, queue.handle) })
+    }
+
+    /// Waits for this event, and measures the GPU's time since an earlier one.
+    pub fn since(&self, _: &Current, start: &Self) -> Result<Duration> {
+        // SAFETY: the event is valid, and its context is current.
+        check("wait for an event", unsafe { sys::cuEventSynchronize(self.handle) })?;
+        // SAFETY: both events are valid.
+        let milliseconds = unsafe { result::event::elapsed(start.handle, self.handle) }
+            .map_err(|error| failure("time two events", error))?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.handle) });
+    }
+}

@@ -1,0 +1,246 @@
+//! Finding an NVRTC that suits the driver.
+
+use std::{
+    cmp::Reverse,
+    env,
+    ffi::OsString,
+    fmt::Write,
+    fs,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use super::nvrtc::Nvrtc;
+use crate::{Error, Result, lock};
+
+const VARIABLE: &str = "NIBBLE_MOE_NVRTC";
+/// The first major version that knows C++20.
+const OLDEST: u32 = 12;
+/// The newest that the system's loader is asked for when there is no driver to go by.
+const NEWEST_KNOWN: u32 = 13;
+
+static SITE_PACKAGES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Has the search for NVRTC start at a Python `site-packages` folder. This is for the Python
+/// package, which knows its own environment.
+pub fn add_site_packages(folder: impl Into<PathBuf>) {
+    lock(&SITE_PACKAGES).push(folder.into());
+}
+
+/// Somewhere to look, and the library files there, newest first.
+#[derive(Debug)]
+struct Place {
+    description: String,
+    files: Vec<PathBuf>,
+}
+
+/// Opens the first NVRTC whose major version the driver can run.
+pub(super) fn find(driver_major: Option<u32>) -> Result<Nvrtc> {
+    let site_packages = lock(&SITE_PACKAGES).clone();
+    let places = places(&|name| env::var_os(name), &site_packages, driver_major);
+    open_first(&places, driver_major)
+}
+
+fn open_first(places: &[Place], driver_major: Option<u32>) -> Result<Nvrtc> {
+    let mut report = String::new();
+    for place in places {
+        let _ = write!(report, "\n  {}", place.description);
+        for file in &place.files {
+            match open(file, driver_major) {
+                Ok(nvrtc) => return Ok(nvrtc),
+                Err(reason) => drop(write!(report, "\n    {reason}")),
+            }
+        }
+    }
+    let (wheel, major) = match driver_major {
+        Some(OLDEST) => ("nvidia-cuda-nvrtc-cu12".to_owned(), OLDEST),
+        _ => (format!("'nvidia-cuda-nvrtc=={NEWEST_KNOWN}.*'"), NEWEST_KNOWN),
+    };
+    Err(Error::Compiler(format!(
+        "no usable NVRTC, which compiles the kernels, was found. Install it with `pip install \
+         {wheel}` or `conda install cuda-nvrtc={major}`, or set {VARIABLE} to libnvrtc.so.{major} \
+         or its folder. Looked in:{report}"
+    )))
+}
+
+fn open(file: &Path, driver_major: Option<u32>) -> Result<Nvrtc, String> {
+    let suits = |major| match driver_major {
+        _ if major < OLDEST => Err(format!("{} is older than CUDA {OLDEST}", file.display())),
+        Some(driver) if major > driver => {
+            Err(format!("{} is newer than the driver, which runs CUDA {driver}", file.display()))
+        }
+        _ => Ok(()),
+    };
+    // The name saves loading a hundred megabytes only to refuse them.
+    major_in_name(file).map_or(Ok(()), suits)?;
+    let nvrtc = Nvrtc::open(file)?;
+    suits(nvrtc.version.0).map(|()| nvrtc)
+}
+
+fn places(
+    variable: &dyn Fn(&str) -> Option<OsString>,
+    site_packages: &[PathBuf],
+    driver_major: Option<u32>,
+) -> Vec<Place> {
+    let path_in = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let place = |source: &str, root: &Path, files| Place {
+        description: format!("{} ({source})", root.display()),
+        files,
+    };
+    if let Some(path) = path_in(VARIABLE) {
+        let files = if path.is_dir() { libraries(&path) } else { vec![path.clone()] };
+        return vec![place(&format!("{VARIABLE}; unset it to search elsewhere"), &path, files)];
+    }
+
+    let mut places = Vec::new();
+    places.extend(site_packages.iter().map(|site| place("this Python", site, in_wheels(site))));
+    let mut python = |source, prefix: &Path| {
+        places.push(place(source, prefix, in_python(prefix)));
+    };
+    path_in("VIRTUAL_ENV").inspect(|prefix| python("VIRTUAL_ENV", prefix));
+    // A relative entry would load code from wherever the process happens to be.
+    for folder in env::split_paths(&variable("PATH").unwrap_or_default()) {
+        if folder.is_absolute() && folder.join("python3").exists() {
+            folder.parent().inspect(|prefix| python("python3 on PATH", prefix));
+        }
+    }
+    path_in("HOME").inspect(|home| python("pip --user", &home.join(".local")));
+
+    let toolkits = [
+        ("CONDA_PREFIX", path_in("CONDA_PREFIX")),
+        ("CUDA_HOME", path_in("CUDA_HOME")),
+        ("the default toolkit", Some("/usr/local/cuda".into())),
+    ];
+    for (source, root) in toolkits.into_iter().filter_map(|(source, root)| Some((source, root?))) {
+        let files = ["lib64", "lib"].map(|folder| libraries(&root.join(folder))).concat();
+        places.push(place(source, &root, files));
+    }
+    let majors = (OLDEST..=driver_major.unwrap_or(NEWEST_KNOWN)).rev();
+    places.push(Place {
+        description: "the system loader's path".into(),
+        files: majors.map(|major| format!("libnvrtc.so.{major}").into()).collect(),
+    });
+    places
+}
+
+/// The libraries that pip installed under a Python's prefix, on Debian too.
+fn in_python(prefix: &Path) -> Vec<PathBuf> {
+    ["lib", "local/lib"]
+        .iter()
+        .flat_map(|lib| entries(&prefix.join(lib), "python3"))
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)))
+        .flat_map(|site| in_wheels(&site))
+        .collect()
+}
+
+/// CUDA 12's wheel fills `nvidia/cuda_nvrtc`, and later ones `nvidia/cu13` and so on.
+fn in_wheels(site_packages: &Path) -> Vec<PathBuf> {
+    let wheels = entries(&site_packages.join("nvidia"), "cu");
+    newest_first(wheels.iter().flat_map(|wheel| libraries(&wheel.join("lib"))))
+}
+
+fn libraries(folder: &Path) -> Vec<PathBuf> {
+    newest_first(entries(folder, "libnvrtc.so."))
+}
+
+fn newest_first(files: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let mut files: Vec<_> =
+        files.into_iter().filter(|file| major_in_name(file).is_some()).collect();
+    files.sort_by_key(|file| Reverse(major_in_name(file)));
+    files
+}
+
+fn major_in_name(file: &Path) -> Option<u32> {
+    file.file_name()?.to_str()?.strip_prefix("libnvrtc.so.")?.parse().ok()
+}
+
+/// What a folder holds under names that start with `prefix`, in a fixed order.
+fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect();
+    paths.sort();
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn touch(root: &Path, file: &str) -> PathBuf {
+        let path = root.join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, "not a library").unwrap();
+        path
+    }
+
+    fn places_with(variables: &[(&str, PathBuf)], site_packages: &[PathBuf]) -> Vec<Place> {
+        let variable = |name: &str| Some(variables.iter().find(|v| v.0 == name)?.1.clone().into());
+        places(&variable, site_packages, Some(13))
+    }
+
+    #[test]
+    fn looks_in_the_documented_order() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        let expected = [
+            "site/nvidia/cu13/lib/libnvrtc.so.13",
+            "site/nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
+            "venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
+            "usr/local/lib/python3.11/dist-packages/nvidia/cu13/lib/libnvrtc.so.13",
+            "home/.local/lib/python3.10/site-packages/nvidia/cu13/lib/libnvrtc.so.13",
+            "conda/lib/libnvrtc.so.13",
+            "toolkit/lib64/libnvrtc.so.12",
+        ]
+        .map(|file| touch(root, file));
+        touch(root, "usr/bin/python3");
+        touch(root, "site/nvidia/cu13/lib/libnvrtc.alt.so.13");
+        touch(root, "toolkit/lib64/libnvrtc.so.12.8.93");
+
+        let variables = [
+            ("CUDA_HOME", "toolkit"),
+            ("CONDA_PREFIX", "conda"),
+            ("HOME", "home"),
+            ("PATH", "usr/bin"),
+            ("VIRTUAL_ENV", "venv"),
+        ];
+        let places = places_with(&variables.map(|(k, v)| (k, root.join(v))), &[root.join("site")]);
+        let files: Vec<_> = places.into_iter().flat_map(|place| place.files).collect();
+        assert_eq!(files[..expected.len()], expected);
+        assert!(files.ends_with(&["libnvrtc.so.13".into(), "libnvrtc.so.12".into()]));
+    }
+
+    #[test]
+    fn our_variable_is_the_only_place_when_it_is_set() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = touch(folder.path(), "libnvrtc.so.13");
+        for value in [folder.path(), &file] {
+            let places = places_with(&[(VARIABLE, value.into())], &[]);
+            assert_eq!(places.len(), 1);
+            assert_eq!(places[0].files, [file.as_path()]);
+        }
+    }
+
+    #[test]
+    fn the_error_says_where_it_looked_why_each_file_failed_and_what_to_install() {
+        let folder = tempfile::tempdir().unwrap();
+        for major in [11, 12, 13] {
+            touch(folder.path(), &format!("libnvrtc.so.{major}"));
+        }
+        let places = places_with(&[(VARIABLE, folder.path().into())], &[]);
+        let message = open_first(&places, Some(12)).err().unwrap().to_string();
+        for part in [
+            &format!("{} (NIBBLE_MOE_NVRTC", folder.path().display()),
+            "libnvrtc.so.13 is newer than the driver, which runs CUDA 12",
+            "libnvrtc.so.12: ",
+            "libnvrtc.so.11 is older than CUDA 12",
+            "pip install nvidia-cuda-nvrtc-cu12",
+        ] {
+            assert!(message.contains(part), "`{part}` is not in: {message}");
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Compiles, loads and launches a layer's kernels, or evaluates it on the CPU.
+//!
+//! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
+
+#![allow(dead_code)]
+
+mod cuda;
+mod device;
+mod jit;
+mod stream;
+mod tensor;
+
+pub use device::Device;
+pub use jit::{Compiled, Compiler, add_site_packages};
+pub use nibble_moe_codegen::Error;
+pub use stream::Stream;
+pub use tensor::{Element, Tensor};
+
+/// A value, or why there is none.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Locks a mutex whose contents are valid at every step, so that a panic elsewhere is no concern.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,170 @@
+//! Reading, writing and moving a tensor's contents.
+
+use std::{mem, ptr, slice};
+
+use bytes::{Bytes, BytesMut};
+use nibble_moe_codegen::DType;
+
+use super::{Element, Memory, Tensor, zeroed};
+use crate::{
+    Device, Error, Result,
+    cuda::{Rows, Transfer},
+    lock,
+};
+
+impl Tensor {
+    /// A dense copy on `device`, with memory of its own. Waits for queued work on a GPU.
+    pub fn to(&self, device: &Device) -> Result<Self> {
+        if !device.is_cuda() {
+            return Self::on_host(self.dtype, &self.shape, self.pieces()?);
+        }
+        let mut copy = Self::allocate(device, self.dtype, &self.shape)?;
+        copy.copy_from(self)?;
+        Ok(copy)
+    }
+
+    /// Its elements, row after row. Waits for queued work on a GPU. 8-bit floats read as `u8`.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        if T::DTYPE != self.dtype && !(T::DTYPE == DType::U8 && self.dtype.size() == 1) {
+            return Err(Error::Tensor(format!(
+                "a {} tensor cannot be read as {}; ask for its own type",
+                self.describe(),
+                T::DTYPE
+            )));
+        }
+        let mut values = zeroed(self.shape.iter().product())?;
+        self.read(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// Overwrites it in place with a tensor of the same type and shape, on any device. Waits for
+    /// queued work on a GPU first, and is complete when it returns. Graphs see the new contents.
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        if (self.dtype, self.shape()) != (source.dtype, source.shape()) {
+            return Err(Error::Tensor(format!(
+                "a {} tensor cannot be copied into a {} one; type and shape must agree",
+                source.describe(),
+                self.describe()
+            )));
+        }
+        let Some(memory) = self.gpu() else {
+            self.write_host(&source.bytes()?);
+            return Ok(());
+        };
+        let out_of_reach =
+            source.gpu().is_some() && (source.device() != self.device() || source.overlaps(self));
+        let source = if out_of_reach { source.to(&Device::cpu())? } else { source.clone() };
+        let _no_launch = lock(&memory.last_queue);
+        // SAFETY: the extent is this tensor's, has the source's shape, and lies apart from it.
+        Transfer::run(&memory.context.enter()?, |by| unsafe { source.send(by, self.extent()) })
+    }
+
+    /// Copies it to device memory, as part of a transfer.
+    ///
+    /// # Safety
+    /// It is on the host or the transfer's GPU. `to` is writable memory there, with this tensor's
+    /// row count and width, that lies apart from it. Both outlive the transfer.
+    pub(crate) unsafe fn send(&self, transfer: &Transfer<'_>, to: Rows) -> Result<()> {
+        if self.gpu().is_some() {
+            // SAFETY: by the caller's terms.
+            return unsafe { transfer.copy(to, self.extent()) };
+        }
+        let pieces = if to.is_dense() { self.pieces()? } else { vec![self.bytes()?] };
+        let mut address = to.address;
+        let queued = pieces.iter().try_for_each(|piece| {
+            let part = if to.is_dense() { Rows::contiguous(address, piece.len()) } else { to };
+            address += piece.len() as u64;
+            // SAFETY: the parts add up to `to`, and the pieces live until the wait below.
+            unsafe { transfer.upload(part, piece) }
+        });
+        queued.and(transfer.wait())
+    }
+
+    /// Its present contents, dense: one piece, or one for each index of the first axis. Host memory
+    /// of our own is shared rather than copied.
+    pub(crate) fn pieces(&self) -> Result<Vec<Bytes>> {
+        let rows = self.extent();
+        if let Memory::Host(pieces) = &*self.memory
+            && rows.is_dense()
+            && rows.bytes() > 0
+        {
+            return Ok(parts(&lock(pieces), self.offset, rows.bytes()).collect());
+        }
+        let mut dense = zeroed(rows.bytes())?;
+        self.read(&mut dense)?;
+        Ok(vec![dense.into()])
+    }
+
+    /// Its present contents, dense and in one piece.
+    pub(crate) fn bytes(&self) -> Result<Bytes> {
+        self.pieces().map(join)
+    }
+
+    fn read(&self, dense: &mut [u8]) -> Result<()> {
+        let rows = self.extent();
+        if rows.bytes() == 0 {
+            return Ok(());
+        }
+        let start = |row| rows.address as usize + row * rows.pitch;
+        match &*self.memory {
+            Memory::Host(pieces) => {
+                let pieces = lock(pieces);
+                let mut filled = 0;
+                for part in (0..rows.count).flat_map(|row| parts(&pieces, start(row), rows.width)) {
+                    dense[filled..][..part.len()].copy_from_slice(&part);
+                    filled += part.len();
+                }
+            }
+            Memory::BorrowedHost(_) => {
+                for (row, to) in dense.chunks_exact_mut(rows.width).enumerate() {
+                    // SAFETY: by the terms of `from_raw`, the row is readable and left alone.
+                    to.copy_from_slice(unsafe { slice::from_raw_parts(start(row) as _, to.len()) });
+                }
+            }
+            Memory::Gpu(memory) => {
+                // SAFETY: the rows are this tensor's, and `dense` is borrowed until the end.
+                Transfer::run(&memory.context.enter()?, |by| unsafe { by.download(dense, rows) })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Overwrites a host tensor with dense rows.
+    pub(crate) fn write_host(&self, dense: &[u8]) {
+        let rows = self.extent();
+        assert_eq!(dense.len(), rows.bytes(), "the shapes were compared");
+        if dense.is_empty() {
+            return;
+        }
+        let starts = (0..rows.count).map(|row| rows.address as usize + row * rows.pitch);
+        let writes = starts.zip(dense.chunks_exact(rows.width));
+        match &*self.memory {
+            Memory::Host(pieces) => {
+                let mut pieces = lock(pieces);
+                let mut whole = BytesMut::from(join(mem::take(&mut *pieces)));
+                writes.for_each(|(start, row)| whole[start..][..row.len()].copy_from_slice(row));
+                pieces.push(whole.freeze());
+            }
+            Memory::BorrowedHost(_) => {
+                for (start, row) in writes {
+                    // SAFETY: by the terms of `from_raw`, the row is writable and left alone.
+                    unsafe { ptr::copy(row.as_ptr(), start as *mut u8, row.len()) };
+                }
+            }
+            Memory::Gpu(_) => unreachable!("the devices were compared"),
+        }
+    }
+}
+
+/// The parts of equally large pieces that a non-empty range of bytes covers.
+fn parts(pieces: &[Bytes], start: usize, length: usize) -> impl Iterator<Item = Bytes> {
+    let (size, end) = (pieces[0].len(), start + length);
+    (start / size..end.div_ceil(size)).map(move |index| {
+        let first = index * size;
+        pieces[index].slice(start.saturating_sub(first)..size.min(end - first))
+    })
+}
+
+fn join(pieces: Vec<Bytes>) -> Bytes {
+    <[Bytes; 1]>::try_from(pieces).map_or_else(|pieces| pieces.concat().into(), |[only]| only)
+}

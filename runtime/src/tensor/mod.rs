@@ -1,0 +1,287 @@
+//! Typed, shaped handles to host or device memory.
+
+mod copy;
+mod element;
+
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+pub use element::Element;
+use nibble_moe_codegen::DType;
+
+use crate::{
+    Device, Error, Result,
+    cuda::{Allocation, Context, Queue, Rows, Transfer},
+};
+
+/// A row-major array in host or device memory, possibly with gaps between its rows.
+///
+/// A tensor is a handle: its clones and views share one memory, which lives as long as any of
+/// them. A row is a run along the last axis.
+#[derive(Clone)]
+pub struct Tensor {
+    memory: Arc<Memory>,
+    /// From the start of the memory, in bytes.
+    offset: usize,
+    dtype: DType,
+    shape: Arc<[usize]>,
+    /// In elements.
+    row_stride: usize,
+}
+
+enum Memory {
+    /// Pieces of one size, end to end. Readers take the pieces as they are and a writer copies any
+    /// that are shared, so the bytes behind a piece never change.
+    Host(Mutex<Vec<Bytes>>),
+    /// A host's own memory, at this address.
+    BorrowedHost(u64),
+    Gpu(GpuMemory),
+}
+
+pub(crate) struct GpuMemory {
+    context: &'static Context,
+    address: u64,
+    _owned: Option<Allocation>,
+    /// The stream that last used this memory as a workspace. It is locked while work that writes
+    /// the memory is being queued.
+    pub last_queue: Mutex<Option<Arc<Queue>>>,
+}
+
+impl Tensor {
+    /// A host tensor over little-endian bytes, such as part of a mapped file, with no copy. The
+    /// bytes need no alignment and are never changed: writing to the tensor copies them first.
+    pub fn from_bytes(
+        dtype: DType,
+        shape: &[usize],
+        bytes: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Self> {
+        Self::on_host(dtype, shape, vec![Bytes::from_owner(bytes)])
+    }
+
+    /// A host tensor with a copy of these values.
+    pub fn from_slice<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
+        Self::on_host(T::DTYPE, shape, vec![Bytes::copy_from_slice(bytemuck::cast_slice(values))])
+    }
+
+    /// Joins host tensors of one type and shape along a new first axis, with no copy. Later writes
+    /// to the pieces do not show in the result.
+    pub fn stack(pieces: impl IntoIterator<Item = Self>) -> Result<Self> {
+        let tensors: Vec<Self> = pieces.into_iter().collect();
+        let Some(first) = tensors.first() else {
+            return Err(Error::Tensor("there are no tensors to stack; pass at least one".into()));
+        };
+        let pieces = tensors.iter().enumerate().map(|(index, tensor)| {
+            if tensor.gpu().is_some() {
+                return Err(Error::Tensor(format!(
+                    "tensor {index} of the stack is on {}, but only host tensors can be stacked",
+                    tensor.device()
+                )));
+            }
+            if (tensor.dtype, tensor.shape()) != (first.dtype, first.shape()) {
+                return Err(Error::Tensor(format!(
+                    "tensor {index} of the stack is {}, but the first is {}",
+                    tensor.describe(),
+                    first.describe()
+                )));
+            }
+            tensor.bytes()
+        });
+        let shape = [&[tensors.len()], first.shape()].concat();
+        Self::on_host(first.dtype, &shape, pieces.collect::<Result<_>>()?)
+    }
+
+    /// A tensor of zeros.
+    pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let tensor = Self::allocate(device, dtype, shape)?;
+        if let Some(context) = device.0 {
+            let rows = tensor.extent();
+            // SAFETY: the range is the new allocation.
+            Transfer::run(&context.enter()?, |to| unsafe { to.zero(rows.address, rows.bytes()) })?;
+        }
+        Ok(tensor)
+    }
+
+    /// Borrows a host's memory on `device`. `row_stride` counts the elements from the start of one
+    /// row to the start of the next.
+    ///
+    /// # Safety
+    /// Every row is valid memory of that device, for reading and, if the tensor is written, for
+    /// writing. It stays so while the tensor, its clones, its views or work queued on them exist.
+    /// Nothing else writes it while it is read, or touches it while it is written.
+    pub unsafe fn from_raw(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        shape: &[usize],
+        row_stride: usize,
+    ) -> Result<Self> {
+        let bytes = size_of(dtype, shape)?;
+        let memory = match device.0 {
+            Some(context) => Memory::gpu(context, address, None),
+            None => Memory::BorrowedHost(address),
+        };
+        let mut tensor = Self::dense(memory, dtype, shape);
+        let rows = tensor.extent().count;
+        if bytes > 0 && rows > 1 {
+            if row_stride < tensor.row_stride || size_of(dtype, &[rows, row_stride]).is_err() {
+                return Err(Error::Tensor(format!(
+                    "the rows of a {} tensor cannot be {row_stride} elements apart; pass a \
+                     row-major tensor whose rows do not overlap",
+                    tensor.describe()
+                )));
+            }
+            tensor.row_stride = row_stride;
+        }
+        if bytes > 0 && address == 0 {
+            return Err(Error::Tensor(format!(
+                "a {} tensor has a null address",
+                tensor.describe()
+            )));
+        }
+        Ok(tensor)
+    }
+
+    /// A tensor with whatever contents its memory last had.
+    pub(crate) fn allocate(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let bytes = size_of(dtype, shape)?;
+        let Some(context) = device.0 else {
+            return Self::on_host(dtype, shape, vec![zeroed::<u8>(bytes)?.into()]);
+        };
+        let allocation = Allocation::new(&context.enter()?, bytes)?;
+        Ok(Self::dense(Memory::gpu(context, allocation.address, Some(allocation)), dtype, shape))
+    }
+
+    fn on_host(dtype: DType, shape: &[usize], pieces: Vec<Bytes>) -> Result<Self> {
+        let (needed, given) =
+            (size_of(dtype, shape)?, pieces.iter().map(Bytes::len).sum::<usize>());
+        if needed != given {
+            return Err(Error::Tensor(format!(
+                "a {dtype} {shape:?} tensor has {needed} bytes, but {given} were given"
+            )));
+        }
+        Ok(Self::dense(Memory::Host(Mutex::new(pieces)), dtype, shape))
+    }
+
+    fn dense(memory: Memory, dtype: DType, shape: &[usize]) -> Self {
+        let row_stride = shape.last().copied().unwrap_or(1);
+        Self { memory: Arc::new(memory), offset: 0, dtype, shape: shape.into(), row_stride }
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its dimensions, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements from the start of one row to the start of the next.
+    pub fn row_stride(&self) -> usize {
+        self.row_stride
+    }
+
+    /// Where its memory is.
+    pub fn device(&self) -> Device {
+        Device(self.gpu().map(|memory| memory.context))
+    }
+
+    /// A view of part of the first axis, such as the first tokens of a larger buffer.
+    pub fn rows(&self, range: Range<usize>) -> Result<Self> {
+        let step = match self.shape() {
+            [_, between @ .., _] => between.iter().product::<usize>() * self.row_stride,
+            _ => 1,
+        };
+        self.narrow("rows", 0, range, step)
+    }
+
+    /// A view of part of the last axis. It keeps the row stride.
+    pub fn columns(&self, range: Range<usize>) -> Result<Self> {
+        self.narrow("columns", self.shape.len().saturating_sub(1), range, 1)
+    }
+
+    fn narrow(&self, what: &str, axis: usize, range: Range<usize>, step: usize) -> Result<Self> {
+        if self.shape.get(axis).is_none_or(|&size| range.start > range.end || range.end > size) {
+            return Err(Error::Tensor(format!(
+                "a {} tensor has no {what} {range:?}",
+                self.describe()
+            )));
+        }
+        let mut shape = self.shape.to_vec();
+        shape[axis] = range.len();
+        let offset = self.offset + range.start * step * self.dtype.size();
+        Ok(Self { offset, shape: shape.into(), ..self.clone() })
+    }
+
+    /// Its type and shape, for messages.
+    pub(crate) fn describe(&self) -> String {
+        format!("{} {:?}", self.dtype, self.shape)
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&GpuMemory> {
+        match &*self.memory {
+            Memory::Gpu(memory) => Some(memory),
+            Memory::Host(_) | Memory::BorrowedHost(_) => None,
+        }
+    }
+
+    /// The bytes that it covers. Host memory of our own counts from address 0.
+    pub(crate) fn extent(&self) -> Rows {
+        let start = match &*self.memory {
+            Memory::Host(_) => 0,
+            Memory::BorrowedHost(address) | Memory::Gpu(GpuMemory { address, .. }) => *address,
+        };
+        let (width, outer) = self.shape.split_last().unwrap_or((&1, &[]));
+        Rows {
+            address: start + self.offset as u64,
+            count: outer.iter().product(),
+            width: width * self.dtype.size(),
+            pitch: self.row_stride * self.dtype.size(),
+        }
+    }
+
+    /// Whether writing one could change the other.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let same_addresses = match (&*self.memory, &*other.memory) {
+            (Memory::Gpu(_), Memory::Gpu(_)) => true,
+            (Memory::BorrowedHost(_), Memory::BorrowedHost(_)) => true,
+            _ => Arc::ptr_eq(&self.memory, &other.memory),
+        };
+        same_addresses && self.extent().overlaps(other.extent())
+    }
+}
+
+impl Memory {
+    fn gpu(context: &'static Context, address: u64, owned: Option<Allocation>) -> Self {
+        Self::Gpu(GpuMemory { context, address, _owned: owned, last_queue: Mutex::default() })
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} on {})", self.describe(), self.device())
+    }
+}
+
+/// The bytes in a dense tensor. Empty axes count as 1 towards the limit, so that no product of
+/// some of a tensor's dimensions can overflow.
+fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
+    let bound = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    match bound {
+        Some(bytes) if isize::try_from(bytes).is_ok() => {
+            Ok(if shape.contains(&0) { 0 } else { bytes })
+        }
+        _ => Err(Error::Tensor(format!("a {dtype} {shape:?} tensor is larger than any memory"))),
+    }
+}
+
+fn zeroed<T: Element>(count: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(count).map_err(|()| {
+        Error::Device(format!("the host could not allocate {} bytes", count * T::DTYPE.size()))
+    })
+}
