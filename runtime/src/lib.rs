@@ -4,6 +4,7 @@
 
 #![allow(dead_code)]
 
+mod cpu;
 mod cuda;
 mod device;
 mod jit;

@@ -1,0 +1,162 @@
+//! The arithmetic that a layer is evaluated in: plain values for the CPU device, and intervals for
+//! the bound on a kernel's error.
+
+use half::bf16;
+use nibble_moe_codegen::spec::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
+
+use super::matrix::{Rows, dot_products};
+
+/// Stands for one FP32 value.
+pub(crate) trait Number: Copy + Send + Sync + From<f32> {
+    /// Rows of activations, made ready for [`Self::multiply`].
+    type Operand: Sync;
+    /// A running sum.
+    type Total: Copy + Default;
+
+    fn unary(self, op: UnaryOp) -> Self;
+    fn binary(self, op: BinaryOp, other: Self) -> Self;
+    /// `None` if the answer could be either.
+    fn compare(self, comparison: Comparison, other: Self) -> Option<bool>;
+    /// One of two values that are both right.
+    fn either(self, other: Self) -> Self;
+    fn round_to_bf16(self) -> Self;
+
+    fn add_to(self, total: &mut Self::Total);
+    fn from_total(total: Self::Total) -> Self;
+
+    fn operand(values: &[Self], width: usize) -> Self::Operand;
+    /// The product of each row of activations with each row of weights, as `[tokens, rows]`.
+    fn multiply(operand: &Self::Operand, rows: Rows) -> Vec<Self>;
+
+    fn sum(terms: impl IntoIterator<Item = Self>) -> Self {
+        let mut total = Self::Total::default();
+        terms.into_iter().for_each(|term| term.add_to(&mut total));
+        Self::from_total(total)
+    }
+}
+
+/// Sums and functions are computed in FP64 and rounded once.
+impl Number for f32 {
+    type Operand = Vec<f64>;
+    type Total = f64;
+
+    fn unary(self, op: UnaryOp) -> Self {
+        unary(op, self.into()) as f32
+    }
+
+    fn binary(self, op: BinaryOp, other: Self) -> Self {
+        match op {
+            BinaryOp::Add => self + other,
+            BinaryOp::Sub => self - other,
+            BinaryOp::Mul => self * other,
+            BinaryOp::Div => self / other,
+            BinaryOp::Min | BinaryOp::Max if self.is_nan() || other.is_nan() => f32::NAN,
+            BinaryOp::Min => self.min(other),
+            BinaryOp::Max => self.max(other),
+        }
+    }
+
+    fn compare(self, comparison: Comparison, other: Self) -> Option<bool> {
+        Some(match comparison {
+            Comparison::Less => self < other,
+            Comparison::LessOrEqual => self <= other,
+            Comparison::Greater => self > other,
+            Comparison::GreaterOrEqual => self >= other,
+            Comparison::Equal => self == other,
+            Comparison::NotEqual => self != other,
+        })
+    }
+
+    fn either(self, _: Self) -> Self {
+        self
+    }
+
+    fn round_to_bf16(self) -> Self {
+        bf16::from_f32(self).to_f32()
+    }
+
+    fn add_to(self, total: &mut f64) {
+        *total += f64::from(self);
+    }
+
+    fn from_total(total: f64) -> Self {
+        total as f32
+    }
+
+    fn operand(values: &[Self], _: usize) -> Vec<f64> {
+        values.iter().map(|&value| value.into()).collect()
+    }
+
+    fn multiply(operand: &Vec<f64>, rows: Rows) -> Vec<Self> {
+        dot_products(operand, &rows.weights, rows.width).into_iter().map(|sum| sum as f32).collect()
+    }
+}
+
+/// A function's value, to FP64 accuracy. `libm` gives the same bits on every platform.
+pub(crate) fn unary(op: UnaryOp, x: f64) -> f64 {
+    match op {
+        UnaryOp::Neg => -x,
+        UnaryOp::Abs => x.abs(),
+        UnaryOp::Exp => libm::exp(x),
+        UnaryOp::Log => libm::log(x),
+        UnaryOp::Sqrt => x.sqrt(),
+        UnaryOp::Tanh => libm::tanh(x),
+        UnaryOp::Erf => libm::erf(x),
+        UnaryOp::Sigmoid => 1.0 / (1.0 + libm::exp(-x)),
+        UnaryOp::Softplus => x.max(0.0) + libm::log1p(libm::exp(-x.abs())),
+    }
+}
+
+/// Applies one function many times, reusing its storage.
+pub(super) struct Interpreter<'a, N> {
+    function: &'a Function,
+    inputs: Vec<N>,
+    bindings: Vec<N>,
+}
+
+impl<'a, N: Number> Interpreter<'a, N> {
+    pub(super) fn new(function: &'a Function) -> Self {
+        Self { function, inputs: Vec::new(), bindings: Vec::new() }
+    }
+
+    pub(super) fn call(&mut self, inputs: impl IntoIterator<Item = N>) -> N {
+        self.inputs.clear();
+        self.inputs.extend(inputs);
+        self.bindings.clear();
+        for binding in &self.function.bindings {
+            self.bindings.push(self.value(binding));
+        }
+        self.value(&self.function.result)
+    }
+
+    fn value(&self, expr: &Expr) -> N {
+        match expr {
+            Expr::Constant(value) => N::from(*value),
+            Expr::Input(index) => self.inputs[*index],
+            Expr::Binding(index) => self.bindings[*index],
+            Expr::Unary(op, value) => self.value(value).unary(*op),
+            Expr::Binary(op, left, right) => self.value(left).binary(*op, self.value(right)),
+            Expr::Select(condition, then, otherwise) => match self.holds(condition) {
+                Some(true) => self.value(then),
+                Some(false) => self.value(otherwise),
+                None => self.value(then).either(self.value(otherwise)),
+            },
+        }
+    }
+
+    fn holds(&self, condition: &Condition) -> Option<bool> {
+        // One side that is `decisive` settles the matter, even if the other is unknown.
+        let connect = |left, right, decisive| match (self.holds(left), self.holds(right)) {
+            (Some(side), _) | (_, Some(side)) if side == decisive => Some(decisive),
+            (left, right) => left.and(right),
+        };
+        match condition {
+            Condition::Compare(comparison, left, right) => {
+                self.value(left).compare(*comparison, self.value(right))
+            }
+            Condition::Not(inner) => self.holds(inner).map(|holds| !holds),
+            Condition::And(left, right) => connect(left, right, false),
+            Condition::Or(left, right) => connect(left, right, true),
+        }
+    }
+}
