@@ -1,0 +1,24 @@
+use nibble_moe_codegen::Spec;
+
+/// The layers that a file or string declares.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Declarations {
+    public: Vec<Spec>,
+    private: Vec<Spec>,
+}
+
+impl Declarations {
+    /// The `pub` layers, in the order that they are written.
+    pub fn layers(&self) -> &[Spec] {
+        &self.public
+    }
+
+    /// The layer of this name, whether or not it is `pub`.
+    pub fn layer(&self, name: &str) -> Option<&Spec> {
+        self.public.iter().chain(&self.private).find(|spec| spec.name() == name)
+    }
+
+    pub(crate) fn push(&mut self, spec: Spec, public: bool) {
+        if public { &mut self.public } else { &mut self.private }.push(spec);
+    }
+}

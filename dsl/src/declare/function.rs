@@ -1,0 +1,254 @@
+//! Checks the body of an epilogue or a score, and replaces its names by positions.
+
+use nibble_moe_codegen::spec::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
+
+use crate::{
+    report::{Parsed, Report, Reported, Span, all},
+    syntax::{
+        Token,
+        expression::{Node, NodeKind},
+    },
+};
+
+#[derive(Clone, Copy)]
+enum Builtin {
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Clamp,
+}
+
+const BUILTINS: &[(&str, Builtin)] = &[
+    ("min", Builtin::Binary(BinaryOp::Min)),
+    ("max", Builtin::Binary(BinaryOp::Max)),
+    ("clamp", Builtin::Clamp),
+    ("abs", Builtin::Unary(UnaryOp::Abs)),
+    ("exp", Builtin::Unary(UnaryOp::Exp)),
+    ("log", Builtin::Unary(UnaryOp::Log)),
+    ("sqrt", Builtin::Unary(UnaryOp::Sqrt)),
+    ("tanh", Builtin::Unary(UnaryOp::Tanh)),
+    ("erf", Builtin::Unary(UnaryOp::Erf)),
+    ("sigmoid", Builtin::Unary(UnaryOp::Sigmoid)),
+    ("softplus", Builtin::Unary(UnaryOp::Softplus)),
+];
+
+pub fn lower(inputs: &[&Token], body: &Node, report: &Report) -> Parsed<Function> {
+    let inputs = inputs.iter().enumerate();
+    let names = inputs.map(|(at, name)| (name.text.as_str(), Ok(Value::Number(Expr::Input(at)))));
+    let mut lowering = Lowering { names: names.collect(), bindings: Vec::new(), report };
+    let result = lowering.number(body)?;
+    Ok(Function { bindings: lowering.bindings, result })
+}
+
+/// Replaces input `i` by `inputs[i]`.
+pub fn substitute(function: &Function, inputs: &[Expr]) -> Function {
+    Function {
+        bindings: function.bindings.iter().map(|binding| in_expr(binding, inputs)).collect(),
+        result: in_expr(&function.result, inputs),
+    }
+}
+
+fn in_expr(expr: &Expr, inputs: &[Expr]) -> Expr {
+    let inner = |expr| in_expr(expr, inputs);
+    match expr {
+        Expr::Input(at) => inputs[*at].clone(),
+        Expr::Constant(_) | Expr::Binding(_) => expr.clone(),
+        Expr::Unary(op, operand) => unary(*op, inner(operand)),
+        Expr::Binary(op, left, right) => binary(*op, inner(left), inner(right)),
+        Expr::Select(test, then, otherwise) => {
+            select(in_condition(test, inputs), inner(then), inner(otherwise))
+        }
+    }
+}
+
+fn in_condition(condition: &Condition, inputs: &[Expr]) -> Condition {
+    let inner = |condition| Box::new(in_condition(condition, inputs));
+    match condition {
+        Condition::Compare(op, left, right) => {
+            Condition::Compare(*op, in_expr(left, inputs), in_expr(right, inputs))
+        }
+        Condition::Not(operand) => Condition::Not(inner(operand)),
+        Condition::And(left, right) => Condition::And(inner(left), inner(right)),
+        Condition::Or(left, right) => Condition::Or(inner(left), inner(right)),
+    }
+}
+
+/// A negative number is one constant, whether it is written out or comes from a parameter.
+fn unary(op: UnaryOp, operand: Expr) -> Expr {
+    match (op, operand) {
+        (UnaryOp::Neg, Expr::Constant(value)) => Expr::Constant(-value),
+        (op, operand) => Expr::Unary(op, Box::new(operand)),
+    }
+}
+
+fn binary(op: BinaryOp, left: Expr, right: Expr) -> Expr {
+    Expr::Binary(op, Box::new(left), Box::new(right))
+}
+
+fn select(test: Condition, then: Expr, otherwise: Expr) -> Expr {
+    Expr::Select(Box::new(test), Box::new(then), Box::new(otherwise))
+}
+
+#[derive(Clone)]
+enum Value {
+    Number(Expr),
+    Truth(Condition),
+}
+
+struct Lowering<'a> {
+    /// Innermost last. Each value is a leaf or tests one, so using a name copies no tree.
+    names: Vec<(&'a str, Parsed<Value>)>,
+    bindings: Vec<Expr>,
+    report: &'a Report,
+}
+
+impl<'a> Lowering<'a> {
+    fn number(&mut self, node: &Node<'a>) -> Parsed<Expr> {
+        match self.value(node)? {
+            Value::Number(expr) => Ok(expr),
+            Value::Truth(_) => Err(self.report.help(
+                node.span,
+                "expected a number, found a condition",
+                "choose a number with `if … { … } else { … }`, and join comparisons with `&&`",
+            )),
+        }
+    }
+
+    fn truth(&mut self, node: &Node<'a>) -> Parsed<Condition> {
+        match self.value(node)? {
+            Value::Truth(condition) => Ok(condition),
+            Value::Number(_) => Err(self.report.help(
+                node.span,
+                "expected a condition, found a number",
+                "compare it, as in `… > 0.0`",
+            )),
+        }
+    }
+
+    fn value(&mut self, node: &Node<'a>) -> Parsed<Value> {
+        Ok(match &node.kind {
+            NodeKind::Number(token) => Value::Number(Expr::Constant({ *token }.number()?)),
+            NodeKind::Name(name) => self.name(name)?,
+            NodeKind::Call(name, arguments) => {
+                Value::Number(self.call(name, arguments, node.span)?)
+            }
+            NodeKind::Unary(operator, operand) if operator.is("!") => {
+                Value::Truth(Condition::Not(Box::new(self.truth(operand)?)))
+            }
+            NodeKind::Unary(_, operand) => {
+                Value::Number(unary(UnaryOp::Neg, self.number(operand)?))
+            }
+            NodeKind::Binary(operator, operands) => self.operation(operator, operands)?,
+            NodeKind::If(parts) => {
+                let [test, then, otherwise] = &**parts;
+                let parts = (self.truth(test), self.number(then), self.number(otherwise));
+                Value::Number(select(parts.0?, parts.1?, parts.2?))
+            }
+            NodeKind::Block(lets, result) => {
+                let outer = self.names.len();
+                for (name, value) in lets {
+                    let bound = self.value(value).map(|value| self.bind(value));
+                    self.names.push((&name.text, bound));
+                }
+                let result = self.value(result);
+                self.names.truncate(outer);
+                result?
+            }
+        })
+    }
+
+    /// Nothing has side effects, so a `let` inside a branch can be computed ahead of it.
+    fn bind(&mut self, value: Value) -> Value {
+        let binding = Expr::Binding(self.bindings.len());
+        match value {
+            Value::Number(expr) => {
+                self.bindings.push(expr);
+                Value::Number(binding)
+            }
+            // Bindings are numbers, so a condition is kept as 1 or 0.
+            Value::Truth(test) => {
+                self.bindings.push(select(test, Expr::Constant(1.0), Expr::Constant(0.0)));
+                Value::Truth(Condition::Compare(Comparison::NotEqual, binding, Expr::Constant(0.0)))
+            }
+        }
+    }
+
+    fn name(&mut self, name: &'a Token) -> Parsed<Value> {
+        if let Some((_, value)) = self.names.iter().rfind(|(known, _)| name.is(known)) {
+            return value.clone();
+        }
+        let known = self.names.iter().filter(|(_, value)| value.is_ok());
+        let known: Vec<_> = known.map(|&(name, _)| name).collect();
+        self.report.unknown(name.span, format!("unknown name `{name}`"), &name.text, &known);
+        // Its later uses are the same mistake.
+        self.names.push((&name.text, Err(Reported)));
+        Err(Reported)
+    }
+
+    fn call(&mut self, name: &Token, arguments: &[Node<'a>], span: Span) -> Parsed<Expr> {
+        let values = all(arguments.iter().map(|argument| self.number(argument)));
+        let Some(&(_, builtin)) = BUILTINS.iter().find(|(known, _)| name.is(known)) else {
+            let known: Vec<_> = BUILTINS.iter().map(|&(name, _)| name).collect();
+            self.report.unknown(
+                name.span,
+                format!("unknown function `{name}`"),
+                &name.text,
+                &known,
+            );
+            return Err(Reported);
+        };
+        match (builtin, values?.as_slice()) {
+            (Builtin::Unary(op), [x]) => Ok(unary(op, x.clone())),
+            (Builtin::Binary(op), [a, b]) => Ok(binary(op, a.clone(), b.clone())),
+            (Builtin::Clamp, [x, low, high]) => Ok(binary(
+                BinaryOp::Min,
+                binary(BinaryOp::Max, x.clone(), low.clone()),
+                high.clone(),
+            )),
+            _ => {
+                let (count, usage) = match builtin {
+                    Builtin::Unary(_) => ("1 argument", "x"),
+                    Builtin::Binary(_) => ("2 arguments", "a, b"),
+                    Builtin::Clamp => ("3 arguments", "x, low, high"),
+                };
+                let message = format!("`{name}` takes {count}, but is given {}", arguments.len());
+                Err(self.report.help(span, message, format!("call it as `{name}({usage})`")))
+            }
+        }
+    }
+
+    fn operation(&mut self, operator: &Token, [left, right]: &[Node<'a>; 2]) -> Parsed<Value> {
+        if operator.is("&&") || operator.is("||") {
+            let (left, right) = (self.truth(left), self.truth(right));
+            let join = if operator.is("&&") { Condition::And } else { Condition::Or };
+            return Ok(Value::Truth(join(Box::new(left?), Box::new(right?))));
+        }
+        enum Meaning {
+            Arithmetic(BinaryOp),
+            Compare(Comparison),
+        }
+        let meaning = match operator.text.as_str() {
+            "+" => Meaning::Arithmetic(BinaryOp::Add),
+            "-" => Meaning::Arithmetic(BinaryOp::Sub),
+            "*" => Meaning::Arithmetic(BinaryOp::Mul),
+            "/" => Meaning::Arithmetic(BinaryOp::Div),
+            "<" => Meaning::Compare(Comparison::Less),
+            "<=" => Meaning::Compare(Comparison::LessOrEqual),
+            ">" => Meaning::Compare(Comparison::Greater),
+            ">=" => Meaning::Compare(Comparison::GreaterOrEqual),
+            "==" => Meaning::Compare(Comparison::Equal),
+            "!=" => Meaning::Compare(Comparison::NotEqual),
+            _ => {
+                return Err(self.report.help(
+                    operator.span,
+                    format!("`{operator}` does not apply to FP32 values"),
+                    "use `+`, `-`, `*`, `/`, a comparison, `&&` or `||`; a square is `x * x`",
+                ));
+            }
+        };
+        let (left, right) = (self.number(left), self.number(right));
+        Ok(match meaning {
+            Meaning::Arithmetic(op) => Value::Number(binary(op, left?, right?)),
+            Meaning::Compare(op) => Value::Truth(Condition::Compare(op, left?, right?)),
+        })
+    }
+}

@@ -1,0 +1,33 @@
+//! What each kind of item means. In each file, `item` reads a declaration, and `reference` reads
+//! a use of one: its name, and any overrides of its fields.
+
+pub mod epilogue;
+pub mod format;
+mod function;
+pub mod layer;
+pub mod layout;
+pub mod routing;
+pub mod tiling;
+
+use crate::{
+    report::{Mistake, Report},
+    syntax::Token,
+};
+
+/// Checks the names of a function's arguments, whose meaning comes from their position. A name
+/// from `roles` in another role's place would silently compute the wrong thing.
+fn check_arguments(names: &[&Token], roles: &[&str], report: &Report) {
+    for (position, name) in names.iter().enumerate() {
+        if let Some(first) = names[..position].iter().find(|first| first.is(&name.text)) {
+            let mistake = Mistake::new(name.span, format!("`{name}` is declared twice"));
+            report.add(mistake.related(first.span, "first declared here").help("rename one"));
+        } else if let Some(role) = roles.get(position)
+            && !name.is(role)
+            && roles.contains(&name.text.as_str())
+        {
+            let message = format!("`{name}` is in the place of `{role}`");
+            report.help(name.span, message, format!("the order is `({})`", roles.join(", ")));
+            return;
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! `tiling Decode [Tile { batch: 1..=64, tile_tokens: 8 }, …]`
+
+use std::ops::RangeInclusive;
+
+use nibble_moe_codegen::{
+    Arch,
+    spec::{Gemm, Knobs, Scheduler, Tile},
+};
+
+use crate::{
+    limits,
+    report::{Mistake, Parsed, Report, Span, all},
+    scope::Names,
+    syntax::{Cursor, Fields, Item, Kind},
+};
+
+const LAUNCHES: &[&str] = &["arch", "batch", "gemm"];
+const KNOBS: &[&str] = &["tile_rows", "tile_tokens", "tile_k", "stages", "warps", "scheduler"];
+const OPEN_END: u32 = u32::MAX;
+
+pub fn item(item: &Item) -> Parsed<Vec<Tile>> {
+    list({ item.rest }.group("[")?)
+}
+
+/// A list written in place, or a name. An override sets a knob in each of the named tiles.
+pub fn reference(cursor: &mut Cursor, names: &Names) -> Parsed<Vec<Tile>> {
+    if let Some(tiles) = cursor.group_if("[") {
+        return list(tiles);
+    }
+    if cursor.at("Tile") || cursor.at("{") {
+        return Err(cursor.expected("a list such as `[Tile { … }]`"));
+    }
+    let span = cursor.whole_span();
+    let (name, tiles) = names.find(cursor, Kind::Tiling, |scope| &scope.tilings)?;
+    let fields = Fields::overrides(cursor, name, KNOBS);
+    knobs(&fields, Knobs::default())?;
+    let overridden = tiles.iter().map(|tile| {
+        checked(Tile { knobs: knobs(&fields, tile.knobs)?, ..tile.clone() }, span, cursor.report)
+    });
+    overridden.collect()
+}
+
+fn list(cursor: Cursor) -> Parsed<Vec<Tile>> {
+    if let Some(extra) = cursor.tokens.iter().filter(|token| token.is("{")).nth(limits::TILES) {
+        let message = format!("a tiling has at most {} tiles", limits::TILES);
+        return Err(cursor.report.error(extra.span, message));
+    }
+    let mut earlier: Vec<(Tile, Span)> = Vec::new();
+    all(cursor.list(|cursor| {
+        let span = cursor.whole_span();
+        let tile = tile(cursor)?;
+        if let Some((other, other_span)) = earlier.iter().find(|(other, _)| other.overlaps(&tile)) {
+            let shared = describe(
+                *tile.batch.start().max(other.batch.start()),
+                *tile.batch.end().min(other.batch.end()),
+            );
+            let mistake =
+                Mistake::new(span, format!("this tile overlaps an earlier one at {shared}"))
+                    .related(*other_span, "the earlier tile")
+                    .help(
+                        "give them different `batch` ranges, or a different `gemm` or `arch` each",
+                    );
+            return Err(cursor.report.add(mistake));
+        }
+        earlier.push((tile.clone(), span));
+        checked(tile, span, cursor.report)
+    }))
+}
+
+fn describe(first: u32, last: u32) -> String {
+    match last {
+        OPEN_END => format!("`batch: {first}..`"),
+        _ if first == last => format!("`batch: {first}`"),
+        _ => format!("`batch: {first}..={last}`"),
+    }
+}
+
+fn checked(tile: Tile, _span: Span, _report: &Report) -> Parsed<Tile> {
+    Ok(tile)
+}
+
+fn tile(cursor: &mut Cursor) -> Parsed<Tile> {
+    let span = cursor.span();
+    cursor.expect("Tile")?;
+    let fields =
+        Fields::parse(cursor.group("{")?, ("a tile", span), &[LAUNCHES, KNOBS].concat(), &[]);
+    let arch = fields.optional("arch", arch);
+    let batch = fields.or("batch", 1..=OPEN_END, batch);
+    let gemm = fields.optional("gemm", |cursor| {
+        cursor.choice("GEMM", &[("GateUp", Gemm::GateUp), ("Down", Gemm::Down)], &[])
+    });
+    let knobs = knobs(&fields, Knobs::default());
+    fields.all_understood()?;
+    Ok(Tile { arch: arch?, batch: batch?, gemm: gemm?, knobs: knobs? })
+}
+
+fn knobs(fields: &Fields, base: Knobs) -> Parsed<Knobs> {
+    let size = |name: &str, base| {
+        fields.or(name, base, |cursor| {
+            cursor.integer(&format!("`{name}`"), 1..=u16::MAX.into()).map(|size| Some(size as u32))
+        })
+    };
+    let tile_rows = size("tile_rows", base.tile_rows);
+    let tile_tokens = size("tile_tokens", base.tile_tokens);
+    let tile_k = size("tile_k", base.tile_k);
+    let stages = size("stages", base.stages);
+    let warps = size("warps", base.warps);
+    let scheduler = fields.or("scheduler", base.scheduler, |cursor| {
+        use Scheduler::*;
+        let options = [("Persistent", Persistent), ("PerTile", PerTile), ("PerSlot", PerSlot)];
+        cursor.choice("scheduler", &options, &[]).map(Some)
+    });
+    Ok(Knobs {
+        tile_rows: tile_rows?,
+        tile_tokens: tile_tokens?,
+        tile_k: tile_k?,
+        stages: stages?,
+        warps: warps?,
+        scheduler: scheduler?,
+    })
+}
+
+fn arch(cursor: &mut Cursor) -> Parsed<Arch> {
+    let name = cursor.word("an architecture, such as `sm_90a`")?;
+    name.text.parse::<Arch>().map_err(|error| cursor.report.error(name.span, error.to_string()))
+}
+
+/// A token count, or a range of them as Rust writes it.
+fn batch(cursor: &mut Cursor) -> Parsed<RangeInclusive<u32>> {
+    let span = cursor.whole_span();
+    let count = |cursor: &mut Cursor| {
+        cursor.integer("the token count", 0..=OPEN_END.into()).map(|count| count as u32)
+    };
+    let first = if cursor.at("..") || cursor.at("..=") { 1 } else { count(cursor)? };
+    let last = if cursor.eat("..=") {
+        count(cursor)?
+    } else if !cursor.eat("..") {
+        first
+    } else if cursor.is_empty() {
+        OPEN_END
+    } else {
+        count(cursor)?.saturating_sub(1)
+    };
+    // No kernel runs for no tokens, so `0..=8` and `1..=8` mean the same.
+    let range = first.max(1)..=last;
+    if range.is_empty() {
+        let help = "write `8`, `1..=64` or `65..`";
+        return Err(cursor.report.help(span, "this range holds no token count above 0", help));
+    }
+    Ok(range)
+}

@@ -1,0 +1,78 @@
+//! Mistakes in a file or string, laid out as rustc does it.
+
+use std::{fmt, ops::Range};
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+use crate::report::{Report, Span};
+
+/// Why declarations could not be read.
+///
+/// It displays every mistake as a compiler would: a line that starts with `error:`, then
+/// `file:line:column` and the source line.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ParseError {
+    messages: Vec<String>,
+}
+
+impl ParseError {
+    pub(crate) fn plain(message: &str) -> Self {
+        Self { messages: vec![plain(message)] }
+    }
+
+    pub(crate) fn new(messages: Vec<String>) -> Self {
+        Self { messages }
+    }
+}
+
+impl fmt::Display for ParseError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.messages.join("\n\n"))
+    }
+}
+
+/// The same as `Display`, so that `unwrap` and `?` in `main` keep the layout.
+impl fmt::Debug for ParseError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\n{self}")
+    }
+}
+
+impl std::error::Error for ParseError {}
+
+impl From<ParseError> for nibble_moe_codegen::Error {
+    fn from(error: ParseError) -> Self {
+        Self::Declaration(error.to_string())
+    }
+}
+
+/// One message per mistake. The spans must come from lexing `text` on this thread.
+pub(crate) fn render(report: Report, origin: &str, text: &str) -> Vec<String> {
+    let (mistakes, omitted) = report.finish();
+    let mut messages = Vec::new();
+    for mistake in mistakes {
+        let mut snippet = Snippet::source(text)
+            .path(origin)
+            .annotation(AnnotationKind::Primary.span(bytes(mistake.span)));
+        if let Some((span, label)) = mistake.related {
+            snippet = snippet.annotation(AnnotationKind::Context.span(bytes(span)).label(label));
+        }
+        let group = Level::ERROR
+            .primary_title(mistake.message)
+            .element(snippet)
+            .elements(mistake.help.map(|help| Level::HELP.message(help)));
+        messages.push(Renderer::plain().render(&[group]));
+    }
+    if omitted > 0 {
+        messages.push(plain(&format!("{omitted} more mistakes in {origin} are not shown")));
+    }
+    messages
+}
+
+fn plain(message: &str) -> String {
+    format!("error: {message}")
+}
+
+fn bytes(span: Span) -> Range<usize> {
+    span.first.byte_range().start..span.last.byte_range().end
+}

@@ -1,0 +1,20 @@
+//! The declaration language: text or macro tokens to [`Spec`]s.
+//!
+//! `syntax` cuts tokens into items, fields and expressions, `declare` gives each kind of item its
+//! meaning, and `scope` resolves names. `text` and `embed` are the two ways in.
+//!
+//! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
+
+mod declarations;
+mod declare;
+mod error;
+mod limits;
+mod report;
+mod scope;
+mod syntax;
+mod text;
+
+pub use declarations::Declarations;
+pub use error::ParseError;
+pub use nibble_moe_codegen::Spec;
+pub use text::{parse, parse_file};

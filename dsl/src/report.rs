@@ -1,0 +1,138 @@
+//! Collects mistakes, so that parsing can go on and report several together.
+
+use std::cell::{Cell, RefCell};
+
+use crate::limits;
+
+/// Says that a mistake is already in the [`Report`]. What depends on it fails silently.
+#[derive(Debug, Clone, Copy)]
+pub struct Reported;
+
+pub type Parsed<T> = Result<T, Reported>;
+
+/// A run of tokens. It keeps both ends because a stable compiler cannot join spans.
+#[derive(Debug, Clone, Copy)]
+pub struct Span {
+    pub first: proc_macro2::Span,
+    pub last: proc_macro2::Span,
+}
+
+impl Span {
+    pub fn to(self, end: Self) -> Self {
+        Self { first: self.first, last: end.last }
+    }
+}
+
+impl From<proc_macro2::Span> for Span {
+    fn from(span: proc_macro2::Span) -> Self {
+        Self { first: span, last: span }
+    }
+}
+
+#[must_use]
+pub struct Mistake {
+    pub span: Span,
+    pub message: String,
+    pub help: Option<String>,
+    /// Another place that plays a part. A macro cannot show it, so the message must do without.
+    pub related: Option<(Span, &'static str)>,
+}
+
+impl Mistake {
+    pub fn new(span: Span, message: impl Into<String>) -> Self {
+        Self { span, message: message.into(), help: None, related: None }
+    }
+
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
+    pub fn related(self, span: Span, label: &'static str) -> Self {
+        Self { related: Some((span, label)), ..self }
+    }
+}
+
+/// The mistakes of one file, string or macro.
+#[derive(Default)]
+pub struct Report {
+    mistakes: RefCell<Vec<Mistake>>,
+    omitted: Cell<usize>,
+}
+
+impl Report {
+    pub fn add(&self, mistake: Mistake) -> Reported {
+        if self.is_full() {
+            self.omitted.update(|count| count + 1);
+        } else {
+            self.mistakes.borrow_mut().push(mistake);
+        }
+        Reported
+    }
+
+    pub fn error(&self, span: Span, message: impl Into<String>) -> Reported {
+        self.add(Mistake::new(span, message))
+    }
+
+    pub fn help(
+        &self,
+        span: Span,
+        message: impl Into<String>,
+        help: impl Into<String>,
+    ) -> Reported {
+        self.add(Mistake::new(span, message).help(help))
+    }
+
+    /// Reports a name that is none of `known`, and returns the one that was probably meant.
+    pub fn unknown<'a>(
+        &self,
+        span: Span,
+        message: String,
+        name: &str,
+        known: &[&'a str],
+    ) -> Option<&'a str> {
+        let nearest = if self.is_full() { None } else { nearest(name, known) };
+        let mistake = Mistake::new(span, message);
+        self.add(match nearest {
+            Some(nearest) => mistake.help(format!("did you mean `{nearest}`?")),
+            None if known.is_empty() => mistake,
+            None => mistake.help(format!("use {}", one_of(known))),
+        });
+        nearest
+    }
+
+    /// The mistakes in source order, and the number of those left out.
+    pub fn finish(self) -> (Vec<Mistake>, usize) {
+        let mut mistakes = self.mistakes.into_inner();
+        mistakes.sort_by_key(|mistake| mistake.span.first.start());
+        (mistakes, self.omitted.get())
+    }
+
+    fn is_full(&self) -> bool {
+        self.mistakes.borrow().len() >= limits::MISTAKES
+    }
+}
+
+/// The known name within a third of its length in edits, whatever the case.
+pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+    let name = name.to_lowercase();
+    let distances = known.iter().map(|&k| (strsim::osa_distance(&name, &k.to_lowercase()), k));
+    let (distance, nearest) = distances.min_by_key(|&(distance, _)| distance)?;
+    (distance <= name.len().max(nearest.len()) / 3).then_some(nearest)
+}
+
+/// Lists names as in "`a`, `b` or `c`".
+pub fn one_of(names: &[&str]) -> String {
+    const SHOWN: usize = 16;
+    let mut listed: Vec<_> = names.iter().take(SHOWN).map(|name| format!("`{name}`")).collect();
+    if names.len() > SHOWN {
+        listed.push(format!("one of {} more", names.len() - SHOWN));
+    }
+    let last = listed.pop().unwrap_or_default();
+    if listed.is_empty() { last } else { format!("{} or {last}", listed.join(", ")) }
+}
+
+/// Gathers every result, where `collect` would stop before the later ones report their mistakes.
+pub fn all<T>(results: impl IntoIterator<Item = Parsed<T>>) -> Parsed<Vec<T>> {
+    let results: Vec<_> = results.into_iter().collect();
+    results.into_iter().collect()
+}

@@ -1,0 +1,133 @@
+//! Names: a module's own items shadow those that it imports, which shadow the prelude's.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, LazyLock},
+};
+
+use nibble_moe_codegen::spec::{Format, Layout, Routing, Tile};
+
+use crate::{
+    Declarations,
+    declare::{epilogue, format, layer, layout, routing, tiling},
+    report::{Parsed, Report, Reported},
+    syntax::{self, Cursor, Kind, Module, Token},
+};
+
+pub static PRELUDE: LazyLock<Scope> = LazyLock::new(|| {
+    let report = Report::default();
+    let tokens = syntax::lex(include_str!("prelude.moe"), &report).unwrap_or_default();
+    let scope = Scope::of(&Module::parse(&tokens, &report));
+    let (mistakes, _) = report.finish();
+    assert!(mistakes.is_empty(), "the prelude has a mistake: {}", mistakes[0].message);
+    scope
+});
+
+/// An item with a mistake stays in its table, so that using it is not a second mistake.
+pub type Table<T> = BTreeMap<String, Parsed<T>>;
+
+/// The items of one module that a layer can name. Each kind has names of its own.
+#[derive(Default)]
+pub struct Scope {
+    pub formats: Table<Format>,
+    pub layouts: Table<Layout>,
+    pub epilogues: Table<epilogue::Template>,
+    pub routings: Table<Routing>,
+    pub tilings: Table<Vec<Tile>>,
+    kinds: BTreeMap<String, Kind>,
+    /// Part of the module could not be read, so any name might be declared there.
+    incomplete: bool,
+}
+
+impl Scope {
+    pub fn unreadable() -> Self {
+        Self { incomplete: true, ..Self::default() }
+    }
+
+    pub fn of(module: &Module) -> Self {
+        let mut scope = Self { incomplete: module.incomplete, ..Self::default() };
+        for item in &module.items {
+            let name = item.name.text.clone();
+            scope.kinds.insert(name.clone(), item.kind);
+            match item.kind {
+                Kind::Format => _ = scope.formats.insert(name, format::item(item)),
+                Kind::Layout => _ = scope.layouts.insert(name, layout::item(item)),
+                Kind::Epilogue => _ = scope.epilogues.insert(name, epilogue::item(item)),
+                Kind::Routing => _ = scope.routings.insert(name, routing::item(item)),
+                Kind::Tiling => _ = scope.tilings.insert(name, tiling::item(item)),
+                Kind::Layer | Kind::Linear | Kind::Block => {}
+            }
+        }
+        scope
+    }
+}
+
+/// Checks a module's items. The layers are complete only if no mistake was reported.
+pub fn resolve(module: &Module, imports: &[Arc<Scope>]) -> (Scope, Declarations) {
+    let scope = Scope::of(module);
+    let mut imports: Vec<&Scope> = imports.iter().map(Arc::as_ref).collect();
+    imports.sort_by_key(|&scope| std::ptr::from_ref(scope));
+    imports.dedup_by_key(|scope| std::ptr::from_ref(*scope));
+    let names = Names { levels: [vec![&scope], imports, vec![&PRELUDE]] };
+    let mut declarations = Declarations::default();
+    for item in module.items.iter().filter(|item| item.kind == Kind::Layer) {
+        if let Ok(definition) = layer::item(item, &names) {
+            declarations.push(definition.into_spec(), !item.visibility.is_empty());
+        }
+    }
+    (scope, declarations)
+}
+
+/// All that a layer can name.
+pub struct Names<'a> {
+    /// Each level shadows the next.
+    levels: [Vec<&'a Scope>; 3],
+}
+
+impl<'a> Names<'a> {
+    /// Reads a name and finds its item.
+    pub fn find<'t, T>(
+        &self,
+        cursor: &mut Cursor<'t>,
+        kind: Kind,
+        table: fn(&Scope) -> &Table<T>,
+    ) -> Parsed<(&'t Token, &'a T)> {
+        let name = cursor.word(&format!("the name of {}", kind.with_article()))?;
+        for level in &self.levels {
+            let mut found = level.iter().filter_map(|&scope| table(scope).get(&name.text));
+            let Some(item) = found.next() else { continue };
+            if found.next().is_some() {
+                let message =
+                    format!("more than one `use` brings {} `{name}`", kind.with_article());
+                return Err(cursor.report.help(name.span, message, "rename or remove one of them"));
+            }
+            return item.as_ref().map(|item| (name, item)).map_err(|&reported| reported);
+        }
+        if !self.scopes().any(|scope| scope.incomplete) {
+            let known: BTreeSet<_> =
+                self.scopes().flat_map(|scope| table(scope).keys().map(String::as_str)).collect();
+            self.not_found(name, kind, &Vec::from_iter(known), cursor.report);
+        }
+        Err(Reported)
+    }
+
+    fn scopes(&self) -> impl Iterator<Item = &'a Scope> {
+        self.levels.iter().flatten().copied()
+    }
+
+    fn not_found(&self, name: &Token, kind: Kind, known: &[&str], report: &Report) {
+        let other = self.scopes().find_map(|scope| scope.kinds.get(&name.text));
+        let message = match (kind, name.text.as_str(), other) {
+            (_, _, Some(other)) => {
+                format!("`{name}` is {}, not {}", other.with_article(), kind.with_article())
+            }
+            (Kind::Format, "Bf16" | "F16", _) => format!("`{name}` weights are not supported"),
+            (Kind::Routing, "Llama4", _) => {
+                "`Llama4` routing is not supported: it applies weights to an expert's input".into()
+            }
+            _ => format!("unknown {} `{name}`", kind.keyword()),
+        };
+        let known: Vec<_> = known.iter().copied().filter(|&known| known != name.text).collect();
+        report.unknown(name.span, message, &name.text, &known);
+    }
+}

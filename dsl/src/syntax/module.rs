@@ -1,0 +1,190 @@
+//! Cuts a file, string or macro into `use`s and items.
+
+use std::collections::BTreeMap;
+
+use proc_macro2::TokenStream;
+
+use super::{Cursor, Fields, Token, TokenKind};
+use crate::{
+    limits,
+    report::{Mistake, Parsed, Report, Reported, Span, all, one_of},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Layer,
+    Format,
+    Layout,
+    Epilogue,
+    Routing,
+    Tiling,
+    Linear,
+    Block,
+}
+
+impl Kind {
+    const SUPPORTED: [Self; 6] =
+        [Self::Layer, Self::Format, Self::Layout, Self::Epilogue, Self::Routing, Self::Tiling];
+    const UNSUPPORTED: [Self; 2] = [Self::Linear, Self::Block];
+
+    pub fn keyword(self) -> &'static str {
+        match self {
+            Self::Layer => "layer",
+            Self::Format => "format",
+            Self::Layout => "layout",
+            Self::Epilogue => "epilogue",
+            Self::Routing => "routing",
+            Self::Tiling => "tiling",
+            Self::Linear => "linear",
+            Self::Block => "block",
+        }
+    }
+
+    pub fn with_article(self) -> String {
+        format!("{} {}", if self == Self::Epilogue { "an" } else { "a" }, self.keyword())
+    }
+
+    fn of(keyword: &str) -> Option<Self> {
+        Self::SUPPORTED.into_iter().chain(Self::UNSUPPORTED).find(|kind| kind.keyword() == keyword)
+    }
+}
+
+pub struct Item<'a> {
+    /// All of its tokens.
+    pub tokens: &'a [Token],
+    /// `pub` and its restriction, if any.
+    pub visibility: &'a [Token],
+    pub kind: Kind,
+    pub name: &'a Token,
+    /// What follows the name.
+    pub rest: Cursor<'a>,
+}
+
+impl<'a> Item<'a> {
+    /// The fields of an item that has nothing else.
+    pub fn fields(&self, known: &[&str], unsupported: &[&str]) -> Parsed<Fields<'a>> {
+        let owner = format!("{} `{}`", self.kind.keyword(), self.name);
+        let body = { self.rest }.group("{")?;
+        Ok(Fields::parse(body, (&owner, self.name.span), known, unsupported))
+    }
+}
+
+pub enum Use<'a> {
+    /// `use "common.moe";`
+    File { name: &'a str, span: Span },
+    /// `use crate::formats::Nf4;`, where the prefix is `crate::formats::`.
+    Item { prefix: &'a [Token], name: &'a Token },
+}
+
+#[derive(Default)]
+pub struct Module<'a> {
+    pub uses: Vec<Use<'a>>,
+    /// No two have the same kind and name.
+    pub items: Vec<Item<'a>>,
+    /// Something that may declare a name was skipped.
+    pub incomplete: bool,
+}
+
+impl<'a> Module<'a> {
+    pub fn parse(tokens: &'a [Token], report: &'a Report) -> Self {
+        let mut module = Self::default();
+        let Some(last) = tokens.last() else { return module };
+        let mut cursor = Cursor { tokens, end: last.span, report };
+        let mut declared = BTreeMap::new();
+        while !cursor.is_empty() {
+            if module.items.len() + module.uses.len() >= limits::ITEMS {
+                let message = format!("there are more than {} items", limits::ITEMS);
+                report.help(cursor.span(), message, "split the declarations up");
+                module.incomplete = true;
+                break;
+            }
+            let mut part = cursor.take(item_length(cursor.tokens));
+            part.end = part.tokens[part.tokens.len() - 1].span;
+            if part.eat("use") {
+                module.incomplete |= uses(part).map(|uses| module.uses.extend(uses)).is_err();
+                continue;
+            }
+            let Ok(item) = item(part) else {
+                module.incomplete |= part.tokens.len() > 1;
+                continue;
+            };
+            if let Some(first) = declared.insert((item.kind, &item.name.text), item.name.span) {
+                let message = format!("{} `{}` is declared twice", item.kind.keyword(), item.name);
+                let mistake = Mistake::new(item.name.span, message).help("rename or remove one");
+                report.add(mistake.related(first, "first declared here"));
+            } else {
+                module.items.push(item);
+            }
+        }
+        module
+    }
+}
+
+/// An item ends with its body and a `use` with `;`. Failing that, either ends where the next starts.
+fn item_length(tokens: &[Token]) -> usize {
+    let keyword = visibility_length(tokens);
+    let last = match tokens.get(keyword).map(|token| token.text.as_str()) {
+        Some("use") => ";",
+        Some("tiling") => "[",
+        _ => "{",
+    };
+    let starts_item = |at: usize| match &tokens[at..] {
+        [first, ..] if first.is("pub") || first.is("use") => true,
+        [first, name, ..] => Kind::of(&first.text).is_some() && name.is_word(),
+        _ => false,
+    };
+    (keyword + 1..tokens.len())
+        .find(|&at| tokens[at - 1].is(last) || starts_item(at))
+        .unwrap_or(tokens.len())
+}
+
+fn visibility_length(tokens: &[Token]) -> usize {
+    match tokens {
+        [first, second, ..] if first.is("pub") && second.is("(") => 2,
+        [first, ..] if first.is("pub") => 1,
+        _ => 0,
+    }
+}
+
+fn item(mut cursor: Cursor) -> Parsed<Item> {
+    let Cursor { tokens, report, .. } = cursor;
+    let visibility = cursor.take(visibility_length(tokens)).tokens;
+    let keywords = Kind::SUPPORTED.map(Kind::keyword);
+    let keyword = cursor.word(&one_of(&keywords))?;
+    let kind = Kind::of(&keyword.text).or_else(|| {
+        let message = format!("unknown kind of item `{keyword}`");
+        Kind::of(report.unknown(keyword.span, message, &keyword.text, &keywords)?)
+    });
+    let kind = kind.ok_or(Reported)?;
+    let name = cursor.new_name(&format!("a name for this {}", kind.keyword()))?;
+    if syn::parse2::<syn::Ident>(TokenStream::from_iter(name.original.clone())).is_err() {
+        let message = format!("`{name}` is reserved in Rust");
+        return Err(report.help(name.span, message, "choose another name"));
+    }
+    if Kind::UNSUPPORTED.contains(&kind) {
+        let message = format!("`{keyword}` items are not supported");
+        report.help(keyword.span, message, "declare the routed experts as a `layer`");
+    }
+    Ok(Item { tokens, visibility, kind, name, rest: cursor })
+}
+
+/// What follows `use`: a file, a path, or a path that ends in a list of names.
+fn uses(mut cursor: Cursor) -> Parsed<Vec<Use>> {
+    if let Some(Token { kind: TokenKind::String(name), span, .. }) = cursor.peek() {
+        cursor.take(1);
+        cursor.end = *span;
+        return cursor.expect(";").map(|()| vec![Use::File { name, span: *span }]);
+    }
+    let start = cursor.tokens;
+    cursor.eat("::");
+    while matches!(cursor.tokens, [module, colons, ..] if module.is_word() && colons.is("::")) {
+        cursor.take(2);
+    }
+    let prefix = &start[..start.len() - cursor.tokens.len()];
+    let names = match cursor.group_if("{") {
+        Some(names) => all(names.list(|name| name.word("the name of an item")))?,
+        None => vec![cursor.word("a file name in quotes, or the path of an item")?],
+    };
+    cursor.expect(";")?;
+    Ok(names.into_iter().map(|name| Use::Item { prefix, name }).collect())
+}
