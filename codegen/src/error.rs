@@ -9,6 +9,12 @@ pub enum Error {
     /// A tensor is missing, unexpected, or of the wrong type, shape, layout or device.
     #[error("{0}")]
     Tensor(String),
+    /// A checkpoint's file, setting or tensor is missing, damaged or at odds with another.
+    #[error("{0}")]
+    Checkpoint(String),
+    /// A checkpoint may be sound, but its family or format cannot be run.
+    #[error("{0}")]
+    Unsupported(String),
     /// A layer or a stream is asked for something that it does not do.
     #[error("{0}")]
     Usage(String),
