@@ -1,0 +1,5 @@
+//! The fixtures, edited into other folders that users have: sound ones and broken ones.
+
+mod broken;
+mod model;
+mod sound;
