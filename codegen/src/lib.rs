@@ -3,13 +3,39 @@
 //! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
 
 mod arch;
+mod call;
+mod cast;
 mod dtype;
+mod emit;
+mod emitted;
 mod error;
+mod kernel;
+mod order;
+mod packing;
+mod plan;
+mod problem;
+mod schedule;
 mod shape;
 pub mod spec;
 
 pub use arch::{Arch, Target};
+pub use call::{CallAddresses, RouteAddresses};
 pub use dtype::DType;
+pub use emitted::{Emitted, kernels_of};
 pub use error::Error;
+pub use kernel::{Arguments, HEADERS, Header, Kernel, Launch};
+pub use packing::Packing;
+pub use plan::{MAX_TOKENS, Plan};
 pub use shape::{Shape, ShapeBuilder};
 pub use spec::{Spec, TensorSpec};
+
+pub(crate) fn x(name: &str) -> u32 {
+    std::env::var(format!("X_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(0)
+}
+
+pub(crate) fn x_defines() -> String {
+    std::env::vars()
+        .filter(|(k, _)| k.starts_with("X_"))
+        .map(|(k, v)| format!("#define {k} {v}\n"))
+        .collect()
+}

@@ -1,0 +1,156 @@
+// Loads, stores and asynchronous copies.
+#pragma once
+#include "types.cuh"
+
+// The block's dynamic shared memory. The alignment holds in kernels that have no static part.
+DEVICE SharedAddress dynamic_shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return static_cast<u32>(__cvta_generic_to_shared(memory));
+}
+
+template <int WORDS>
+DEVICE void load_shared(u32 (&words)[WORDS], SharedAddress source) {
+  static_assert(WORDS == 1 || WORDS == 2 || WORDS == 4);
+  if constexpr (WORDS == 1) {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(source) : "memory");
+  } else if constexpr (WORDS == 2) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(source) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(source)
+                 : "memory");
+  }
+}
+
+DEVICE void store_shared(SharedAddress target, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target), "f"(first), "f"(second) : "memory");
+}
+
+// For whatever an earlier kernel wrote. These read L2, as this SM's L1 may predate the write, and
+// unlike read-only loads they never move ahead of a dependency wait.
+DEVICE u32 load_produced(const u32* source) {
+  u32 word;
+  asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(word) : "l"(source) : "memory");
+  return word;
+}
+
+DEVICE float load_produced(const float* source) {
+  return __uint_as_float(load_produced(reinterpret_cast<const u32*>(source)));
+}
+
+DEVICE u16 load_produced(const u16* source) {
+  u16 half;
+  asm volatile("ld.global.cg.u16 %0, [%1];" : "=h"(half) : "l"(source) : "memory");
+  return half;
+}
+
+DEVICE uint2 load_produced(const uint2* source) {
+  uint2 words;
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(source) : "memory");
+  return words;
+}
+
+DEVICE uint4 load_produced(const uint4* source) {
+  uint4 words;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(source)
+               : "memory");
+  return words;
+}
+
+// For packed constants. Volatile, so that the load is issued here and not just before its use.
+DEVICE u32 load_constant(const u8* source) {
+  u32 word;
+  asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(word) : "l"(source));
+  return word;
+}
+
+// An L2 policy for data that is read once, so that it does not push out what will be read again.
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void copy_16_async(SharedAddress target, const u8* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+DEVICE void copy_16_async(SharedAddress target, const u8* source, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "l"(policy)
+               : "memory");
+}
+
+// Writes zeros, and reads nothing, unless `present`.
+DEVICE void copy_16_or_zeros_async(SharedAddress target, const u8* source, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING_GROUPS>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
+}
+
+// Bulk copies: both addresses and the size are multiples of 16.
+DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedAddress barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedAddress barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+DEVICE void bulk_store(u8* target, SharedAddress source, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+               : "memory");
+}
+
+DEVICE void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void wait_until_bulk_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
+// Four 8x8 matrices of BF16. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+DEVICE void load_matrices(bf16x2 (&matrices)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
+// Lanes 8i to 8i + 7 give the addresses that the columns of matrix i are written to.
+template <int COUNT>
+DEVICE void store_matrices_transposed(SharedAddress row, const bf16x2 (&matrices)[COUNT]) {
+  static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4);
+  if constexpr (COUNT == 1) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(row), "r"(matrices[0]) : "memory");
+  } else if constexpr (COUNT == 2) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(matrices[0]),
+                 "r"(matrices[1])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(matrices[0]),
+                 "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+                 : "memory");
+  }
+}

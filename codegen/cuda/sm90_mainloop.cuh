@@ -1,0 +1,111 @@
+// Casts weights in registers and multiplies them, while the previous group of wgmmas still runs.
+#pragma once
+#include "sm90_ring.cuh"
+
+using Sums = float[WARPGROUP_SLABS][TILE_TOKENS / 2];
+
+constexpr u32 GROUPS_PER_UNIT = SLICES_PER_UNIT / SLICES_PER_GROUP;
+// With one group per loop iteration, ptxas casts into registers that a wgmma is still reading.
+static_assert(STAGE_UNITS * GROUPS_PER_UNIT >= 2);
+
+// Multiplies one stage, and releases the one before it as soon as its last wgmma has retired.
+// `own_weights` is where this warpgroup's slabs begin within a stage.
+template <int WIDTH, bool IS_FIRST_STAGE>
+DEVICE void multiply_stage(Sums& sums, const Stage& stage, const Stage& previous, u32 own_weights) {
+  constexpr u32 UNITS = IS_FIRST_STAGE ? FIRST_STAGE_UNITS : STAGE_UNITS;
+  constexpr u32 SLICES_PER_PANEL = SLICES_PER_UNIT / PANELS_PER_UNIT;
+  const u32 strip = threadIdx.x / 32 % STRIPS_PER_SLAB;
+  const u32 activations = stage.activations() % (1 << 18) / 16;
+
+  Fragment<Matrix> fragments[UNITS][WARPGROUP_SLABS];
+  auto load_unit = [&](u32 unit) {
+#pragma unroll
+    for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
+      const SharedAddress at = stage.weights() + own_weights + slab * STAGE_SLAB_BYTES + unit * UNIT_BYTES<Matrix>;
+      fragments[unit][slab].load(at + strip * STRIP_CODE_BYTES, at + UNIT_CODE_BYTES + strip * STRIP_SCALE_BYTES<Matrix>);
+    }
+  };
+
+  stage.wait_until_full();
+#if !X_NO_FENCE
+  if constexpr (Matrix::IS_FIRST) fence_async_proxy();  // the gather's copies are ordinary writes
+#endif
+  load_unit(0);
+#pragma unroll
+  for (u32 group = 0; group < UNITS * GROUPS_PER_UNIT; ++group) {
+    const u32 unit = group / GROUPS_PER_UNIT;
+    if ((group + 1) % GROUPS_PER_UNIT == 0 && unit + 1 < UNITS) load_unit(unit + 1);
+
+    bf16x2 a[SLICES_PER_GROUP][WARPGROUP_SLABS][4];
+#pragma unroll
+    for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
+#pragma unroll
+      for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
+        fragments[unit][slab].cast((group * SLICES_PER_GROUP + i) % SLICES_PER_UNIT, a[i][slab]);
+#pragma unroll
+        for (bf16x2& pair : a[i][slab]) pin(pair);
+      }
+    }
+
+    wgmma_fence();
+#pragma unroll
+    for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
+      const u32 slice = group * SLICES_PER_GROUP + i;
+      const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(bf16);
+      const u64 b = wgmma_descriptor<PANEL_ROW_BYTES>(activations + byte / 16);
+#pragma unroll
+      for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
+        if (IS_FIRST_STAGE && slice == 0) {
+          wgmma<false>(Int<WIDTH>(), sums[slab], a[i][slab], b);
+        } else {
+          wgmma<true>(Int<WIDTH>(), sums[slab], a[i][slab], b);
+        }
+      }
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (!IS_FIRST_STAGE && group == 0) previous.release();
+  }
+}
+
+// The first stage stands outside the loop: it overwrites the sums, it may be short, and ptxas
+// serialises the wgmmas of a kernel with many widths unless it does.
+template <int WIDTH>
+DEVICE void multiply_tile(Sums& sums, Stage& stage, u32 own_weights) {
+  Stage previous = stage;
+  multiply_stage<WIDTH, true>(sums, stage, previous, own_weights);
+  stage.advance();
+#pragma unroll 1
+  for (u32 i = 1; i < STAGES_PER_TILE; ++i) {
+    multiply_stage<WIDTH, false>(sums, stage, previous, own_weights);
+    previous = stage;
+    stage.advance();
+  }
+  wgmma_wait<0>();
+  previous.release();
+#pragma unroll
+  for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
+#pragma unroll
+    for (u32 i = 0; i < WIDTH / 2; ++i) pin(sums[slab][i]);
+  }
+}
+
+// Multiplies at the narrowest width that holds `tokens`.
+template <int WIDTH, int... WIDER>
+DEVICE void multiply_tile(Widths<WIDTH, WIDER...>, u32 tokens, Sums& sums, Stage& stage, u32 own_weights) {
+  if constexpr (sizeof...(WIDER) > 0) {
+    if (tokens > WIDTH) return multiply_tile(Widths<WIDER...>(), tokens, sums, stage, own_weights);
+  }
+  multiply_tile<WIDTH>(sums, stage, own_weights);
+}
+
+// For a warpgroup whose rows lie past the end of the matrix.
+DEVICE void skip_tile(Stage& stage) {
+#pragma unroll 1
+  for (u32 i = 0; i < STAGES_PER_TILE; ++i) {
+    stage.wait_until_full();
+    __syncwarp();
+    stage.release();
+    stage.advance();
+  }
+}

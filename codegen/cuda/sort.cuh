@@ -1,0 +1,169 @@
+// A stable counting sort of the slots by expert, which also lists each GEMM's token tiles.
+//
+// Each block places one run of slots. It counts all slots itself, which takes less time than a
+// second kernel would, and needs no counter in the workspace to start from zero.
+#pragma once
+#include "call.cuh"
+
+constexpr u32 WARPS = THREADS / 32;
+static_assert(WARPS == 32 && LOCAL_EXPERTS <= THREADS, "a lane stands for a warp, and a thread for an expert");
+
+constexpr u32 WIDTH_CLASSES = 32;
+
+struct SortMemory {
+  // A byte per warp: how many of its 32 slots chose the expert in this round.
+  uint4 warp_counts[LOCAL_EXPERTS][2];
+  u32 earlier_slots[LOCAL_EXPERTS];  // in the runs of earlier blocks
+  u32 other_slots[LOCAL_EXPERTS];
+  u32 next_row[LOCAL_EXPERTS];
+  u32 warp_totals[WARPS];
+  u32 tiles_in_class[2][WIDTH_CLASSES];
+
+  DEVICE void clear() {
+    if (threadIdx.x < LOCAL_EXPERTS) {
+      warp_counts[threadIdx.x][0] = warp_counts[threadIdx.x][1] = {};
+      earlier_slots[threadIdx.x] = other_slots[threadIdx.x] = 0;
+    }
+    if (threadIdx.x < WIDTH_CLASSES) tiles_in_class[0][threadIdx.x] = tiles_in_class[1][threadIdx.x] = 0;
+  }
+
+  DEVICE u8& own_warp_count(u32 expert) { return reinterpret_cast<u8*>(warp_counts[expert])[threadIdx.x / 32]; }
+
+  DEVICE u32 count_in_lower_warps(u32 expert) const {
+    const uint4 low = warp_counts[expert][0], high = warp_counts[expert][1];
+    const u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const int warp = threadIdx.x / 32;
+    u32 count = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 one_per_lower_warp = __funnelshift_lc(0x01010101, 0, 8 * max(warp - 4 * i, 0));
+      count = __dp4a(words[i], one_per_lower_warp, count);
+    }
+    return count;
+  }
+};
+
+DEVICE u32 sum_of_lower_lanes(u32 value) {
+  u32 sum = value;
+#pragma unroll
+  for (u32 distance = 1; distance < 32; distance *= 2) {
+    const u32 lower = __shfl_up_sync(ALL_LANES, sum, distance);
+    if (lane_index() >= distance) sum += lower;
+  }
+  return sum - value;
+}
+
+// The lanes that hold the same expert. match.any does this too, but one distinct value at a time.
+DEVICE u32 lanes_with_same(u32 expert) {
+  u32 lanes = __ballot_sync(ALL_LANES, expert < LOCAL_EXPERTS);
+#pragma unroll
+  for (u32 bit = 1; bit < LOCAL_EXPERTS; bit *= 2) {
+    const u32 set = __ballot_sync(ALL_LANES, expert & bit);
+    lanes &= expert & bit ? set : ~set;
+  }
+  return lanes;
+}
+
+// One expert's rows, cut into the fewest tiles, whose sizes differ by at most a granule.
+// Lists run from the widest tiles to the narrowest, so that dealing them out in turn gives every
+// SM the same mix. The order within a width is left to chance: no result depends on it.
+struct ExpertTiles {
+  u32 count = 0, granules, width_class = 0, place_in_class;
+
+  DEVICE void reserve(const TileList& list, u32 rows, u32* tiles_in_class) {
+    if (rows == 0) return;
+    count = ceil_div(rows, list.most_tokens);
+    granules = ceil_div(rows, list.granule);
+    width_class = WIDTH_CLASSES - ceil_div(granules, count);
+    place_in_class = atomicAdd(&tiles_in_class[width_class], count);
+  }
+
+  DEVICE void write(const TileList& list, u32 expert, u32 first_row, u32 rows, const u32* tiles_in_class) const {
+    const u32 in_class = tiles_in_class[lane_index()];
+    const u32 in_wider_classes = sum_of_lower_lanes(in_class);
+    if (threadIdx.x == WIDTH_CLASSES - 1) *list.length = in_wider_classes + in_class;
+    const u32 first = __shfl_sync(ALL_LANES, in_wider_classes, width_class) + place_in_class;
+    for (u32 i = 0; i < count; ++i) {
+      const u32 size = min(rows, (granules / count + (i < granules % count)) * list.granule);
+      list.tiles[first + i] = TokenTile(first_row, size, expert, count == 1).words();
+      first_row += size;
+      rows -= size;
+    }
+  }
+};
+
+DEVICE void sort(const Call& call) {
+  __shared__ SortMemory memory;
+  const u32 slots = call.slots();
+  const u32 run = ceil_div(ceil_div(slots, THREADS), gridDim.x) * THREADS;
+  const u32 run_start = blockIdx.x * run;
+  auto expert_at = [&](u32 slot) { return slot < slots ? call.local_expert(slot) : LOCAL_EXPERTS; };
+  memory.clear();
+  __syncthreads();
+
+  before_sorting();
+
+  // Count.
+  u32 expert = expert_at(run_start + threadIdx.x);
+  constexpr u32 LOADS_IN_FLIGHT = 8;
+  for (u32 first = threadIdx.x; first < slots; first += LOADS_IN_FLIGHT * THREADS) {
+    u32 experts[LOADS_IN_FLIGHT];
+#pragma unroll
+    for (u32 i = 0; i < LOADS_IN_FLIGHT; ++i) experts[i] = expert_at(first + i * THREADS);
+#pragma unroll
+    for (u32 i = 0; i < LOADS_IN_FLIGHT; ++i) {
+      u32* counts = first + i * THREADS < run_start ? memory.earlier_slots : memory.other_slots;
+      if (experts[i] < LOCAL_EXPERTS) atomicAdd(&counts[experts[i]], 1);
+    }
+  }
+  __syncthreads();
+
+  // Give each expert its rows and its tiles. Here thread e stands for expert e.
+  const bool is_expert = threadIdx.x < LOCAL_EXPERTS;
+  const u32 earlier = is_expert ? memory.earlier_slots[threadIdx.x] : 0;
+  const u32 rows = is_expert ? earlier + memory.other_slots[threadIdx.x] : 0;
+  u32 first_row = sum_of_lower_lanes(rows);
+  if (lane_index() == 31) memory.warp_totals[threadIdx.x / 32] = first_row + rows;
+  const bool warp_has_experts = threadIdx.x / 32 * 32 < LOCAL_EXPERTS;
+  const u32 distinct_lists = call.tile_lists[0].tiles == call.tile_lists[1].tiles ? 1 : 2;
+  const u32 lists = blockIdx.x == 0 && warp_has_experts ? distinct_lists : 0;
+  ExpertTiles tiles[2];
+#pragma unroll
+  for (u32 i = 0; i < 2; ++i) {
+    if (i < lists) tiles[i].reserve(call.tile_lists[i], rows, memory.tiles_in_class[i]);
+  }
+  __syncthreads();
+
+  first_row += __reduce_add_sync(ALL_LANES, lane_index() < threadIdx.x / 32 ? memory.warp_totals[lane_index()] : 0);
+  if (is_expert) memory.next_row[threadIdx.x] = first_row + earlier;
+#pragma unroll
+  for (u32 i = 0; i < 2; ++i) {
+    if (i < lists) tiles[i].write(call.tile_lists[i], threadIdx.x, first_row, rows, memory.tiles_in_class[i]);
+  }
+
+  // Place this block's run, one slot per thread and round.
+  for (u32 placed = THREADS, slot = run_start + threadIdx.x;; placed += THREADS, slot += THREADS) {
+    const bool is_local = expert < LOCAL_EXPERTS;
+    const u32 peers = lanes_with_same(expert);
+    const u32 lower_peers = __popc(peers & ((1u << lane_index()) - 1));
+    const bool leads_peers = is_local && lower_peers == 0;
+    if (leads_peers) memory.own_warp_count(expert) = __popc(peers);
+    __syncthreads();
+
+    u32 row = NO_ROW;
+    if (is_local) {
+      row = memory.next_row[expert] + memory.count_in_lower_warps(expert) + lower_peers;
+      call.token_of_row[row] = slot / TOP_K;
+    }
+    if (slot < slots) call.row_of_slot[slot] = row;
+    if (placed >= run) break;
+
+    __syncthreads();
+    if (leads_peers) {
+      atomicAdd(&memory.next_row[expert], __popc(peers));
+      memory.own_warp_count(expert) = 0;
+    }
+    __syncwarp();
+    expert = expert_at(slot + THREADS);
+  }
+}

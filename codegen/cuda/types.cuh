@@ -1,0 +1,33 @@
+// NVRTC has no <stdint.h>, and these headers include nothing from the toolkit.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+using bf16 = u16;
+using bf16x2 = u32;         // the first value is the low half
+using SharedAddress = u32;  // a byte address in the block's shared memory
+
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+
+// A number carried by a type, to choose an overload.
+template <int N>
+struct Int {};
+
+template <int... N>
+struct Widths {};
+
+__host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+DEVICE u32 lane_index() { return threadIdx.x % 32; }
+
+// For a value that all lanes share: tells the compiler so, which lets it use uniform registers.
+DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+DEVICE float low_half(bf16x2 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_half(bf16x2 pair) { return __uint_as_float(pair & 0xFFFF0000); }
+DEVICE u32 rotate_left(u32 word, int bits) { return __funnelshift_l(word, word, bits); }

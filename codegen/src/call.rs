@@ -1,0 +1,158 @@
+//! The addresses of one call, and the workspace that its kernels share.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    DType,
+    problem::{Arena, Problem, SLAB_ROWS, UNIT_COLUMNS},
+    schedule::Schedule,
+};
+
+/// The device memory of one call. Addresses are aligned to 16 bytes, and the workspace to 256.
+/// Strides count elements, and are at most [`CallAddresses::MAX_STRIDE`].
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct CallAddresses {
+    pub tokens: u32,
+    pub packed: u64,
+    pub workspace: u64,
+    pub input: u64,
+    pub input_stride: u64,
+    pub output: u64,
+    pub output_stride: u64,
+    pub route: RouteAddresses,
+}
+
+impl CallAddresses {
+    /// Kernels hold a stride's bytes in 32 bits.
+    pub const MAX_STRIDE: u64 = 1 << 30;
+}
+
+/// Where a call's routing comes from. Ids and weights are dense.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub enum RouteAddresses {
+    TopK {
+        ids: u64,
+        weights: u64,
+    },
+    /// `record` is where the chosen ids and weights go, if not into the workspace.
+    Logits {
+        logits: u64,
+        dtype: DType,
+        stride: u64,
+        record: Option<(u64, u64)>,
+    },
+}
+
+/// Byte offsets within the workspace. They do not depend on the schedule.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct WorkspaceLayout {
+    ids: u64,
+    weights: u64,
+    row_of_slot: u64,
+    token_of_row: u64,
+    /// Each list's length, in 8 bytes, then its tiles.
+    tile_lists: [u64; 2],
+    intermediate: u64,
+    partials: u64,
+    pub bytes: u64,
+}
+
+impl WorkspaceLayout {
+    pub fn new(problem: &Problem, max_tokens: u32) -> Self {
+        let slots = max_tokens * problem.top_k;
+        let list_bytes = 8 + 8 * u64::from(problem.most_token_tiles(slots, 8));
+        let slots = u64::from(slots);
+        // A warpgroup stores up to two slabs as one block.
+        let partial_channels = problem.down.slabs.next_multiple_of(2) * SLAB_ROWS;
+        let mut arena = Arena::default();
+        Self {
+            ids: arena.take(slots * 4),
+            weights: arena.take(slots * 4),
+            row_of_slot: arena.take(slots * 4),
+            token_of_row: arena.take(slots * 4),
+            tile_lists: [arena.take(list_bytes), arena.take(list_bytes)],
+            intermediate: arena.take(slots * u64::from(problem.down.units * UNIT_COLUMNS) * 2),
+            partials: arena.take(slots * u64::from(partial_channels) * 2),
+            bytes: arena.end,
+        }
+    }
+}
+
+/// `TileList` in `call.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct TileList {
+    length: u64,
+    tiles: u64,
+    most_tokens: u32,
+    granule: u32,
+}
+
+/// `Call` in `call.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct CallArguments {
+    packed: u64,
+    input: u64,
+    output: u64,
+    logits: u64,
+    ids: u64,
+    weights: u64,
+    row_of_slot: u64,
+    token_of_row: u64,
+    tile_lists: [TileList; 2],
+    intermediate: u64,
+    partials: u64,
+    input_stride: u32,
+    output_stride: u32,
+    logit_stride: u32,
+    logit_type: u32,
+    tokens: u32,
+    partial_block_chunks: u32,
+}
+
+impl CallArguments {
+    pub fn new(call: &CallAddresses, layout: &WorkspaceLayout, schedule: &Schedule) -> Self {
+        let at = |offset: u64| call.workspace + offset;
+        let mut arguments = Self {
+            packed: call.packed,
+            input: call.input,
+            output: call.output,
+            row_of_slot: at(layout.row_of_slot),
+            token_of_row: at(layout.token_of_row),
+            intermediate: at(layout.intermediate),
+            partials: at(layout.partials),
+            input_stride: call.input_stride as u32,
+            output_stride: call.output_stride as u32,
+            tokens: call.tokens,
+            ..Self::zeroed()
+        };
+        (arguments.ids, arguments.weights) = match call.route {
+            RouteAddresses::TopK { ids, weights } => (ids, weights),
+            RouteAddresses::Logits { logits, dtype, stride, record } => {
+                arguments.logits = logits;
+                arguments.logit_stride = stride as u32;
+                // The cases of `LogitType`.
+                arguments.logit_type = match dtype {
+                    DType::Bf16 => 1,
+                    DType::F16 => 2,
+                    _ => 0,
+                };
+                record.unwrap_or((at(layout.ids), at(layout.weights)))
+            }
+        };
+        if let Schedule::Tiled(gemms @ [first, second]) = schedule {
+            let second_list = usize::from(first.tile_tokens != second.tile_tokens);
+            arguments.tile_lists = [(0, 0), (1, second_list)].map(|(gemm, list)| TileList {
+                length: at(layout.tile_lists[list]),
+                tiles: at(layout.tile_lists[list]) + 8,
+                most_tokens: gemms[gemm].tile_tokens,
+                granule: gemms[gemm].token_granule(),
+            });
+            arguments.partial_block_chunks = second.partial_block_chunks();
+        }
+        arguments
+    }
+}

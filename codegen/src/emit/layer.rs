@@ -1,0 +1,87 @@
+//! `layer.cuh`: the sizes, casts and epilogue that a layer's kernels share.
+
+use super::{
+    banner, cast,
+    expr::{self, Accuracy},
+    writer::Writer,
+};
+use crate::{
+    Shape,
+    cast::Cast,
+    packing::{PROJECTIONS, PackedLayout, halves},
+    problem::Problem,
+    schedule::GEMMS,
+    spec::{Definition, Epilogue, Gemm},
+};
+
+pub(super) fn header(
+    definition: &Definition,
+    shape: &Shape,
+    problem: &Problem,
+    layout: &PackedLayout,
+) -> String {
+    let out = &mut banner(definition, "what its kernels share");
+    out.lines("#pragma once");
+    for header in ["functions", "ptx_memory", "ptx_mma", "ptx_sync"] {
+        out.lines(format_args!("#include \"{header}.cuh\""));
+    }
+    out.blank();
+    out.constant("u32", "HIDDEN", shape.hidden());
+    out.constant("u32", "INTERMEDIATE", shape.intermediate());
+    out.constant("u32", "EXPERTS", shape.experts());
+    out.constant("u32", "TOP_K", shape.top_k());
+    out.constant("u32", "FIRST_LOCAL_EXPERT", shape.local_experts().start);
+    out.constant("u32", "LOCAL_EXPERTS", shape.local_experts().len());
+    out.constant("bool", "HAS_BIAS", definition.bias);
+    out.blank();
+    out.lines(
+        "// An expert's record: a multiplier per projection, then its epilogue's parameters.",
+    );
+    out.constant("u64", "RECORDS_AT", layout.records);
+    out.constant("u32", "RECORD_FIELDS", layout.record_fields);
+    out.constant("u32", "FIRST_PARAMETER_FIELD", PROJECTIONS.len());
+    out.constant("int", "EPILOGUE_PARAMETERS", definition.epilogue.per_expert.len());
+    for gemm in GEMMS {
+        out.blank();
+        matrix(out, definition, problem, layout, gemm);
+    }
+    out.blank();
+    epilogue(out, &definition.epilogue);
+    std::mem::take(out).finish()
+}
+
+fn matrix(
+    out: &mut Writer,
+    definition: &Definition,
+    problem: &Problem,
+    layout: &PackedLayout,
+    gemm: Gemm,
+) {
+    let format = definition.matrix(gemm).format;
+    let packed = problem.matrix(gemm);
+    out.lines(format_args!(
+        "// {:?} weights, with one {:?} scale per {}.",
+        format.element, format.scale, format.block
+    ));
+    out.structure(format_args!("{gemm:?}"), |out| {
+        out.constant("bool", "IS_FIRST", gemm == Gemm::GateUp);
+        out.constant("bool", "GATED", packed.gated);
+        out.constant("u32", "PROJECTION", halves(definition, gemm)[0] as u32);
+        out.constant("u32", "SLABS", packed.slabs);
+        out.constant("u32", "UNITS", packed.units);
+        out.constant("u32", "SCALE_WORDS", packed.scale_words);
+        out.constant("u64", "UNITS_AT", layout.units[gemm as usize]);
+        out.constant("u64", "BIASES_AT", layout.biases[gemm as usize]);
+        out.blank();
+        cast::forward(out, Cast::of(format));
+    });
+}
+
+fn epilogue(out: &mut Writer, epilogue: &Epilogue) {
+    let values = if epilogue.gated { &["gate", "up"][..] } else { &["up"] };
+    let parameters = (0..epilogue.per_expert.len()).map(|index| format!("parameters[{index}]"));
+    let inputs: Vec<String> = values.iter().map(|&name| name.into()).chain(parameters).collect();
+    out.function("DEVICE float epilogue(float gate, float up, const float* parameters)", |out| {
+        expr::body(out, &epilogue.function, &inputs, Accuracy::Fast);
+    });
+}

@@ -1,0 +1,52 @@
+//! A layer's source, for reading and for snapshots.
+
+use crate::{
+    Arch, Error, Packing, Plan, Shape, Spec, Target,
+    kernel::{HEADERS, Kernel, LAYER_HEADER},
+};
+
+/// Past this many tokens per expert the heuristic changes nothing more.
+const LEAST_MAX_TOKENS: u32 = 1 << 18;
+
+/// The CUDA source of every kernel of a layer. Its text may change in any release.
+#[derive(Debug, Clone)]
+pub struct Emitted {
+    kernels: Vec<Kernel>,
+}
+
+impl Spec {
+    /// Generates the layer's kernels for every token count. Needs no GPU and no NVRTC.
+    pub fn emit(&self, shape: &Shape, arch: Arch) -> Result<Emitted, Error> {
+        let max_tokens = LEAST_MAX_TOKENS as usize;
+        let plan = Plan::new(self, shape, Target::reference(arch), max_tokens, &[])?;
+        let packing = Packing::new(self, shape);
+        Ok(Emitted { kernels: [plan.kernels(), packing.kernels()].concat() })
+    }
+}
+
+impl Emitted {
+    fn generated(&self) -> impl Iterator<Item = (String, &str)> {
+        let header = (LAYER_HEADER.to_string(), &*self.kernels[0].layer_header);
+        let sources =
+            self.kernels.iter().map(|kernel| (format!("{}.cu", kernel.name), &*kernel.source));
+        [header].into_iter().chain(sources)
+    }
+
+    /// The generated files in one text, each under its name, without the fixed headers.
+    pub fn cuda(&self) -> String {
+        let files: Vec<_> =
+            self.generated().map(|(name, text)| format!("// ---- {name}\n{text}")).collect();
+        files.join("\n")
+    }
+
+    /// The name and text of each file, fixed headers included. Side by side in a folder, each
+    /// `.cu` file compiles on its own.
+    pub fn files(&self) -> impl Iterator<Item = (String, &str)> {
+        self.generated().chain(HEADERS.iter().map(|header| (header.name.to_string(), header.text)))
+    }
+}
+
+/// The kernels behind the files. Not a method, which would make [`Kernel`] public API.
+pub fn kernels_of(emitted: &Emitted) -> &[Kernel] {
+    &emitted.kernels
+}

@@ -1,0 +1,107 @@
+//! What the runtime is handed: sources to compile, and launches to make.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+/// A static device header.
+#[derive(Debug, Clone, Copy)]
+pub struct Header {
+    /// What `#include` calls it.
+    pub name: &'static str,
+    /// Its contents.
+    pub text: &'static str,
+}
+
+macro_rules! headers {
+    ($($name:literal),* $(,)?) => {
+        &[$(Header { name: $name, text: include_str!(concat!("../cuda/", $name)) }),*]
+    };
+}
+
+/// The device code that generated files include.
+pub const HEADERS: &[Header] = headers![
+    "call.cuh",
+    "functions.cuh",
+    "host_scales.cuh",
+    "pack.cuh",
+    "packed.cuh",
+    "ptx_arithmetic.cuh",
+    "ptx_memory.cuh",
+    "ptx_mma.cuh",
+    "ptx_sync.cuh",
+    "slot_gemm.cuh",
+    "sm90_gemm.cuh",
+    "sm90_loaders.cuh",
+    "sm90_mainloop.cuh",
+    "sm90_results.cuh",
+    "sm90_ring.cuh",
+    "sort.cuh",
+    "sum.cuh",
+    "tile_queue.cuh",
+    "top_k.cuh",
+    "types.cuh",
+];
+
+/// The name of the generated header that all of a layer's kernels share.
+pub(crate) const LAYER_HEADER: &str = "layer.cuh";
+
+/// One translation unit with one entry point.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Kernel {
+    /// The `extern "C"` entry point.
+    pub name: String,
+    /// The generated source.
+    pub source: String,
+    /// The generated header that it shares with the layer's other kernels.
+    pub layer_header: Arc<str>,
+    /// Threads per block.
+    pub threads: u32,
+    /// Dynamic shared memory per block.
+    pub shared_bytes: u32,
+    /// Whether it waits for its predecessor, and so may be launched before that has finished.
+    pub waits: bool,
+}
+
+impl Kernel {
+    /// The names and contents of all that the source may include.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        let fixed = HEADERS.iter().map(|header| (header.name, header.text));
+        fixed.chain([(LAYER_HEADER, &*self.layer_header)])
+    }
+}
+
+const WORDS: usize = 20;
+
+/// A kernel's one parameter, a struct passed by value.
+#[derive(Debug, Clone, Copy)]
+pub struct Arguments {
+    words: [u64; WORDS],
+    bytes: usize,
+}
+
+impl Arguments {
+    pub(crate) fn new<T: Pod>(value: &T) -> Self {
+        let mut arguments = Self { words: [0; _], bytes: size_of::<T>() };
+        const { assert!(size_of::<T>() <= size_of::<[u64; WORDS]>()) };
+        bytemuck::cast_slice_mut(&mut arguments.words)[..size_of::<T>()]
+            .copy_from_slice(bytemuck::bytes_of(value));
+        arguments
+    }
+
+    /// The struct's bytes, aligned to 8.
+    pub fn as_bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.bytes]
+    }
+}
+
+/// One launch of one kernel.
+#[derive(Debug, Clone, Copy)]
+pub struct Launch {
+    /// An index into the kernels of the plan or the packing that made it.
+    pub kernel: usize,
+    /// The size of the grid.
+    pub blocks: u32,
+    /// The parameter.
+    pub arguments: Arguments,
+}

@@ -1,0 +1,98 @@
+//! A layer's sizes as the kernels see them: padded, and counted in slabs and units.
+
+use crate::{
+    Shape,
+    cast::Cast,
+    spec::{Definition, Gemm},
+};
+
+/// Rows that one wgmma multiplies.
+pub(crate) const SLAB_ROWS: u32 = 64;
+/// Columns for which a lane's codes fill one 16-byte load.
+pub(crate) const UNIT_COLUMNS: u32 = 64;
+
+/// One GEMM's packed matrix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PackedMatrix {
+    pub gemm: Gemm,
+    /// Whether half of its rows are gate rows.
+    pub gated: bool,
+    pub slabs: u32,
+    pub units: u32,
+    pub scale_words: u32,
+}
+
+impl PackedMatrix {
+    /// The codes and scales of 64 rows and 64 columns.
+    pub fn unit_bytes(&self) -> u32 {
+        SLAB_ROWS * UNIT_COLUMNS / 2 + SLAB_ROWS / 2 * self.scale_words * 4
+    }
+
+    pub fn expert_bytes(&self) -> u64 {
+        u64::from(self.slabs) * u64::from(self.units) * u64::from(self.unit_bytes())
+    }
+
+    pub fn row_tiles(&self, tile_rows: u32) -> u32 {
+        (self.slabs * SLAB_ROWS).div_ceil(tile_rows)
+    }
+}
+
+/// Everything about a layer that its schedules and buffers depend on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Problem {
+    pub gate_up: PackedMatrix,
+    pub down: PackedMatrix,
+    pub hidden: u32,
+    pub experts: u32,
+    pub local_experts: u32,
+    pub top_k: u32,
+}
+
+impl Problem {
+    pub fn new(definition: &Definition, shape: &Shape) -> Self {
+        let hidden_units = (shape.hidden() as u32).div_ceil(UNIT_COLUMNS);
+        let intermediate_units = (shape.intermediate() as u32).div_ceil(UNIT_COLUMNS);
+        let matrix = |gemm, gated, output_units: u32, units| PackedMatrix {
+            gemm,
+            gated,
+            slabs: output_units * if gated { 2 } else { 1 },
+            units,
+            scale_words: Cast::of(definition.matrix(gemm).format).scale_words(),
+        };
+        let gated = definition.epilogue.gated;
+        Self {
+            gate_up: matrix(Gemm::GateUp, gated, intermediate_units, hidden_units),
+            down: matrix(Gemm::Down, false, hidden_units, intermediate_units),
+            hidden: shape.hidden() as u32,
+            experts: shape.experts() as u32,
+            local_experts: shape.local_experts().len() as u32,
+            top_k: shape.top_k() as u32,
+        }
+    }
+
+    pub fn matrix(&self, gemm: Gemm) -> &PackedMatrix {
+        match gemm {
+            Gemm::GateUp => &self.gate_up,
+            Gemm::Down => &self.down,
+        }
+    }
+
+    /// The most token tiles that any routing of these slots can need.
+    pub fn most_token_tiles(&self, slots: u32, tile_tokens: u32) -> u32 {
+        (self.local_experts + slots / tile_tokens).min(slots)
+    }
+}
+
+/// Hands out aligned offsets within one allocation.
+#[derive(Default)]
+pub(crate) struct Arena {
+    pub end: u64,
+}
+
+impl Arena {
+    pub fn take(&mut self, bytes: u64) -> u64 {
+        let start = self.end;
+        self.end += bytes.next_multiple_of(256);
+        start
+    }
+}
