@@ -2,4 +2,7 @@
 
 pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
-pub use nibble_moe_runtime::{Device, Element, Error, Result, Stream, Tensor};
+pub use nibble_moe_runtime::{
+    Call, Device, Element, Error, Graph, Layer, LayerBuilder, Result, Route, Stream, Tensor,
+    Workspace,
+};

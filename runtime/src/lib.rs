@@ -2,20 +2,25 @@
 //!
 //! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
 
-#![allow(dead_code)]
-
 mod cpu;
 mod cuda;
 mod device;
+mod graph;
+pub mod internal;
 mod jit;
+mod layer;
 mod stream;
 mod tensor;
+mod workspace;
 
 pub use device::Device;
+pub use graph::Graph;
 pub use jit::{Compiled, Compiler, add_site_packages};
+pub use layer::{Call, Layer, LayerBuilder, Route};
 pub use nibble_moe_codegen::Error;
 pub use stream::Stream;
 pub use tensor::{Element, Tensor};
+pub use workspace::Workspace;
 
 /// A value, or why there is none.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,12 +1,17 @@
 //! An ordered queue of launches.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt, mem,
+    sync::{Arc, Mutex, MutexGuard},
+};
 
-use crate::{Device, Result, cuda::Queue};
+use crate::{Device, Error, Graph, Result, cuda::Queue, layer::Job, lock};
 
 /// An ordered queue of work on a device. On the CPU, work is done before its launch returns.
 pub struct Stream {
     pub(crate) queue: Option<Arc<Queue>>,
+    /// The launches so far, during a capture.
+    captured: Mutex<Option<Vec<Job>>>,
 }
 
 impl Stream {
@@ -27,7 +32,7 @@ impl Stream {
     }
 
     fn of(queue: Option<Queue>) -> Self {
-        Self { queue: queue.map(Arc::new) }
+        Self { queue: queue.map(Arc::new), captured: Mutex::default() }
     }
 
     /// The device that it runs on.
@@ -37,7 +42,51 @@ impl Stream {
 
     /// Waits for everything launched on it so far.
     pub fn synchronize(&self) -> Result<()> {
+        if self.captured().is_some() {
+            return Err(Error::Usage(
+                "a stream cannot be waited for while it captures; launch the graph first".into(),
+            ));
+        }
         self.queue.as_ref().map_or(Ok(()), |queue| queue.synchronize(&queue.context.enter()?))
+    }
+
+    /// Makes a graph of the layers and graphs that `launches` launches on this stream, which do
+    /// not run until the graph does. Whatever else it does, such as a copy, happens at once.
+    pub fn capture(&self, launches: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
+        // The driver's own capture starts only afterwards, so nothing done here can abort it.
+        let capture = Capture::begin(self)?;
+        launches(self)?;
+        Graph::new(self.device(), capture.end())
+    }
+
+    pub(crate) fn captured(&self) -> MutexGuard<'_, Option<Vec<Job>>> {
+        lock(&self.captured)
+    }
+}
+
+/// Returns a stream to normal however its capture ends.
+struct Capture<'a>(&'a Stream);
+
+impl<'a> Capture<'a> {
+    fn begin(stream: &'a Stream) -> Result<Self> {
+        let mut captured = stream.captured();
+        if captured.is_some() {
+            return Err(Error::Usage(
+                "the stream is already capturing; end that capture or use another stream".into(),
+            ));
+        }
+        *captured = Some(Vec::new());
+        Ok(Self(stream))
+    }
+
+    fn end(self) -> Vec<Job> {
+        self.0.captured().as_mut().map(mem::take).unwrap_or_default()
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        *self.0.captured() = None;
     }
 }
 

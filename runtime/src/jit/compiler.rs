@@ -11,7 +11,7 @@ use std::{
     time::Instant,
 };
 
-use nibble_moe_codegen::Arch;
+use nibble_moe_codegen::{Arch, Kernel};
 use sha2::{Digest, Sha256};
 
 use super::{nvrtc::Nvrtc, search};
@@ -49,6 +49,12 @@ pub(super) struct Unit<'a> {
     pub headers: Vec<(&'a str, &'a str)>,
 }
 
+impl<'a> Unit<'a> {
+    pub fn of(kernel: &'a Kernel) -> Self {
+        Self { name: &kernel.name, source: &kernel.source, headers: kernel.headers().collect() }
+    }
+}
+
 /// A digest of everything that decides a cubin.
 pub(super) type Key = [u8; 32];
 
@@ -81,7 +87,12 @@ impl Compiler {
         self.0.version
     }
 
-    pub(super) fn compile_unit(&self, unit: &Unit<'_>, arch: Arch) -> Result<Compiled> {
+    /// Compiles a kernel, whatever the caches hold.
+    pub fn compile(&self, kernel: &Kernel, arch: Arch) -> Result<Compiled> {
+        self.compile_unit(&Unit::of(kernel), arch)
+    }
+
+    fn compile_unit(&self, unit: &Unit<'_>, arch: Arch) -> Result<Compiled> {
         let (kernel, started) = (unit.name, Instant::now());
         let compiled = (self.0)
             .compile(&format!("{kernel}.cu"), unit.source, &unit.headers, &self.options(arch))
@@ -143,5 +154,65 @@ impl Compiled {
                 && !line.contains(" 0 bytes spill stores, 0 bytes spill loads");
             spills || line.contains("(C75")
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOURCE: &str = r#"
+        #include "factor.cuh"
+        extern "C" __global__ void scale(float* values) { values[threadIdx.x] *= FACTOR; }"#;
+
+    fn unit<'a>(source: &'a str, header: &'a str) -> Unit<'a> {
+        Unit { name: "scale", source, headers: vec![("factor.cuh", header)] }
+    }
+
+    fn compiler() -> Option<Compiler> {
+        Compiler::find().inspect_err(|error| eprintln!("skipped: {error}")).ok()
+    }
+
+    #[test]
+    fn compiles_a_kernel_with_its_headers_and_no_gpu() {
+        let Some(compiler) = compiler() else { return };
+        let before = kernels_compiled();
+        let unit = unit(SOURCE, "constexpr float FACTOR = 3;");
+        let compiled = compiler.compile_unit(&unit, Arch::Sm90a).unwrap();
+        assert!(compiled.cubin.starts_with(b"\x7fELF"));
+        assert!(compiled.ptx.contains(".target sm_90a") && compiled.ptx.contains("0f40400000"));
+        assert!(compiled.log.contains("registers"), "{}", compiled.log);
+        assert_eq!(compiled.performance_faults().count(), 0);
+        assert!(kernels_compiled() > before);
+    }
+
+    #[test]
+    fn a_rejected_kernel_is_named_with_the_log() {
+        let Some(compiler) = compiler() else { return };
+        let error = compiler.compile_unit(&unit(SOURCE, ""), Arch::Sm90a).unwrap_err().to_string();
+        assert!(error.contains("`scale` for sm_90a") && error.contains("scale.cu(3)"), "{error}");
+    }
+
+    #[test]
+    fn spilled_registers_are_a_performance_fault() {
+        let Some(compiler) = compiler() else { return };
+        let source = r#"
+            extern "C" __global__ __launch_bounds__(1024, 2) void scale(volatile float* values) {
+                float held[64];
+                for (int i = 0; i < 64; ++i) held[i] = values[i];
+                for (int i = 0; i < 64; ++i) values[i] = held[63 - i];
+            }"#;
+        let compiled = compiler.compile_unit(&unit(source, ""), Arch::Sm90a).unwrap();
+        assert_eq!(compiled.performance_faults().count(), 1, "{}", compiled.log);
+    }
+
+    #[test]
+    fn the_key_follows_the_source_and_the_headers() {
+        let Some(compiler) = compiler() else { return };
+        let key = |source, header| compiler.key(&unit(source, header), Arch::Sm90a);
+        assert_eq!(key("a", "b"), key("a", "b"));
+        assert_ne!(key("a", "b"), key("c", "b"));
+        assert_ne!(key("a", "b"), key("a", "c"));
+        assert_ne!(digest([&b"ab"[..], b"c"]), digest([&b"a"[..], b"bc"]));
     }
 }

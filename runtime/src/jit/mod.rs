@@ -1,8 +1,13 @@
 //! From generated source to loaded kernels: NVRTC, the disk cache and the modules in memory.
 
 mod compiler;
+mod disk;
+mod load;
 mod nvrtc;
+mod registry;
 mod search;
 
-pub use compiler::{Compiled, Compiler};
+pub use compiler::{Compiled, Compiler, kernels_compiled};
+pub(crate) use load::{Loaded, load};
+pub(crate) use registry::Shared;
 pub use search::add_site_packages;

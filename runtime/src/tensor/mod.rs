@@ -6,7 +6,7 @@ mod element;
 use std::{
     fmt,
     ops::Range,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use bytes::Bytes;
@@ -15,7 +15,8 @@ use nibble_moe_codegen::DType;
 
 use crate::{
     Device, Error, Result,
-    cuda::{Allocation, Context, Queue, Rows, Transfer},
+    cuda::{Allocation, Context, Current, Queue, Rows, Transfer},
+    lock,
 };
 
 /// A row-major array in host or device memory, possibly with gaps between its rows.
@@ -48,7 +49,7 @@ pub(crate) struct GpuMemory {
     _owned: Option<Allocation>,
     /// The stream that last used this memory as a workspace. It is locked while work that writes
     /// the memory is being queued.
-    pub last_queue: Mutex<Option<Arc<Queue>>>,
+    last_queue: Mutex<Option<Arc<Queue>>>,
 }
 
 impl Tensor {
@@ -245,6 +246,13 @@ impl Tensor {
         }
     }
 
+    /// Whether it starts at a multiple of `bytes`. The CPU reads any address, so on the host only a
+    /// view's offset counts, and a call that would fail on a GPU fails there too.
+    pub(crate) fn is_aligned(&self, bytes: u64) -> bool {
+        let start = self.gpu().map_or(0, |memory| memory.address) + self.offset as u64;
+        start.is_multiple_of(bytes) || self.shape.contains(&0)
+    }
+
     /// Whether writing one could change the other.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let same_addresses = match (&*self.memory, &*other.memory) {
@@ -253,6 +261,24 @@ impl Tensor {
             _ => Arc::ptr_eq(&self.memory, &other.memory),
         };
         same_addresses && self.extent().overlaps(other.extent())
+    }
+}
+
+impl GpuMemory {
+    /// Reserves a workspace while work on it is queued, and has that work wait for the stream that
+    /// used it last. Kernels trust the indices in a workspace, so two must never share it at once.
+    /// A host orders its own streams, which may be capturing.
+    pub fn claim(
+        &self,
+        current: &Current,
+        queue: &Arc<Queue>,
+    ) -> Result<MutexGuard<'_, Option<Arc<Queue>>>> {
+        let mut last = lock(&self.last_queue);
+        if !queue.is_borrowed() && !last.as_ref().is_some_and(|last| Arc::ptr_eq(last, queue)) {
+            last.iter().try_for_each(|last| queue.wait_for(current, last))?;
+            *last = Some(queue.clone());
+        }
+        Ok(last)
     }
 }
 

@@ -1,0 +1,103 @@
+//! Loading a batch of kernels into a context, compiling those that no cache holds.
+
+use std::{
+    num::NonZero,
+    panic,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use nibble_moe_codegen::Kernel;
+
+use super::{
+    Compiler,
+    compiler::{Key, Unit},
+    disk::DiskCache,
+    registry::{Registry, Shared},
+};
+use crate::{
+    Result,
+    cuda::{Context, Module},
+};
+
+/// NVRTC recurses deeply on templates, and expects at least a main thread's stack.
+const STACK_BYTES: usize = 32 << 20;
+
+/// A kernel that is ready to launch.
+pub(crate) struct Loaded {
+    pub module: Module,
+    pub performance_faults: Vec<String>,
+}
+
+/// By GPU, source, threads and shared memory.
+static MODULES: Registry<(usize, Key, u32, u32), Loaded> = Registry::new();
+
+/// The kernels' modules, in the same order.
+pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec<Shared<Loaded>>> {
+    let arch = context.target()?.arch;
+    let compiler = Compiler::for_driver(Some(context.driver_major))?;
+    let disk = DiskCache::from_environment();
+    map_on_all_cores(kernels, |&kernel| {
+        let (unit, threads, shared_bytes) = (Unit::of(kernel), kernel.threads, kernel.shared_bytes);
+        let key = compiler.key(&unit, arch);
+        MODULES.get((context.ordinal, key, threads, shared_bytes), || {
+            let compiled = disk.get(&unit, arch, &key, || compiler.compile(kernel, arch))?;
+            let current = context.enter()?;
+            // SAFETY: the cubin comes straight from NVRTC, or matches the checksum taken then.
+            let module = unsafe {
+                Module::load(&current, &compiled.cubin, unit.name, threads, shared_bytes)
+            }?;
+            let performance_faults = compiled.performance_faults().map(String::from).collect();
+            Ok(Loaded { module, performance_faults })
+        })
+    })
+}
+
+/// Maps items in order, and starts no more after a failure. The threads are our own because the
+/// work blocks on locks, which would stall a pool that the host shares.
+fn map_on_all_cores<T: Sync, U: Send>(
+    items: &[T],
+    map: impl Fn(&T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let mut done = Vec::new();
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(result) = items.get(index).map(&map) else { return done };
+            if result.is_err() {
+                next.store(items.len(), Ordering::Relaxed);
+            }
+            done.push((index, result));
+        }
+    };
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let mut done: Vec<_> = thread::scope(|scope| {
+        let spawn =
+            |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).ok();
+        let workers: Vec<_> = (0..cores.min(items.len())).filter_map(spawn).collect();
+        let join = |worker: thread::ScopedJoinHandle<'_, _>| {
+            worker.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        };
+        workers.into_iter().flat_map(join).collect()
+    });
+    // Something is left only if the process may start no threads.
+    done.extend(work());
+    done.sort_by_key(|&(index, _)| index);
+    done.into_iter().map(|(_, result)| result).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::map_on_all_cores;
+    use crate::Error;
+
+    #[test]
+    fn results_keep_their_order_and_a_failure_is_reported() {
+        let items: Vec<u32> = (0..100).collect();
+        assert_eq!(map_on_all_cores(&items, |&item| Ok(item)).unwrap(), items);
+        let fail =
+            |&item: &u32| if item < 40 { Ok(()) } else { Err(Error::Compiler(item.to_string())) };
+        assert_eq!(map_on_all_cores(&items, fail), Err(Error::Compiler("40".into())));
+    }
+}

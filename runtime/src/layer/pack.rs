@@ -1,0 +1,124 @@
+//! Packing a layer's tensors into one allocation on the GPU.
+
+use std::collections::BTreeMap;
+
+use nibble_moe_codegen::{DType, Packing};
+
+use crate::{
+    Device, Result, Tensor,
+    cuda::{Context, Transfer},
+    jit::{Loaded, Shared},
+};
+
+/// The staging buffer's size, unless one expert is larger.
+const STAGING_BYTES: usize = 64 << 20;
+/// What the packing kernels ask of their sources.
+const ALIGNMENT: usize = 16;
+/// The one tensor that does not have the local experts as its first axis.
+const ROUTING_BIAS: &str = "routing.bias";
+
+/// Packs checked tensors, and waits until that is done.
+pub(super) fn pack(
+    context: &'static Context,
+    packing: &Packing,
+    packers: &[Shared<Loaded>],
+    tensors: &BTreeMap<String, Tensor>,
+    experts: usize,
+) -> Result<Tensor> {
+    let device = Device(Some(context));
+    let per_expert = tensors.iter().filter(|(name, _)| *name != ROUTING_BIAS);
+    let staging = Staging::new(per_expert.map(|(name, tensor)| (name.as_str(), tensor)), experts);
+    let packed = Tensor::allocate(&device, DType::U8, &[packing.bytes()])?;
+    let buffer = Tensor::allocate(&device, DType::U8, &[staging.bytes])?;
+    let (packed_at, buffer_at) = (packed.extent().address, buffer.extent().address);
+
+    // One stream orders it all, so a step's copies wait for the kernels of the step before.
+    let current = context.enter()?;
+    Transfer::run(&current, |transfer| {
+        // SAFETY: the range is the new allocation.
+        unsafe { transfer.zero(packed_at, packing.bytes()) }?;
+        if let Some(bias) = tensors.get(ROUTING_BIAS) {
+            let to = bias.extent().dense_at(packed_at + packing.routing_bias_offset() as u64);
+            // SAFETY: the packed layout has room for the bias there.
+            unsafe { bias.send(transfer, to) }?;
+        }
+        for first in (0..experts).step_by(staging.experts_per_step) {
+            let step = first..experts.min(first + staging.experts_per_step);
+            let mut sources = BTreeMap::new();
+            for &(name, tensor, offset) in &staging.tensors {
+                let part = tensor.rows(step.clone())?;
+                let mut address = part.extent().address;
+                if let Some(offset) = offset {
+                    address = buffer_at + offset as u64;
+                    // SAFETY: the buffer has room for a step of this tensor at its offset.
+                    unsafe { part.send(transfer, part.extent().dense_at(address)) }?;
+                }
+                sources.insert(name, (address, tensor.shape()));
+            }
+            for launch in packing.launches(packed_at, step, &|name| sources[name]) {
+                let (module, queue) = (&packers[launch.kernel].module, &transfer.queue);
+                let arguments = launch.arguments.as_bytes();
+                // SAFETY: the sources have the checked shapes, and outlive the transfer.
+                unsafe { module.launch(&current, queue, launch.blocks, arguments, false) }?;
+            }
+        }
+        Ok(())
+    })?;
+    packing.check_status(&packed.rows(packing.status_range())?.to_vec()?)?;
+    Ok(packed)
+}
+
+/// How tensors that the kernels cannot read in place pass through a buffer, some experts at a time.
+struct Staging<'a> {
+    /// Every per-expert tensor, with its place in the buffer if it needs one.
+    tensors: Vec<(&'a str, &'a Tensor, Option<usize>)>,
+    experts_per_step: usize,
+    bytes: usize,
+}
+
+impl<'a> Staging<'a> {
+    fn new(tensors: impl Iterator<Item = (&'a str, &'a Tensor)> + Clone, experts: usize) -> Self {
+        let staged_per_expert = |tensor: &Tensor| {
+            let bytes = tensor.extent().bytes() / experts;
+            let in_place = tensor.gpu().is_some()
+                && tensor.extent().is_dense()
+                && tensor.is_aligned(ALIGNMENT as u64)
+                && bytes.is_multiple_of(ALIGNMENT);
+            (!in_place).then_some(bytes)
+        };
+        let per_expert: usize = tensors.clone().filter_map(|(_, t)| staged_per_expert(t)).sum();
+        let experts_per_step = (STAGING_BYTES / per_expert.max(1)).clamp(1, experts);
+        let mut bytes = 0;
+        let mut reserve = |per_expert: usize| {
+            let offset = bytes;
+            bytes += (per_expert * experts_per_step).next_multiple_of(ALIGNMENT);
+            offset
+        };
+        let tensors = tensors
+            .map(|(name, tensor)| (name, tensor, staged_per_expert(tensor).map(&mut reserve)))
+            .collect();
+        Self { tensors, experts_per_step, bytes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stages host tensors with these bytes per expert. Zeroed pages cost nothing until touched.
+    fn stage(experts: usize, sizes: [usize; 2]) -> (usize, Vec<Option<usize>>, usize) {
+        let zeros = |size| Tensor::zeros(&Device::cpu(), DType::U8, &[experts, size]).unwrap();
+        let tensors = sizes.map(zeros);
+        let staging = Staging::new(tensors.iter().map(|tensor| ("name", tensor)), experts);
+        let offsets = staging.tensors.iter().map(|tensor| tensor.2).collect();
+        (staging.experts_per_step, offsets, staging.bytes)
+    }
+
+    #[test]
+    fn host_tensors_pass_through_a_bounded_buffer_at_aligned_places() {
+        const MIB: usize = 1 << 20;
+        assert_eq!(stage(3, [4, 32]), (3, vec![Some(0), Some(16)], 112));
+        assert_eq!(stage(20, [4, 10 * MIB]), (6, vec![Some(0), Some(32)], 32 + 60 * MIB));
+        assert_eq!(stage(2, [70 * MIB, 4]), (1, vec![Some(0), Some(70 * MIB)], 70 * MIB + 16));
+    }
+}

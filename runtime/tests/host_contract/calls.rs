@@ -1,0 +1,199 @@
+//! Launching a layer.
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+    thread,
+};
+
+use half::{bf16, f16};
+use nibble_moe_codegen::DType;
+use nibble_moe_runtime::{Device, Layer, Route, Tensor, Workspace};
+
+use crate::support::*;
+
+#[test]
+fn launch_and_run_give_the_layers_output() {
+    for device in devices() {
+        let mut setup = Setup::new(&device);
+        assert_eq!(setup.run().unwrap(), EXPECTED);
+        let out = setup.layer.call(&setup.x, Route::top_k(&setup.ids, &setup.weights)).run();
+        assert_eq!(row_values(&out.unwrap()), EXPECTED);
+    }
+}
+
+#[test]
+fn input_and_output_may_be_columns_of_one_matrix() {
+    for device in devices() {
+        let mut setup = Setup::new(&device);
+        let wide = filled(&[2, 2 * HIDDEN + 8], &[7.0, 7.0]).to(&device).unwrap();
+        let mut x = wide.columns(0..HIDDEN).unwrap();
+        x.copy_from(&setup.x).unwrap();
+        (setup.x, setup.out) = (x, wide.columns(HIDDEN + 8..2 * HIDDEN + 8).unwrap());
+        assert_eq!(setup.run().unwrap(), EXPECTED);
+        assert_eq!(row_values(&wide.columns(HIDDEN..HIDDEN + 8).unwrap()), [7.0, 7.0]);
+    }
+}
+
+#[test]
+fn logits_of_each_type_are_routed_and_the_choice_recorded() {
+    // The fifth column lies outside the view, and would win.
+    let logits = [0.0, 5.0, 0.0, 5.0, 9.0, 1.0, 0.0, 1.0, 0.0, 9.0f32];
+    let typed = [
+        Tensor::from_slice(&[2, 5], &logits),
+        Tensor::from_slice(&[2, 5], &logits.map(bf16::from_f32)),
+        Tensor::from_slice(&[2, 5], &logits.map(f16::from_f32)),
+    ];
+    for device in devices() {
+        let Setup { layer, x, .. } = Setup::new(&device);
+        for logits in typed.clone() {
+            let logits = logits.unwrap().to(&device).unwrap().columns(0..EXPERTS).unwrap();
+            let mut ids = Tensor::zeros(&device, DType::I32, &[2, 2]).unwrap();
+            let mut weights = Tensor::zeros(&device, DType::F32, &[2, 2]).unwrap();
+            let call = layer.call(&x, Route::logits(&logits));
+            let out = call.record_routing(&mut ids, &mut weights).run().unwrap();
+            assert_eq!(row_values(&out), [3.0, 8.0]);
+            assert_eq!(ids.to_vec::<i32>().unwrap(), [1, 3, 0, 2]);
+            assert_eq!(weights.to_vec::<f32>().unwrap(), [0.5; 4]);
+        }
+    }
+}
+
+#[test]
+fn a_call_with_no_tokens_succeeds_even_on_null_pointers() {
+    for device in devices() {
+        // SAFETY: a tensor with no rows covers no memory.
+        let empty = |dtype, width| unsafe { Tensor::from_raw(&device, 0, dtype, &[0, width], 0) };
+        let mut setup = Setup::new(&device);
+        setup.x = empty(DType::Bf16, HIDDEN).unwrap();
+        setup.out = empty(DType::Bf16, HIDDEN).unwrap();
+        setup.ids = empty(DType::I32, 2).unwrap();
+        setup.weights = empty(DType::F32, 2).unwrap();
+        assert_eq!(setup.run().unwrap(), []);
+    }
+}
+
+#[test]
+fn a_wrong_argument_is_named_and_nothing_is_written() {
+    for device in devices() {
+        let zeros = |dtype, shape: &[usize]| Tensor::zeros(&device, dtype, shape).unwrap();
+        let view = |dtype, width, columns| zeros(dtype, &[2, width]).columns(columns).unwrap();
+        let _modules = Setup::new(&device);
+        let refused = |change: &dyn Fn(&mut Setup), message| {
+            let mut setup = Setup::new(&device);
+            let out = setup.out.clone();
+            change(&mut setup);
+            assert_refused(setup.run(), &[message]);
+            assert_eq!(row_values(&out), [0.0, 0.0]);
+        };
+        use DType::*;
+        refused(&|it| it.x = zeros(F16, &[2, 64]), "`x` is F16 [2, 64], but must be BF16 [2, 64]");
+        refused(&|it| it.x = zeros(Bf16, &[64]), "`x` is BF16 [64], but must be BF16 [tokens, 64]");
+        refused(
+            &|it| it.x = zeros(Bf16, &[5, 64]),
+            "5 tokens, but the layer was built for at most 4",
+        );
+        refused(&|it| it.x = view(Bf16, 68, 0..64), "`x` has a row stride of 68, but it must be a");
+        refused(&|it| it.out = view(Bf16, 72, 4..68), "`out` does not start at a multiple of 16");
+        refused(
+            &|it| it.out = zeros(Bf16, &[3, 64]),
+            "`out` is BF16 [3, 64], but must be BF16 [2,",
+        );
+        refused(&|it| it.ids = zeros(I32, &[2, 3]), "`ids` is I32 [2, 3], but must be I32 [2, 2]");
+        refused(&|it| it.weights = view(F32, 4, 0..2), "`weights` has a row stride of 4, but must");
+        refused(&|it| it.x = it.out.clone(), "`out` overlaps `x`");
+    }
+}
+
+#[test]
+fn routing_that_the_layer_cannot_do_is_refused() {
+    let cpu = Device::cpu();
+    let unrouted = Layer::builder(spec(""), &shape()).tensors(weights()).build(&cpu).unwrap();
+    let Setup { layer, x, ids, weights, .. } = Setup::of(unrouted);
+    let logits = Tensor::zeros(&cpu, DType::F32, &[2, EXPERTS]).unwrap();
+    assert_refused(layer.call(&x, Route::logits(&logits)).run(), &["`Square` declares no routing"]);
+    let mut record = (ids.clone(), weights.clone());
+    let call = layer.call(&x, Route::top_k(&ids, &weights));
+    assert_refused(call.record_routing(&mut record.0, &mut record.1).run(), &["`Route::logits`"]);
+}
+
+#[test]
+fn a_workspace_must_be_dense_aligned_bytes() {
+    for device in devices() {
+        let zeros = |dtype| Tensor::zeros(&device, dtype, &[2, 512]).unwrap();
+        let refused = |tensor, message| assert_refused(Workspace::from_tensor(tensor), &[message]);
+        refused(zeros(DType::F32), "must be U8");
+        refused(zeros(DType::U8).columns(0..256).unwrap(), "no gaps");
+        refused(zeros(DType::U8).rows(0..1).unwrap().columns(16..512).unwrap(), "256 bytes");
+    }
+}
+
+#[test]
+fn a_gpu_layer_refuses_what_is_elsewhere_or_too_small() {
+    let Some(device) = gpu() else { return };
+    let mut setup = Setup::new(&device);
+    assert_refused(setup.launch(&Device::cpu().stream().unwrap()), &["the stream is on cpu"]);
+    let short = Tensor::zeros(&device, DType::U8, &[setup.layer.workspace_bytes() - 1]).unwrap();
+    setup.workspace = Workspace::from_tensor(short).unwrap();
+    assert_refused(setup.run(), &[&format!("needs {}", setup.layer.workspace_bytes())]);
+    setup.ids = setup.ids.to(&Device::cpu()).unwrap();
+    assert_refused(setup.run(), &["`ids` is on cpu"]);
+}
+
+#[test]
+fn threads_may_share_a_layer_and_even_a_workspace() {
+    for device in devices() {
+        let Setup { layer, ids, weights, .. } = &Setup::new(&device);
+        let scratch = Tensor::zeros(&device, DType::U8, &[layer.workspace_bytes()]).unwrap();
+        let work = |value: f32| {
+            let x = filled(&[2, HIDDEN], &[value, 2.0 * value]).to(&device).unwrap();
+            let mut out = Tensor::zeros(&device, DType::Bf16, x.shape()).unwrap();
+            let mut workspace = Workspace::from_tensor(scratch.clone()).unwrap();
+            let stream = device.stream().unwrap();
+            for _ in 0..20 {
+                let call = layer.call(&x, Route::top_k(ids, weights));
+                call.launch(&mut out, &mut workspace, &stream).unwrap();
+            }
+            assert_eq!(row_values(&out), EXPECTED.map(|unit| unit * value * value));
+        };
+        thread::scope(|scope| {
+            for value in [1.0, 2.0, 4.0] {
+                scope.spawn(move || work(value));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_launch_on_a_gpu_does_not_touch_the_heap() {
+    let Some(device) = gpu() else { return };
+    let (mut setup, stream) = (Setup::new(&device), device.stream().unwrap());
+    // The first use of each driver call looks up its symbol.
+    setup.launch(&stream).unwrap();
+    let before = ALLOCATIONS.get();
+    setup.launch(&stream).unwrap();
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does the work, and the counter allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the terms are the caller's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the terms are the caller's.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}

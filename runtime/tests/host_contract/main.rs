@@ -1,0 +1,7 @@
+//! What a host can rely on. Each behaviour is tested on the CPU, and on a GPU if there is one.
+
+mod calls;
+mod graphs;
+mod prepare;
+mod support;
+mod tensors;
