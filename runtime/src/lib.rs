@@ -11,6 +11,7 @@ mod jit;
 mod layer;
 mod stream;
 mod tensor;
+pub mod verify;
 mod workspace;
 
 pub use device::Device;
@@ -20,6 +21,7 @@ pub use layer::{Call, Layer, LayerBuilder, Route};
 pub use nibble_moe_codegen::Error;
 pub use stream::Stream;
 pub use tensor::{Element, Tensor};
+pub use verify::{Report, verify};
 pub use workspace::Workspace;
 
 /// A value, or why there is none.

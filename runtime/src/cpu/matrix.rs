@@ -128,7 +128,7 @@ impl Matrix {
         };
         self.bias.as_ref().map_or(scaled, |bias| {
             let bias = decode::bf16_at(bias.outer(expert), tensor_row(&self.source, row));
-            scaled.binary(BinaryOp::Add, bias.into())
+            scaled.binary(BinaryOp::Add, N::bias(bias))
         })
     }
 

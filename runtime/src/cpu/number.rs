@@ -20,6 +20,8 @@ pub(crate) trait Number: Copy + Send + Sync + From<f32> {
     /// One of two values that are both right.
     fn either(self, other: Self) -> Self;
     fn round_to_bf16(self) -> Self;
+    /// A bias, which a kernel that splits K may add before it sums the parts.
+    fn bias(value: f32) -> Self;
 
     fn add_to(self, total: &mut Self::Total);
     fn from_total(total: Self::Total) -> Self;
@@ -73,6 +75,10 @@ impl Number for f32 {
 
     fn round_to_bf16(self) -> Self {
         bf16::from_f32(self).to_f32()
+    }
+
+    fn bias(value: f32) -> Self {
+        value
     }
 
     fn add_to(self, total: &mut f64) {

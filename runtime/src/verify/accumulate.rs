@@ -1,0 +1,116 @@
+//! The error of sums whose order is the kernel's choice. `docs/testing.md` derives it.
+
+use super::interval::{Interval, SMALLEST_NORMAL, ULP};
+use crate::cpu::decode::quantum;
+use crate::cpu::matrix::{Rows, dot_products};
+
+/// Products that one tensor-core step adds to its accumulator.
+const PRODUCTS_PER_STEP: usize = 16;
+/// A step aligns its terms to the largest, and Hopper keeps two bits more than FP32 of each.
+const ERROR_PER_PRODUCT: f64 = ULP / 4.0;
+/// A step also truncates the accumulator on the way in and on the way out: 1.25 ulp, rounded up.
+const ERROR_PER_STEP: f64 = 2.0 * ULP;
+/// The most parts that a kernel splits K into. Each may add a short step.
+const MAX_SPLITS: usize = 32;
+/// Half an ulp for each addition of a part, and for two factors on each part's positive and negative
+/// products: a part may get its global scale and routing weight before the parts are summed.
+pub(super) const SPLIT_ERROR: f64 = (MAX_SPLITS + 4) as f64 * ULP / 2.0;
+
+/// Whether FP32 holds every multiple of `quantum` up to `largest`, so that no step truncates.
+fn is_exact(largest: f64, quantum: f64) -> bool {
+    quantum >= SMALLEST_NORMAL && largest <= quantum * 2.0 / ULP
+}
+
+/// The largest power of two that divides every value in the range, or 0.
+fn quantum_of(value: Interval) -> f64 {
+    if value.is_point() { quantum(value.low.into()) } else { 0.0 }
+}
+
+/// Rows of ranges, as one side of a matrix product.
+pub(super) struct Activations {
+    middles: Vec<f64>,
+    /// `|middle| + radius·2(1 + γ)/γ`: one product with |weights| then yields both the error that
+    /// the radii carry in and the error of the sum itself.
+    magnitudes: Vec<f64>,
+    tokens: Vec<Token>,
+}
+
+struct Token {
+    /// The error of a sum over this row, relative to its largest partial sum.
+    gamma: f64,
+    /// What products that underflow may lose.
+    underflow: f64,
+    quantum: f64,
+}
+
+impl Token {
+    fn new(row: &[Interval]) -> Self {
+        // Adding zeros is exact.
+        let products = row.iter().filter(|value| value.magnitude() != 0.0).count().max(1);
+        let steps = (row.len().div_ceil(PRODUCTS_PER_STEP) + MAX_SPLITS).min(products);
+        let first_order =
+            products as f64 * ERROR_PER_PRODUCT + steps as f64 * ERROR_PER_STEP + SPLIT_ERROR;
+        Self {
+            gamma: first_order / (1.0 - first_order),
+            underflow: products as f64 * SMALLEST_NORMAL,
+            quantum: row.iter().copied().map(quantum_of).fold(f64::INFINITY, f64::min),
+        }
+    }
+}
+
+impl Activations {
+    pub(super) fn new(values: &[Interval], width: usize) -> Self {
+        let tokens: Vec<Token> = values.chunks_exact(width).map(Token::new).collect();
+        let mut middles = Vec::with_capacity(values.len());
+        let mut magnitudes = Vec::with_capacity(values.len());
+        for (row, token) in values.chunks_exact(width).zip(&tokens) {
+            let radius_weight = 2.0 * (1.0 + token.gamma) / token.gamma;
+            for (middle, radius) in row.iter().map(|value| value.middle_and_radius()) {
+                middles.push(middle);
+                magnitudes.push(middle.abs() + radius * radius_weight);
+            }
+        }
+        Self { middles, magnitudes, tokens }
+    }
+
+    pub(super) fn multiply(&self, mut rows: Rows) -> Vec<Interval> {
+        let sums = dot_products(&self.middles, &rows.weights, rows.width);
+        rows.weights.iter_mut().for_each(|weight| *weight = weight.abs());
+        let magnitudes = dot_products(&self.magnitudes, &rows.weights, rows.width);
+
+        let pairs =
+            self.tokens.iter().flat_map(|token| rows.quanta.iter().map(move |q| (token, q)));
+        let range = |((token, row_quantum), (sum, magnitude)): ((&Token, &f64), (f64, f64))| {
+            // No partial sum passes that of all the positive, or all the negative, products.
+            let largest = (magnitude + sum.abs()) / 2.0;
+            let exact = is_exact(largest, token.quantum * row_quantum);
+            let error =
+                if exact { SPLIT_ERROR * largest } else { token.gamma * largest + token.underflow };
+            Interval::around(sum - error, sum + error)
+        };
+        pairs.zip(sums.into_iter().zip(magnitudes)).map(range).collect()
+    }
+}
+
+/// A sum of FP32 additions in any order.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Total {
+    low: f64,
+    high: f64,
+    magnitude: f64,
+    terms: u32,
+}
+
+impl Total {
+    pub(super) fn add(&mut self, term: Interval) {
+        self.low += f64::from(term.low);
+        self.high += f64::from(term.high);
+        self.magnitude += term.magnitude();
+        self.terms += 1;
+    }
+
+    pub(super) fn range(self) -> Interval {
+        let error = f64::from(self.terms) * ULP * self.magnitude;
+        Interval::around(self.low - error, self.high + error)
+    }
+}
