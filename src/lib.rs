@@ -1,5 +1,9 @@
 //! Declare a quantized Mixture-of-Experts layer and run it on generated CUDA kernels.
 
+mod moe;
+
+#[doc(hidden)]
+pub use moe::__private;
 pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
 pub use nibble_moe_runtime::{

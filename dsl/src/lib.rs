@@ -7,6 +7,7 @@
 
 mod declarations;
 mod declare;
+pub mod embed;
 mod error;
 mod limits;
 mod report;

@@ -14,14 +14,18 @@ use crate::{
     syntax::{self, Cursor, Kind, Module, Token},
 };
 
-pub static PRELUDE: LazyLock<Scope> = LazyLock::new(|| {
+pub static PRELUDE: LazyLock<Scope> =
+    LazyLock::new(|| Scope::of_checked_text(include_str!("prelude.moe")));
+
+/// Works on text that is known to have no mistake: the prelude, or what a macro has checked.
+pub fn with_checked_text<T>(text: &str, work: impl FnOnce(&Module) -> T) -> T {
     let report = Report::default();
-    let tokens = syntax::lex(include_str!("prelude.moe"), &report).unwrap_or_default();
-    let scope = Scope::of(&Module::parse(&tokens, &report));
+    let tokens = syntax::lex(text, &report).unwrap_or_default();
+    let result = work(&Module::parse(&tokens, &report));
     let (mistakes, _) = report.finish();
-    assert!(mistakes.is_empty(), "the prelude has a mistake: {}", mistakes[0].message);
-    scope
-});
+    assert!(mistakes.is_empty(), "checked declarations have a mistake: {}", mistakes[0].message);
+    result
+}
 
 /// An item with a mistake stays in its table, so that using it is not a second mistake.
 pub type Table<T> = BTreeMap<String, Parsed<T>>;
@@ -44,7 +48,11 @@ impl Scope {
         Self { incomplete: true, ..Self::default() }
     }
 
-    pub fn of(module: &Module) -> Self {
+    pub fn of_checked_text(text: &str) -> Self {
+        with_checked_text(text, Self::of)
+    }
+
+    fn of(module: &Module) -> Self {
         let mut scope = Self { incomplete: module.incomplete, ..Self::default() };
         for item in &module.items {
             let name = item.name.text.clone();

@@ -35,7 +35,7 @@ pub fn parse_file(path: impl AsRef<Path>) -> Result<Declarations, ParseError> {
 
 /// proc-macro2 keeps all text that a thread has lexed until that thread ends, and clearing it
 /// would break the spans of any other user. So each parse gets a thread, and no span leaves it.
-pub(crate) fn on_own_thread(
+fn on_own_thread(
     work: impl FnOnce() -> Result<Declarations, ParseError> + Send,
 ) -> Result<Declarations, ParseError> {
     const STACK_BYTES: usize = 8 << 20;

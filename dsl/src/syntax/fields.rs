@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Cursor, Token};
-use crate::report::{Mistake, Parsed, Report, Reported, Span, one_of};
+use crate::report::{Mistake, Parsed, Report, Reported, Span};
 
 pub struct Fields<'a> {
     /// What has the fields, as an error names it, and where.
@@ -62,7 +62,7 @@ impl<'a> Fields<'a> {
             self.given.push((name, value));
         } else if unsupported.contains(&name.text.as_str()) {
             let message = format!("the field `{name}` is not supported");
-            self.report.help(name.span, message, format!("remove it, or use {}", one_of(known)));
+            self.report.help(name.span, message, "remove it");
         } else {
             let message = format!("{} has no field `{name}`", self.owner.0);
             let meant = self.report.unknown(name.span, message, &name.text, known);

@@ -9,4 +9,4 @@ mod tokens;
 pub use cursor::Cursor;
 pub use fields::Fields;
 pub use module::{Item, Kind, Module, Use};
-pub use tokens::{Token, TokenKind, lex};
+pub use tokens::{Token, TokenKind, convert, lex};
