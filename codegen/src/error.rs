@@ -1,6 +1,8 @@
+use std::fmt;
+
 /// Anything that can go wrong, from reading a declaration to launching its kernels. The message
 /// names the thing at fault and the way out.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A declaration does not parse.
@@ -36,4 +38,11 @@ pub enum Error {
     /// There are no kernels for an architecture.
     #[error("{0}")]
     Arch(String),
+}
+
+/// The same as `Display`, so that `unwrap` and `?` in `main` keep a message's lines.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
