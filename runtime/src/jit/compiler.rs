@@ -159,6 +159,8 @@ impl Compiled {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{self, Write};
+
     use super::*;
 
     const SOURCE: &str = r#"
@@ -170,7 +172,8 @@ mod tests {
     }
 
     fn compiler() -> Option<Compiler> {
-        Compiler::find().inspect_err(|error| eprintln!("skipped: {error}")).ok()
+        // The harness would swallow `eprintln!`, and the skip would go unseen.
+        Compiler::find().inspect_err(|error| drop(writeln!(io::stderr(), "skipped: {error}"))).ok()
     }
 
     #[test]

@@ -1,10 +1,17 @@
 //! A layer whose output can be worked out by hand, and the devices to run it on.
 
-use std::fmt::Debug;
+use std::{
+    env,
+    fmt::Debug,
+    io::{self, Write},
+    sync::LazyLock,
+};
 
 use half::bf16;
 use nibble_moe_codegen::{DType, Shape, Spec};
-use nibble_moe_runtime::{Device, Layer, LayerBuilder, Result, Route, Stream, Tensor, Workspace};
+use nibble_moe_runtime::{
+    Device, Error, Layer, LayerBuilder, Result, Route, Stream, Tensor, Workspace,
+};
 
 pub const HIDDEN: usize = 64;
 pub const INTERMEDIATE: usize = 32;
@@ -12,7 +19,14 @@ pub const EXPERTS: usize = 4;
 pub const MAX_TOKENS: usize = 4;
 
 pub fn gpu() -> Option<Device> {
-    Device::cuda(0).inspect_err(|error| eprintln!("skipped on the GPU: {error}")).ok()
+    // The harness would swallow `eprintln!`, and the skip would go unseen.
+    static GPU: LazyLock<Option<Device>> = LazyLock::new(|| {
+        let skip = |error: &Error| drop(writeln!(io::stderr(), "skipped on the GPU: {error}"));
+        Device::cuda(0).inspect_err(skip).ok()
+    });
+    let required = env::var("NIBBLE_MOE_REQUIRE_GPU").is_ok_and(|value| value == "1");
+    assert!(GPU.is_some() || !required, "NIBBLE_MOE_REQUIRE_GPU is set, and there is no GPU");
+    GPU.clone()
 }
 
 pub fn devices() -> impl Iterator<Item = Device> {
