@@ -1,7 +1,9 @@
 //! Declare a quantized Mixture-of-Experts layer and run it on generated CUDA kernels.
 
+mod checkpoint;
 mod moe;
 
+pub use checkpoint::{Checkpoint, RoutedExperts};
 #[doc(hidden)]
 pub use moe::__private;
 pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};

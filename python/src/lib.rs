@@ -1,0 +1,40 @@
+//! `nibble_moe._native`, which only the package's own Python code calls. Tensors and streams
+//! arrive as integers, so nothing links to libtorch.
+
+mod layer;
+mod tensor;
+
+use nibble_moe::Error;
+use pyo3::{
+    exceptions::{PyRuntimeError, PyValueError},
+    prelude::*,
+};
+
+#[pymodule]
+mod _native {
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::layer::Layer;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Has the search for NVRTC start in a `site-packages` folder.
+    #[pyfunction]
+    fn add_site_packages(folder: PathBuf) {
+        nibble_moe_runtime::add_site_packages(folder);
+    }
+}
+
+/// A `RuntimeError` if the machine is at fault, and a `ValueError` if the arguments are.
+fn exception(error: Error) -> PyErr {
+    match error {
+        Error::Arch(_) | Error::Compiler(_) | Error::Device(_) => {
+            PyRuntimeError::new_err(error.to_string())
+        }
+        _ => PyValueError::new_err(error.to_string()),
+    }
+}

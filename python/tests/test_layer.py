@@ -1,0 +1,216 @@
+"""`nibble_moe.Layer` on a real exporter's tensors, against the model's own output."""
+
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import needs_gpu
+from safetensors.torch import load_file
+
+import nibble_moe
+
+FIXTURE = Path(__file__).parents[2] / "tests/fixtures/modelopt_nvfp4_qwen3"
+DECLARATION = "pub layer Qwen { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: Renormalize }"
+EXPERTS, TOP_K = 8, 2
+
+
+def weights(device="cpu", experts=range(EXPERTS)):
+    stored = load_file(FIXTURE / "model.safetensors")
+    parts = {"weight": "weight", "scale": "weight_scale", "global_scale": "weight_scale_2"}
+    return {
+        f"{matrix}.{part}": torch.stack(
+            [stored[f"model.layers.0.mlp.experts.{e}.{matrix}_proj.{suffix}"] for e in experts]
+        ).to(device)
+        for matrix in ("gate", "up", "down")
+        for part, suffix in parts.items()
+    }
+
+
+def build(tensors, declaration=DECLARATION, **options):
+    return nibble_moe.Layer(declaration, tensors, **{"top_k": TOP_K, "max_tokens": 16} | options)
+
+
+def example(device="cpu"):
+    """The input, its routing as keywords, its logits and the expected output."""
+    data = load_file(FIXTURE / "expected.safetensors", device=device)
+    route = {name: data[name] for name in ("topk_ids", "topk_weights")}
+    return data["hidden_states"], route, data["router_logits"], data["routed_output"]
+
+
+def error(actual, expected):
+    return ((actual.float() - expected).norm() / expected.norm()).item()
+
+
+def test_both_ways_of_routing_match_the_model(device):
+    x, route, logits, expected = example(device)
+    layer = build(weights(device))
+    for y in (layer(x, **route), layer(x, logits=logits)):
+        assert (y.dtype, y.shape, y.device) == (x.dtype, x.shape, x.device)
+        assert error(y, expected) < 0.01
+
+
+def test_the_layer_keeps_its_own_copy_of_host_weights(device):
+    x, route, _, expected = example(device)
+    tensors = weights()
+    layer = build(tensors, device=device)
+    for tensor in tensors.values():
+        tensor.view(torch.uint8).zero_()
+    del tensors
+    gc.collect()
+    assert error(layer(x, **route), expected) < 0.01
+
+
+def test_weights_may_be_strided(device):
+    x, route, _, expected = example(device)
+    tensors = weights(device)
+    tensors["up.weight"] = tensors["up.weight"].mT.contiguous().mT
+    assert error(build(tensors)(x, **route), expected) < 0.01
+
+
+def test_input_and_out_may_have_row_strides(device):
+    x, route, _, _ = example(device)
+    layer = build(weights(device))
+    hidden = x.shape[1]
+    wide = torch.cat([torch.full_like(x, torch.nan), x], dim=1)
+    canvas = torch.full_like(wide, 7.0)
+    out = canvas[:, :hidden]
+    assert layer(wide[:, hidden:], **route, out=out) is out
+    assert torch.equal(out, layer(x, **route))
+    assert (canvas[:, hidden:] == 7.0).all()
+
+
+def test_ranks_sum_to_the_whole(device):
+    x, _, logits, expected = example(device)
+    ranks = [
+        build(weights(device, ids), experts=EXPERTS, local_experts=ids)(x, logits=logits).float()
+        for ids in (range(3), range(3, EXPERTS))
+    ]
+    assert error(sum(ranks), expected) < 0.01
+    assert all(error(rank, expected) > 0.1 for rank in ranks)
+
+
+def test_no_tokens(device):
+    x, _, logits, _ = example(device)
+    assert build(weights(device))(x[:0], logits=logits[:0]).shape == (0, x.shape[1])
+
+
+def test_a_layer_is_chosen_by_name():
+    x, route, _, expected = example()
+    both = "pub layer Other { weights: MxFp4 as Bf16, epilogue: Relu2 }" + DECLARATION
+    assert error(build(weights(), both, name="Qwen")(x, **route), expected) < 0.01
+    with pytest.raises(ValueError, match=r"`name` must be .* Other, Qwen"):
+        build(weights(), both)
+
+
+@needs_gpu
+def test_a_graph_replays_on_new_inputs():
+    x, _, logits, _ = example("cuda")
+    layer = build(weights("cuda"))
+    static_x, static_logits = torch.zeros_like(x), torch.zeros_like(logits)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(static_x, logits=static_logits)
+    static_x.copy_(x)
+    static_logits.copy_(logits)
+    graph.replay()
+    assert torch.equal(y, layer(x, logits=logits))
+
+
+@needs_gpu
+def test_packing_and_launching_follow_the_work_that_torch_has_queued():
+    x, route, _, expected = example("cuda")
+    tensors = weights("cuda")
+    build(tensors)  # so that compiling does not hide the delay below
+    with torch.cuda.stream(torch.cuda.Stream()):
+
+        def late(tensor):
+            copy = torch.zeros_like(tensor)
+            torch.cuda._sleep(500_000_000)
+            return copy.copy_(tensor)
+
+        layer = build(tensors | {"down.weight": late(tensors["down.weight"])})
+        assert error(layer(late(x), **route), expected) < 0.01
+
+
+def test_importing_does_not_load_the_driver():
+    program = (
+        "import torch\n"
+        "drivers = lambda: [line for line in open('/proc/self/maps') if 'libcuda.so' in line]\n"
+        "before = drivers()\n"
+        "import nibble_moe\n"
+        "assert drivers() == before and not torch.cuda.is_initialized()\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "kind", "message"),
+    [
+        ("x", lambda t: t.float(), TypeError, "`x` is torch.float32, but must be torch.bfloat16"),
+        ("x", lambda t: t.tolist(), TypeError, "`x` must be a torch.Tensor, not list"),
+        ("x", lambda t: t[0], ValueError, r"`x` has shape \[256\]"),
+        ("x", lambda t: t[:, :128], ValueError, r"`x` has shape \[13, 128\], .* \[13, 256\]"),
+        ("x", lambda t: t.T.contiguous().T, ValueError, "`x` has strides"),
+        ("x", lambda t: t[:1].expand(13, -1), ValueError, "`x`: .* rows"),
+        ("x", lambda t: t.repeat(2, 1), ValueError, "`x` has 26 tokens, but `max_tokens` is 16"),
+        ("x", lambda t: t.to("meta"), ValueError, "`x` is on meta"),
+        ("topk_ids", lambda t: t.long(), TypeError, "`topk_ids` is torch.int64"),
+        ("topk_ids", lambda t: t[:5], ValueError, r"`topk_ids` has shape \[5, 2\]"),
+        ("topk_weights", lambda t: t.half(), TypeError, "`topk_weights` is torch.float16"),
+        ("topk_weights", lambda t: None, TypeError, "either `topk_ids` and `topk_weights`"),
+        ("logits", lambda t: torch.zeros(13, 8), TypeError, "either `topk_ids` and"),
+        ("out", lambda t: torch.zeros(13, 256), TypeError, "`out` is torch.float32"),
+    ],
+)
+def test_a_wrong_argument_is_named(name, change, kind, message):
+    x, route, _, _ = example()
+    arguments = {"x": x, **route}
+    arguments[name] = change(arguments.get(name))
+    with pytest.raises(kind, match=message):
+        build(weights())(**arguments)
+
+
+def test_the_output_may_not_overlap_the_input():
+    x, route, _, _ = example()
+    with pytest.raises(ValueError, match="overlap"):
+        build(weights())(x, **route, out=x)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "kind"),
+    [
+        ("down.weight", lambda t: None, ValueError),
+        ("up.scale", lambda t: None, ValueError),
+        ("up.scale", lambda t: t.bfloat16(), TypeError),
+        ("up.global_scale", lambda t: t.double(), TypeError),
+        ("gate.weight", lambda t: t[:, 1:], ValueError),
+        ("gate.weight", lambda t: t.to("meta"), ValueError),
+        ("gate.bias", lambda t: torch.zeros(8, 128, dtype=torch.bfloat16), ValueError),
+    ],
+)
+def test_a_wrong_weight_is_named(name, change, kind):
+    tensors = weights()
+    tensors[name] = change(tensors.get(name))
+    with pytest.raises(kind, match=f"`{name}`"):
+        build({key: tensor for key, tensor in tensors.items() if tensor is not None})
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"top_k": 9}, ValueError, "`top_k` is 9"),
+        ({"top_k": 2.0}, TypeError, "`top_k` must be an int"),
+        ({"max_tokens": -1}, ValueError, "`max_tokens` is -1"),
+        ({"experts": 16}, ValueError, "8 of 16 experts; say which with `local_experts`"),
+        ({"local_experts": range(8, 16)}, ValueError, "below `experts`, which is 8"),
+        ({"device": "meta"}, ValueError, "`device` must be"),
+        ({"declaration": "pub layer L { weights: Nvfp4 as Bf16 }"}, ValueError, "Nvfp4"),
+        ({"declaration": ""}, ValueError, "no `pub layer`"),
+    ],
+)
+def test_a_wrong_option_is_named(options, kind, message):
+    with pytest.raises(kind, match=message):
+        build(weights(), **options)
