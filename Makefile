@@ -1,0 +1,76 @@
+# Needs Rust, Python 3.10 or newer and a C++ compiler. The rest is installed into .tools/.
+
+PYTHON ?= python3
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+STAGE := $(TARGET)/stage
+
+VENV := .tools/venv
+TOOLS := $(VENV)/installed
+TORCH_VENV := .tools/torch
+TORCH := $(TORCH_VENV)/installed
+PEERS := .tools/staged/versions.json
+
+# The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
+export VIRTUAL_ENV := $(abspath $(VENV))
+
+.PHONY: demo test lint test-python snapshots bench-stage gpu-stage
+.DELETE_ON_ERROR:
+
+# Declares a layer, compiles its kernels, and runs a checkpoint's block through it.
+demo: $(TOOLS)
+	@cat examples/demo/gpt_oss.moe
+	cargo run --locked -p nibble-moe-cli -- emit examples/demo/gpt_oss.moe \
+		--shape 288,96,8,4 --arch sm_90a --format cubin --out "$(TARGET)/demo"
+	cargo run --locked --example demo
+
+# The linters and every Rust test. Those that need a GPU are reported as ignored without one.
+test: lint
+	cargo test --locked
+	cargo run --locked --example variant
+
+lint: $(TOOLS)
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+
+# The Python package's types and tests. Apart from `test`, since torch is a 5 GB install.
+test-python: $(TORCH)
+	$(TORCH_VENV)/bin/mypy
+	cargo build --locked -p nibble-moe-python
+	$(call python-package,debug,$(STAGE)/python)
+	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/pytest
+
+# Rewrites every snapshot, kernels_generated/ among them.
+snapshots: $(TOOLS)
+	INSTA_UPDATE=always cargo test --locked
+
+# The Python package and the peers, for the benchmark on a machine with no Rust and no network.
+bench-stage: $(PEERS)
+	cargo build --locked --release -p nibble-moe-python
+	rm -rf "$(STAGE)/bench"
+	$(call python-package,release,$(STAGE)/bench)
+	cp -R $(dir $(PEERS)). "$(STAGE)/bench"
+
+# The command and the tests that use a GPU, for a machine with no Rust. See .ci/stage_gpu.py.
+gpu-stage:
+	$(PYTHON) .ci/stage_gpu.py "$(STAGE)/gpu"
+
+# An importable nibble_moe from the build of profile $1, in the folder $2.
+define python-package
+rm -rf "$2/nibble_moe" && mkdir -p "$2" && cp -R python/nibble_moe "$2"
+cp "$(TARGET)/$1/libnibble_moe_native.so" "$2/nibble_moe/_native.abi3.so"
+endef
+
+$(TOOLS): .ci/tools.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(TORCH): .ci/torch.txt
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install --quiet --no-compile --no-cache-dir --requirement $<
+	touch $@
+
+$(PEERS): | $(TOOLS)
+	$(VENV)/bin/python bench/stage.py $(@D)
