@@ -92,6 +92,11 @@ impl Compiler {
         self.compile_unit(&Unit::of(kernel), arch)
     }
 
+    /// Compiles kernels on all cores, whatever the caches hold.
+    pub fn compile_all(&self, kernels: &[Kernel], arch: Arch) -> Result<Vec<Compiled>> {
+        super::load::map_on_all_cores(kernels, |kernel| self.compile(kernel, arch))
+    }
+
     fn compile_unit(&self, unit: &Unit<'_>, arch: Arch) -> Result<Compiled> {
         let (kernel, started) = (unit.name, Instant::now());
         let compiled = (self.0)
