@@ -22,10 +22,11 @@ const CHECKPOINTS: [(&str, &str); 10] = [
 
 fn main() {
     let gpu = Device::cuda(0).inspect_err(|why| println!("GPU tests are ignored: {why}"));
+    let required = std::env::var("NIBBLE_MOE_REQUIRE_GPU").is_ok_and(|value| value == "1");
     let mut trials = Vec::new();
     for (kind, device) in [("cpu", Ok(Device::cpu())), ("gpu", gpu)] {
         for (name, block) in CHECKPOINTS {
-            let (absent, device) = (device.is_err(), device.clone());
+            let (absent, device) = (device.is_err() && !required, device.clone());
             let test = move || matches_the_model(name, block, &device?);
             trials.push(Trial::test(format!("{kind}::{name}"), test).with_ignored_flag(absent));
         }

@@ -1,0 +1,55 @@
+//! The `nibble-moe` command, as a library so that other packages can ship it too.
+//!
+//! The command line is kept stable. This crate's Rust API is internal.
+
+mod declared;
+mod emit;
+mod output;
+mod run;
+mod verify;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+};
+
+use clap::Parser;
+
+/// Quantized Mixture-of-Experts layers on generated CUDA kernels.
+#[derive(Parser)]
+#[command(name = "nibble-moe", version)]
+enum Command {
+    Run(run::Run),
+    Emit(emit::Emit),
+    Verify(verify::Verify),
+}
+
+/// Runs a command line, whose first item is the program's name, and returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = match Command::try_parse_from(arguments) {
+        Ok(command) => command,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    // A host that has its own subscriber keeps it.
+    let _ = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .without_time()
+        .with_target(false)
+        .try_init();
+
+    let out = &mut io::stdout();
+    let result = match command {
+        Command::Run(run) => run.execute(out),
+        Command::Emit(emit) => emit.execute(out),
+        Command::Verify(verify) => verify.execute(out),
+    };
+    let Err(error) = result else { return 0 };
+    // The parser's messages come with their own heading.
+    let heading = if error.is::<nibble_moe::ParseError>() { "" } else { "error: " };
+    let _ = writeln!(io::stderr(), "{heading}{error:#}");
+    1
+}

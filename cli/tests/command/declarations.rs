@@ -1,0 +1,91 @@
+//! `emit` and `verify`.
+
+use std::fs;
+
+use crate::{Scratch, Test, tests};
+
+pub const TESTS: &[Test] = tests![
+    source_depends_only_on_the_meaning,
+    ptx_and_cubins_need_no_gpu,
+    mistakes_are_named_and_nothing_is_written,
+    verify_fails_without_a_gpu,
+];
+pub const GPU_TESTS: &[Test] = tests![verify_passes_every_item];
+
+const FIRST: &str = "pub layer First { weights: MxFp4 as Bf16, epilogue: Relu2 }";
+const SECOND: &str = "pub layer Second { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: TopK }";
+const SHAPE: &str = "--shape 128,64,4,2";
+
+fn source_depends_only_on_the_meaning(scratch: &Scratch) {
+    let private = "layer Private { weights: MxFp4 as Bf16, epilogue: SwiGlu }";
+    scratch.write("one.moe", [FIRST, private, SECOND].join("\n"));
+    let respelled = "\u{feff}// A comment.\r\nformat Mine { scale: Ue8m0 per 32, element: E2m1 }\r\n\
+                     pub layer First {\r\n\tepilogue: Relu2,\r\n\tweights: Mine as Bf16,\r\n}\r\n";
+    scratch.write("two.moe", respelled);
+    for name in ["one", "two"] {
+        let options = format!("{SHAPE} --arch sm_90a --format cuda --out {name}/kernels");
+        scratch.succeeds(&format!("NIBBLE_MOE_NVRTC=absent emit {name}.moe {options}"));
+    }
+    assert_eq!(scratch.list("one/kernels"), ["First", "Second"]);
+    let [one, two] = ["one/kernels/First", "two/kernels/First"].map(|folder| {
+        let read = |name| (fs::read_to_string(scratch.path(folder).join(&name)).unwrap(), name);
+        scratch.list(folder).into_iter().map(read).collect::<Vec<_>>()
+    });
+    assert!(one == two);
+    assert!(one.iter().any(|(text, name)| name.ends_with(".cu") && text.contains("`First`")));
+}
+
+fn ptx_and_cubins_need_no_gpu(scratch: &Scratch) {
+    scratch.write("a.moe", FIRST);
+    let [sources, ptx, cubins] =
+        [("cuda", ".cu"), ("ptx", ".ptx"), ("cubin", ".cubin")].map(|(format, extension)| {
+            let options = format!("{SHAPE} --arch sm_90a --format {format} --out {format}");
+            scratch.succeeds(&format!("CUDA_VISIBLE_DEVICES= emit a.moe {options}"));
+            let files = scratch.list(&format!("{format}/First"));
+            files.iter().filter_map(|file| Some(file.strip_suffix(extension)?.into())).collect()
+        });
+    let kernels: Vec<String> = sources;
+    assert!(kernels == ptx && kernels == cubins);
+    let read = |path: String| fs::read(scratch.path(&path)).unwrap();
+    let mut all_ptx = String::new();
+    for kernel in kernels {
+        assert!(read(format!("cubin/First/{kernel}.cubin")).starts_with(b"\x7fELF"));
+        all_ptx += &String::from_utf8(read(format!("ptx/First/{kernel}.ptx"))).unwrap();
+        assert!(all_ptx.contains(&format!(".entry {kernel}(")));
+    }
+    assert!(all_ptx.contains("wgmma.mma_async"));
+}
+
+fn mistakes_are_named_and_nothing_is_written(scratch: &Scratch) {
+    scratch.write("a.moe", [SECOND, FIRST].join("\n"));
+    scratch.write("typo.moe", FIRST.replace("Relu2", "Relu3"));
+    scratch.write("private.moe", FIRST.replace("pub", ""));
+    let cases: [(&str, &[&str]); 7] = [
+        ("typo.moe --shape 128,64,4,2 --arch sm_90a", &["typo.moe:1:", "Relu3"]),
+        ("private.moe --shape 128,64,4,2 --arch sm_90a", &["no `pub layer`"]),
+        ("absent.moe --shape 128,64,4,2 --arch sm_90a", &["absent.moe"]),
+        ("a.moe --shape 128,48,4,2 --arch sm_90a", &["`First`", "multiple of 32"]),
+        ("a.moe --shape 128,64,4 --arch sm_90a", &["--shape", "four whole numbers"]),
+        ("a.moe --shape 128,64,4,5 --arch sm_90a", &["`top_k` is 5"]),
+        ("a.moe --shape 128,64,4,2 --arch sm_50", &["sm_50", "sm_90a"]),
+    ];
+    for (arguments, parts) in cases {
+        scratch.fails(&format!("emit {arguments} --format cuda --out kernels"), parts);
+    }
+    let line = format!("emit a.moe {SHAPE} --arch sm_90a --format cubin --out kernels");
+    scratch.fails(&format!("NIBBLE_MOE_NVRTC=absent {line}"), &["NVRTC", "pip install"]);
+    assert!(!scratch.path("kernels").exists());
+}
+
+fn verify_fails_without_a_gpu(scratch: &Scratch) {
+    scratch.write("a.moe", FIRST);
+    let line = format!("CUDA_VISIBLE_DEVICES= verify a.moe {SHAPE}");
+    scratch.fails(&line, &["cannot compare the kernels", "no GPU"]);
+}
+
+fn verify_passes_every_item(scratch: &Scratch) {
+    scratch.write("a.moe", [FIRST, SECOND].join("\n"));
+    let said = scratch.succeeds(&format!("verify a.moe {SHAPE}"));
+    assert!(said.contains("First at") && said.contains("Second at"), "{said}");
+    assert_eq!(said.matches("passed").count(), 2, "{said}");
+}

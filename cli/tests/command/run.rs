@@ -1,0 +1,147 @@
+use std::{fs, os::unix::fs::symlink};
+
+use nibble_moe_checkpoint::{Stored, TensorFile};
+use safetensors::{Dtype, tensor::TensorView};
+
+use crate::{Scratch, Test, tests};
+
+pub const TESTS: &[Test] = tests![
+    matches_the_models_on_the_cpu,
+    auto_says_why_it_takes_the_cpu_and_cuda_does_not_take_it,
+    random_tokens_are_seeded,
+    no_tokens_and_more_than_one_launch_holds,
+    several_blocks_are_listed,
+    bad_input_is_named_and_an_older_output_stays,
+];
+pub const GPU_TESTS: &[Test] = tests![auto_takes_the_gpu_and_matches_the_models];
+
+const WITHOUT_GPU: &str = "CUDA_VISIBLE_DEVICES=";
+
+impl Scratch {
+    fn link(&self, fixture: &str) {
+        let folder = fs::canonicalize(format!("../tests/fixtures/{fixture}")).unwrap();
+        symlink(folder, self.path(fixture)).unwrap();
+    }
+
+    fn tensor(&self, file: &str, name: &str) -> Stored {
+        TensorFile::open(&self.path(file)).unwrap().tensor(name).unwrap()
+    }
+
+    fn save(&self, file: &str, name: &str, dtype: Dtype, shape: &[usize], data: &[u8]) {
+        let view = TensorView::new(dtype, shape.into(), data).unwrap();
+        self.write(file, safetensors::serialize([(name, view)], None).unwrap());
+    }
+}
+
+fn relative_error(actual: &Stored, expected: &Stored) -> f32 {
+    let values = |stored: &Stored| bytemuck::pod_collect_to_vec::<u8, f32>(&stored.data);
+    let (actual, expected) = (values(actual), values(expected));
+    let miss: f32 = actual.iter().zip(&expected).map(|(a, e)| (a - e).powi(2)).sum();
+    (miss / expected.iter().map(|e| e * e).sum::<f32>()).sqrt()
+}
+
+fn matches_the_models(scratch: &Scratch, option: &str, device: &str) {
+    for fixture in [
+        "ct_int4_kimi_k2",
+        "ct_nvfp4_glm5",
+        "modelopt_nvfp4_nemotron_h",
+        "modelopt_nvfp4_qwen3",
+        "mxfp4_gpt_oss",
+    ] {
+        scratch.link(fixture);
+        let input = format!("{fixture}/expected.safetensors");
+        let said = scratch.succeeds(&format!("run {fixture} --input {input} --output y {option}"));
+        assert!(said.contains(&format!("device: {device}")), "{said}");
+        let pair = |name| {
+            let (actual, expected) = (scratch.tensor("y", name), scratch.tensor(&input, name));
+            assert_eq!((actual.dtype, &actual.shape), (expected.dtype, &expected.shape));
+            (actual, expected)
+        };
+        let (ids, expected_ids) = pair("topk_ids");
+        assert_eq!(ids.data, expected_ids.data, "{fixture}");
+        for (name, bound) in [("topk_weights", 1e-5), ("routed_output", 0.01)] {
+            let (actual, expected) = pair(name);
+            let error = relative_error(&actual, &expected);
+            assert!(error < bound, "{fixture}: `{name}` is off by {error}");
+        }
+    }
+}
+
+fn matches_the_models_on_the_cpu(scratch: &Scratch) {
+    matches_the_models(scratch, "--device cpu", "cpu");
+}
+
+fn auto_takes_the_gpu_and_matches_the_models(scratch: &Scratch) {
+    matches_the_models(scratch, "", "cuda:0");
+}
+
+fn auto_says_why_it_takes_the_cpu_and_cuda_does_not_take_it(scratch: &Scratch) {
+    scratch.link("ct_mxfp4_qwen3");
+    let line = format!("{WITHOUT_GPU} run ct_mxfp4_qwen3 --output y");
+    scratch.fails(&format!("{line} --device cuda"), &["use the CPU device"]);
+    assert!(!scratch.path("y").exists());
+    let said = scratch.succeeds(&line);
+    assert!(said.contains("falling back to the CPU: ") && said.contains("device: cpu"), "{said}");
+}
+
+fn random_tokens_are_seeded(scratch: &Scratch) {
+    scratch.link("ct_mxfp4_qwen3");
+    let [first, second] = ["a", "b"].map(|file| {
+        scratch.succeeds(&format!("run ct_mxfp4_qwen3 --output {file} --device cpu"));
+        scratch.tensor(file, "routed_output")
+    });
+    assert_eq!(first.shape, [16, 128]);
+    assert!(first.data == second.data && first.data.iter().any(|&byte| byte != 0));
+}
+
+fn no_tokens_and_more_than_one_launch_holds(scratch: &Scratch) {
+    let fixture = "ct_nvfp4a16_mtp_qwen35";
+    scratch.link(fixture);
+    let x = scratch.tensor(&format!("{fixture}/expected.safetensors"), "hidden_states");
+    let [none, once, many] = [0, 1, 631].map(|repeats| {
+        let shape = [13 * repeats, 128];
+        scratch.save("x", "hidden_states", Dtype::BF16, &shape, &x.data.repeat(repeats));
+        let options = "--block model.language_model.layers.0.mlp --device cpu";
+        scratch.succeeds(&format!("run {fixture} {options} --input x --output y"));
+        let output = scratch.tensor("y", "routed_output");
+        assert_eq!(output.shape, shape);
+        output.data
+    });
+    assert!(none.is_empty() && many == once.repeat(631));
+}
+
+fn several_blocks_are_listed(scratch: &Scratch) {
+    scratch.link("ct_nvfp4a16_mtp_qwen35");
+    let line = "run ct_nvfp4a16_mtp_qwen35 --output y";
+    let blocks = "\n  model.language_model.layers.0.mlp\n  mtp.layers.0.mlp";
+    scratch.fails(line, &["--block", blocks]);
+    scratch.fails(&format!("{line} --block mlp"), &["`mlp`", blocks]);
+    scratch.fails(&format!("{line} --block mtp.layers.0.mlp"), &["BF16", "not supported"]);
+}
+
+fn bad_input_is_named_and_an_older_output_stays(scratch: &Scratch) {
+    scratch.link("ct_mxfp4_qwen3");
+    let run = "run ct_mxfp4_qwen3 --device cpu";
+    scratch.write("y", "older");
+    for (name, dtype, shape, part) in [
+        ("x", Dtype::BF16, &[2, 128][..], "no tensor `hidden_states`"),
+        ("hidden_states", Dtype::F32, &[1, 128], "F32 [1, 128], but must be BF16"),
+        (
+            "hidden_states",
+            Dtype::BF16,
+            &[4, 64],
+            "[4, 64], but the router needs BF16 [tokens, 128]",
+        ),
+        ("hidden_states", Dtype::BF16, &[1, 2, 128], "[1, 2, 128]"),
+    ] {
+        scratch.save("x", name, dtype, shape, &[0; 512]);
+        scratch.fails(&format!("{run} --input x --output y"), &[part]);
+    }
+    scratch.fails(&format!("{run} --input absent --output y"), &["cannot read absent"]);
+    scratch.fails(&format!("{run} --input y --output ./y"), &["would replace the input"]);
+    scratch.fails(&format!("{run} --output absent/y"), &["cannot write absent/y"]);
+    scratch.fails(&format!("{run} --output ."), &["not a regular file"]);
+    scratch.fails("run absent --output y", &["cannot read absent"]);
+    assert_eq!(fs::read(scratch.path("y")).unwrap(), b"older");
+    assert_eq!(scratch.list(""), ["ct_mxfp4_qwen3", "x", "y"]);
+}
