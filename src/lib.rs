@@ -12,3 +12,7 @@ pub use nibble_moe_runtime::{
     Call, Device, Element, Error, Graph, Layer, LayerBuilder, Result, Route, Stream, Tensor,
     Workspace,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/language.md")]
+struct LanguageManual;

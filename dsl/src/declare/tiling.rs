@@ -33,11 +33,16 @@ pub fn reference(cursor: &mut Cursor, names: &Names) -> Parsed<Vec<Tile>> {
     let span = cursor.whole_span();
     let (name, tiles) = names.find(cursor, Kind::Tiling, |scope| &scope.tilings)?;
     let fields = Fields::overrides(cursor, name, KNOBS);
+    // Checked once even if there is no tile.
     knobs(&fields, Knobs::default())?;
-    let overridden = tiles.iter().map(|tile| {
-        checked(Tile { knobs: knobs(&fields, tile.knobs)?, ..tile.clone() }, span, cursor.report)
-    });
-    overridden.collect()
+    let mut overridden = Vec::new();
+    for tile in tiles {
+        let tile = Tile { knobs: knobs(&fields, tile.knobs)?, ..tile.clone() };
+        // An override gives every tile the same scheduler or leaves all alone, so none can clash.
+        check(&tile, span, &[], cursor.report)?;
+        overridden.push(tile);
+    }
+    Ok(overridden)
 }
 
 fn list(cursor: Cursor) -> Parsed<Vec<Tile>> {
@@ -49,34 +54,41 @@ fn list(cursor: Cursor) -> Parsed<Vec<Tile>> {
     all(cursor.list(|cursor| {
         let span = cursor.whole_span();
         let tile = tile(cursor)?;
-        if let Some((other, other_span)) = earlier.iter().find(|(other, _)| other.overlaps(&tile)) {
-            let shared = describe(
-                *tile.batch.start().max(other.batch.start()),
-                *tile.batch.end().min(other.batch.end()),
-            );
-            let mistake =
-                Mistake::new(span, format!("this tile overlaps an earlier one at {shared}"))
-                    .related(*other_span, "the earlier tile")
-                    .help(
-                        "give them different `batch` ranges, or a different `gemm` or `arch` each",
-                    );
-            return Err(cursor.report.add(mistake));
-        }
+        check(&tile, span, &earlier, cursor.report)?;
         earlier.push((tile.clone(), span));
-        checked(tile, span, cursor.report)
+        Ok(tile)
     }))
 }
 
-fn describe(first: u32, last: u32) -> String {
-    match last {
-        OPEN_END => format!("`batch: {first}..`"),
-        _ if first == last => format!("`batch: {first}`"),
-        _ => format!("`batch: {first}..={last}`"),
+/// Refuses a tile that fits at no size, or that clashes with one before it.
+fn check(tile: &Tile, span: Span, earlier: &[(Tile, Span)], report: &Report) -> Parsed<()> {
+    let fits = tile.check().map_err(|error| report.error(span, error.to_string()));
+    let per_slot = |tile: &Tile| tile.knobs.scheduler == Some(Scheduler::PerSlot);
+    let for_both_gemms = Tile { gemm: None, ..tile.clone() };
+    for (other, other_span) in earlier.iter().filter(|(other, _)| other.overlaps(&for_both_gemms)) {
+        let (problem, help) = if other.overlaps(tile) {
+            ("overlaps", "give them different `batch` ranges, or a different `gemm` or `arch` each")
+        } else if per_slot(other) != per_slot(tile) {
+            ("needs another scheduler than", "choose `PerSlot` for both GEMMs or for neither")
+        } else {
+            continue;
+        };
+        let message =
+            format!("this tile {problem} an earlier one at `batch: {}`", shared(tile, other));
+        let mistake = Mistake::new(span, message).related(*other_span, "the earlier tile");
+        return Err(report.add(mistake.help(help)));
     }
+    fits
 }
 
-fn checked(tile: Tile, _span: Span, _report: &Report) -> Parsed<Tile> {
-    Ok(tile)
+/// The token counts of both tiles, as `batch` is written.
+fn shared(one: &Tile, other: &Tile) -> String {
+    let first = *one.batch.start().max(other.batch.start());
+    match *one.batch.end().min(other.batch.end()) {
+        OPEN_END => format!("{first}.."),
+        last if last == first => first.to_string(),
+        last => format!("{first}..={last}"),
+    }
 }
 
 fn tile(cursor: &mut Cursor) -> Parsed<Tile> {

@@ -5,6 +5,9 @@ use std::ops::RangeInclusive;
 use super::{Token, TokenKind};
 use crate::report::{Parsed, Report, Reported, Span, one_of};
 
+/// Words that an expression would never read as a name.
+const RESERVED: &[&str] = &["Infinity", "if", "else", "let"];
+
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     pub tokens: &'a [Token],
@@ -96,6 +99,12 @@ impl<'a> Cursor<'a> {
         if !name.text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
             let help = "use ASCII letters, digits and `_`";
             self.report.help(name.span, format!("`{name}` cannot be a name"), help);
+        } else if RESERVED.contains(&name.text.as_str()) {
+            return Err(self.report.help(
+                name.span,
+                format!("`{name}` is reserved"),
+                "choose another name",
+            ));
         }
         Ok(name)
     }

@@ -1,0 +1,28 @@
+//! The language, through `parse` and `parse_file`.
+
+mod expressions;
+mod files;
+mod items;
+mod limits;
+mod manual;
+mod mistakes;
+
+use nibble_moe_codegen::spec::Definition;
+use nibble_moe_dsl::parse;
+
+/// The first `pub` layer.
+#[track_caller]
+fn layer(text: &str) -> Definition {
+    Definition::of(&parse(text).unwrap().layers()[0]).clone()
+}
+
+#[track_caller]
+fn error(text: &str) -> String {
+    parse(text).unwrap_err().to_string()
+}
+
+/// The first line of each mistake.
+#[track_caller]
+fn headlines(text: &str) -> Vec<String> {
+    error(text).lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from).collect()
+}
