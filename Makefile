@@ -18,10 +18,11 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 
 # Declares a layer, compiles its kernels, and runs a checkpoint's block through it.
 demo: $(TOOLS)
+	cargo build --locked --bin nibble-moe --example demo
 	@cat examples/demo/gpt_oss.moe
-	cargo run --locked -p nibble-moe-cli -- emit examples/demo/gpt_oss.moe \
+	"$(TARGET)/debug/nibble-moe" emit examples/demo/gpt_oss.moe \
 		--shape 288,96,8,4 --arch sm_90a --format cubin --out "$(TARGET)/demo"
-	cargo run --locked --example demo
+	"$(TARGET)/debug/examples/demo"
 
 # The linters and every Rust test. Those that need a GPU are reported as ignored without one.
 test: lint
