@@ -31,6 +31,8 @@ const SEED: u64 = 1;
 /// Past this many tokens per expert, tiles grow no wider.
 const WIDEST_TILE: usize = 256;
 const MOST_TOKENS: usize = 8193;
+/// The CPU device has one way to run a batch, and would spend minutes on the repeats.
+const MOST_CPU_TOKENS: usize = 17;
 /// The multiply-adds that the distinct tokens may cost. Larger batches repeat them.
 const ORACLE_WORK: usize = 50_000_000_000;
 
@@ -41,8 +43,11 @@ pub fn verify(spec: &Spec, shape: &Shape, device: &Device) -> Result<Report> {
     let work_per_token =
         shape.top_k() * definition.projections().len() * shape.hidden() * shape.intermediate();
     let distinct = (ORACLE_WORK / work_per_token).clamp(32, 1024);
-    // The CPU device has one way to run a batch, and would spend minutes on the repeats.
-    let counts = token_counts(definition, shape, if device.is_cuda() { MOST_TOKENS } else { 17 });
+    let counts = token_counts(
+        definition,
+        shape,
+        if device.is_cuda() { MOST_TOKENS } else { MOST_CPU_TOKENS },
+    );
     let most_tokens = counts[counts.len() - 1];
 
     let tensors = synthetic_tensors(spec, shape, Kind::Varied, SEED)?;
@@ -55,9 +60,7 @@ pub fn verify(spec: &Spec, shape: &Shape, device: &Device) -> Result<Report> {
 
     let mut runs = Vec::new();
     for &tokens in counts.iter().rev() {
-        for from_logits in
-            [Some(true).filter(|_| definition.routing.is_some()), Some(false)].into_iter().flatten()
-        {
+        for from_logits in definition.routing.iter().map(|_| true).chain([false]) {
             let mut batch = pool.resized(tokens);
             let output = launch(&layer, shape, device, &mut batch, from_logits)?.to_vec()?;
             let routed = if from_logits { oracle.check_routing(&batch) } else { Ok(()) };

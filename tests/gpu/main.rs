@@ -1,0 +1,80 @@
+//! Kernels against the CPU device. `docs/testing.md` lists the switches.
+//!
+//! Each test runs in a process of its own, because a faulting kernel ruins its process's CUDA
+//! context and a hung one can only be stopped by ending the process.
+
+mod casts;
+mod layers;
+mod patterns;
+mod repeatability;
+mod rig;
+mod routing;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::env;
+use std::process::{Command, ExitCode};
+
+use libtest_mimic::{Arguments, Trial};
+use nibble_moe::Device;
+
+/// Names the test that a child process runs.
+const CHILD: &str = "NIBBLE_MOE_TEST_CHILD";
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+struct Test {
+    name: String,
+    body: Box<dyn Fn(&Device) -> Outcome>,
+}
+
+impl Test {
+    fn new(name: impl Into<String>, body: impl Fn(&Device) -> Outcome + 'static) -> Self {
+        Self { name: name.into(), body: Box::new(body) }
+    }
+}
+
+fn main() -> ExitCode {
+    let tests = [layers::tests(), repeatability::tests(), casts::tests()].into_iter().flatten();
+    let device = match env::var("NIBBLE_MOE_TEST_DEVICE").as_deref() {
+        Ok("cpu") => Ok(Device::cpu()),
+        _ => Device::cuda(0),
+    };
+    if let Ok(name) = env::var(CHILD) {
+        let test = { tests }.find(|test| test.name == name).expect("the parent names a test");
+        let outcome = device.map_err(Into::into).and_then(|device| (test.body)(&device));
+        return outcome
+            .inspect_err(|e| eprintln!("{e}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+
+    match &device {
+        Ok(device) => eprintln!("testing on {device}"),
+        Err(error) => eprintln!("no GPU to test on: {error}"),
+    }
+    let required = env::var("NIBBLE_MOE_REQUIRE_GPU").is_ok_and(|value| value == "1");
+    let trials = tests.map(|Test { name, .. }| {
+        let mut command = child(&name);
+        Trial::test(name, move || Ok(output_of(&mut command).map(drop)?))
+            .with_ignored_flag(device.is_err() && !required)
+    });
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}
+
+/// A process that runs one test.
+fn child(name: &str) -> Command {
+    let mut command = Command::new(env::current_exe().expect("a process has a program"));
+    command.env(CHILD, name);
+    command
+}
+
+/// A process's standard output, or if it fails, all that it printed.
+fn output_of(command: &mut Command) -> Outcome<String> {
+    let output = command.output()?;
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    if output.status.success() {
+        Ok(out.into_owned())
+    } else {
+        Err(format!("{out}{err}{}", output.status).into())
+    }
+}

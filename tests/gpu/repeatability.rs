@@ -1,0 +1,212 @@
+//! What must not change a single bit of the output.
+
+use std::env;
+
+use half::bf16;
+use nibble_moe::{DType, Device, Layer, Route, Shape, Spec, Stream, Tensor};
+use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
+
+use crate::rig::{Checks, Rig, Routed, finish, poisoned};
+use crate::support::{self, Tensors};
+use crate::{Outcome, Test, child, output_of};
+
+const COUNTS: [usize; 6] = [1, 2, 4, 7, 65, 300];
+const MOST: usize = COUNTS[COUNTS.len() - 1];
+/// Launches queued back to back, each reading the output of the one before.
+const CHAIN: usize = 6;
+const SECOND_PROCESS: &str = "repeatability::a_second_process_compiles_nothing";
+/// Marks the two processes that [`SECOND_PROCESS`] compares.
+const COMPARED: &str = "NIBBLE_MOE_TEST_COMPARED";
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::new("repeatability::graphs_pdl_and_tensor_sources", |device| {
+            let setup = Setup::new()?;
+            let mut checks = Checks::default();
+            setup.tensor_sources(&mut checks, device)?;
+            setup.chains(&mut checks, device)?;
+            checks.outcome()
+        }),
+        Test::new(SECOND_PROCESS, second_process),
+    ]
+}
+
+struct Setup {
+    spec: Spec,
+    shape: Shape,
+    tensors: Tensors,
+}
+
+impl Setup {
+    fn new() -> Outcome<Self> {
+        // The clamp keeps a chain of layers finite.
+        let spec = support::spec(
+            "weights: NvFp4 as Bf16, scales: Swizzled128x4, gate_up: GateFirst, bias: true,
+             epilogue: ClampedSwiGlu { limit: PerExpert }, routing: DeepSeekV3",
+        );
+        let shape = support::shape([1024, 400, 13, 3]);
+        Ok(Self { tensors: synthetic_tensors(&spec, &shape, Kind::Varied, 1)?, spec, shape })
+    }
+
+    fn rig(&self, device: &Device, tensors: &Tensors, pdl: bool) -> Outcome<Rig> {
+        let builder = Layer::builder(self.spec.clone(), &self.shape).tensors(tensors.clone());
+        Rig::of(device, &self.shape, builder.max_tokens(MOST).pdl(pdl).build(device)?)
+    }
+
+    fn tensor_sources(&self, checks: &mut Checks, device: &Device) -> Outcome {
+        let mut oracle = Oracle::new(&self.spec, &self.shape, &self.tensors)?;
+        let from_host = self.rig(device, &self.tensors, true)?;
+        let (mut on_device, mut stacked) = (self.tensors.clone(), self.tensors.clone());
+        for tensor in on_device.values_mut() {
+            *tensor = tensor.to(device)?;
+        }
+        for tensor in stacked.values_mut().filter(|tensor| tensor.dtype().size() == 1) {
+            let (bytes, shape) = (tensor.to_vec::<u8>()?, tensor.shape().to_vec());
+            let piece =
+                |bytes: &[u8]| Tensor::from_bytes(tensor.dtype(), &shape[1..], bytes.to_vec());
+            let pieces: Result<Vec<_>, _> =
+                bytes.chunks(bytes.len() / shape[0]).map(piece).collect();
+            *tensor = Tensor::stack(pieces?)?;
+        }
+        for (title, tensors) in [("device tensors, T", on_device), ("stacked tensors, T", stacked)]
+        {
+            let rig = self.rig(device, &tensors, true)?;
+            checks.line(title, COUNTS, |tokens| {
+                let mut batch = Batch::synthetic(&self.shape, Kind::Varied, tokens, 2);
+                let output = from_host.run(&mut batch, Routed::TopK)?;
+                oracle.expect(&batch).check(&output)?;
+                same_bits(&rig.run(&mut batch, Routed::TopK)?, &output, &self.shape)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A chain that shares one workspace and is never waited for gives a missing wait its chance.
+    fn chains(&self, checks: &mut Checks, device: &Device) -> Outcome {
+        let with_pdl = self.rig(device, &self.tensors, true)?;
+        let without_pdl = self.rig(device, &self.tensors, false)?;
+        let stream = device.stream()?;
+        let mut workspace = with_pdl.layer.workspace()?;
+        for routed in [Routed::TopK, Routed::Logits(DType::F32)] {
+            checks.line(&format!("chains from {routed:?}, T"), COUNTS, |tokens| {
+                let mut chain = Chain::new(device, &self.shape, tokens, routed)?;
+                let graph = stream
+                    .capture(|stream| chain.launch(&with_pdl.layer, &mut workspace, stream))?;
+                for seed in 0..3 {
+                    let batch = Batch::synthetic(&self.shape, Kind::Varied, tokens, seed);
+                    // One launch at a time, each with buffers of its own.
+                    let mut step = batch.clone();
+                    for _ in 0..CHAIN {
+                        step.x = without_pdl.run(&mut step, routed)?;
+                    }
+                    for way in ["PDL off", "PDL on", "graph replay"] {
+                        chain.load(&batch)?;
+                        match way {
+                            "PDL off" => {
+                                chain.launch(&without_pdl.layer, &mut workspace, &stream)?
+                            }
+                            "PDL on" => chain.launch(&with_pdl.layer, &mut workspace, &stream)?,
+                            _ => graph.launch(&stream)?,
+                        }
+                        finish(&stream)?;
+                        same_bits(&chain.values[0].to_vec()?, &step.x, &self.shape)
+                            .map_err(|error| format!("with {way}: {error}"))?;
+                    }
+                    // Another schedule uses the workspace before the next replay.
+                    let mut other = Chain::new(device, &self.shape, MOST + 1 - tokens, routed)?;
+                    other.load(&batch.resized(MOST + 1 - tokens))?;
+                    other.launch(&with_pdl.layer, &mut workspace, &stream)?;
+                    finish(&stream)?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Two buffers that take turns as input and output. The first holds the start and the end.
+struct Chain {
+    values: [Tensor; 2],
+    ids: Tensor,
+    weights: Tensor,
+    logits: Tensor,
+    routed: Routed,
+}
+
+impl Chain {
+    fn new(device: &Device, shape: &Shape, tokens: usize, routed: Routed) -> Outcome<Self> {
+        let buffer = |dtype, width| poisoned(device, dtype, &[tokens, width]);
+        Ok(Self {
+            values: [buffer(DType::Bf16, shape.hidden())?, buffer(DType::Bf16, shape.hidden())?],
+            ids: buffer(DType::I32, shape.top_k())?,
+            weights: buffer(DType::F32, shape.top_k())?,
+            logits: buffer(DType::F32, shape.experts())?,
+            routed,
+        })
+    }
+
+    fn load(&mut self, batch: &Batch) -> Outcome {
+        let [x, other] = &mut self.values;
+        x.copy_from(&Tensor::from_slice(x.shape(), &batch.x)?)?;
+        other.copy_from(&poisoned(&Device::cpu(), DType::Bf16, x.shape())?)?;
+        self.ids.copy_from(&Tensor::from_slice(self.ids.shape(), &batch.ids)?)?;
+        self.weights.copy_from(&Tensor::from_slice(self.weights.shape(), &batch.weights)?)?;
+        Ok(self.logits.copy_from(&Tensor::from_slice(self.logits.shape(), &batch.logits)?)?)
+    }
+
+    fn launch(
+        &mut self,
+        layer: &Layer,
+        workspace: &mut nibble_moe::Workspace,
+        stream: &Stream,
+    ) -> Result<(), nibble_moe::Error> {
+        for _ in 0..CHAIN {
+            let route = match self.routed {
+                Routed::TopK => Route::top_k(&self.ids, &self.weights),
+                Routed::Logits(_) => Route::logits(&self.logits),
+            };
+            let [x, output] = &mut self.values;
+            layer.call(x, route).launch(output, workspace, stream)?;
+            self.values.swap(0, 1);
+        }
+        Ok(())
+    }
+}
+
+fn same_bits(got: &[bf16], expected: &[bf16], shape: &Shape) -> Outcome {
+    Expected::exactly(expected, shape.hidden()).check(got)?;
+    let same = got.iter().zip(expected).all(|(a, b)| a.to_bits() == b.to_bits());
+    if same { Ok(()) } else { Err("zeros differ in sign".into()) }
+}
+
+/// Two processes share a cache that starts empty, and each prints its compile count and its output.
+fn second_process(device: &Device) -> Outcome {
+    if env::var_os(COMPARED).is_some() {
+        let spec = support::spec("weights: MxFp4 as Bf16, epilogue: SwiGlu");
+        let shape = support::shape([128, 64, 4, 2]);
+        let rig = Rig::new(
+            device,
+            &spec,
+            &shape,
+            &synthetic_tensors(&spec, &shape, Kind::Varied, 1)?,
+            7,
+        )?;
+        let output = rig.run(&mut Batch::synthetic(&shape, Kind::Varied, 7, 2), Routed::TopK)?;
+        println!("{} {output:?}", nibble_moe_runtime::internal::kernels_compiled());
+        return Ok(());
+    }
+    let cache = tempfile::tempdir()?;
+    let process = || -> Outcome<(usize, String)> {
+        let text = output_of(
+            child(SECOND_PROCESS).env(COMPARED, "1").env("NIBBLE_MOE_CACHE", cache.path()),
+        )?;
+        let (compiled, output) = text.split_once(' ').ok_or("the process printed nothing")?;
+        Ok((compiled.parse()?, output.to_owned()))
+    };
+    let (first, second) = (process()?, process()?);
+    assert_eq!(first.0 > 0, device.is_cuda(), "the first process compiled {} kernels", first.0);
+    assert_eq!(second.0, 0, "the second process compiled kernels");
+    assert!(first.1 == second.1, "the two processes' outputs differ");
+    Ok(())
+}

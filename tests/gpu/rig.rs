@@ -1,0 +1,199 @@
+//! Launches with NaN all around: in the workspace, in the output and beside every row.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{process, thread};
+
+use half::{bf16, f16};
+use nibble_moe::{DType, Device, Element, Layer, Route, Shape, Spec, Stream, Tensor, Workspace};
+use nibble_moe_runtime::verify::{Batch, Expected};
+
+use crate::Outcome;
+use crate::support::Tensors;
+
+/// Every float type reads this byte, repeated, as NaN.
+const POISON: u8 = 0xFF;
+/// Guard columns on each side of a row, and guard rows after the last.
+const GUARD: usize = 8;
+const WORKSPACE_GUARD_BYTES: usize = 1 << 16;
+const HANG: Duration = Duration::from_secs(15);
+/// Failures that are printed in full.
+const DETAILED: usize = 3;
+
+/// How a launch gets its routing.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Routed {
+    TopK,
+    Logits(DType),
+}
+
+/// A built layer.
+pub struct Rig {
+    pub layer: Layer,
+    pub shape: Shape,
+    device: Device,
+    stream: Stream,
+    poisoned_workspace: Tensor,
+}
+
+impl Rig {
+    pub fn new(
+        device: &Device,
+        spec: &Spec,
+        shape: &Shape,
+        tensors: &Tensors,
+        max_tokens: usize,
+    ) -> Outcome<Self> {
+        let builder = Layer::builder(spec.clone(), shape).tensors(tensors.clone());
+        Self::of(device, shape, builder.max_tokens(max_tokens).build(device)?)
+    }
+
+    pub fn of(device: &Device, shape: &Shape, layer: Layer) -> Outcome<Self> {
+        let bytes = layer.workspace_bytes() + WORKSPACE_GUARD_BYTES;
+        Ok(Self {
+            layer,
+            shape: shape.clone(),
+            device: device.clone(),
+            stream: device.stream()?,
+            poisoned_workspace: poisoned(device, DType::U8, &[bytes])?,
+        })
+    }
+
+    /// The output for a batch. From logits, the batch's logits are first rounded to their type, and
+    /// its ids and weights become those that the layer chose.
+    pub fn run(&self, batch: &mut Batch, routed: Routed) -> Outcome<Vec<bf16>> {
+        let (tokens, hidden, device) = (batch.tokens, self.shape.hidden(), &self.device);
+        let x = self.strided(&batch.x, tokens, hidden)?;
+        let frame = poisoned(device, DType::Bf16, &[tokens + GUARD, hidden + 2 * GUARD])?;
+        let mut output = frame.rows(0..tokens)?.columns(GUARD..GUARD + hidden)?;
+        let (scratch, used) = (self.poisoned_workspace.to(device)?, self.layer.workspace_bytes());
+        let mut workspace = Workspace::from_tensor(scratch.rows(0..used)?)?;
+
+        let slots = [tokens, self.shape.top_k()];
+        if let Routed::Logits(dtype) = routed {
+            let logits = match dtype {
+                DType::Bf16 => self.logits(batch, bf16::from_f32)?,
+                DType::F16 => self.logits(batch, f16::from_f32)?,
+                _ => self.logits(batch, |logit| logit)?,
+            };
+            let mut ids = poisoned(device, DType::I32, &slots)?;
+            let mut weights = poisoned(device, DType::F32, &slots)?;
+            let call = self.layer.call(&x, Route::logits(&logits));
+            let call = call.record_routing(&mut ids, &mut weights);
+            call.launch(&mut output, &mut workspace, &self.stream)?;
+            finish(&self.stream)?;
+            (batch.ids, batch.weights) = (ids.to_vec()?, weights.to_vec()?);
+        } else {
+            let ids = Tensor::from_slice(&slots, &batch.ids)?.to(device)?;
+            let weights = Tensor::from_slice(&slots, &batch.weights)?.to(device)?;
+            let call = self.layer.call(&x, Route::top_k(&ids, &weights));
+            call.launch(&mut output, &mut workspace, &self.stream)?;
+            finish(&self.stream)?;
+        }
+
+        for (place, guard) in [
+            ("left of the output", frame.columns(0..GUARD)?),
+            ("right of the output", frame.columns(GUARD + hidden..hidden + 2 * GUARD)?),
+            ("past the last token", frame.rows(tokens..tokens + GUARD)?),
+        ] {
+            if guard.to_vec::<bf16>()?.iter().any(|value| value.to_le_bytes() != [POISON; 2]) {
+                return Err(format!("the launch wrote {place}").into());
+            }
+        }
+        let guard = scratch.rows(used..used + WORKSPACE_GUARD_BYTES)?.to_vec::<u8>()?;
+        if guard != [POISON; WORKSPACE_GUARD_BYTES] {
+            return Err("the launch wrote past the workspace".into());
+        }
+        Ok(output.to_vec()?)
+    }
+
+    /// Runs a batch from its ids and weights, and checks the output.
+    pub fn check(&self, batch: &Batch, expected: &Expected) -> Outcome<Vec<bf16>> {
+        let output = self.run(&mut batch.clone(), Routed::TopK)?;
+        expected.check(&output).map_err(|mismatch| {
+            let (token, top_k) = (mismatch.first_token(), self.shape.top_k());
+            let ids = &batch.ids[token * top_k..][..top_k];
+            format!("{mismatch}\n  token {token} has the experts {ids:?}")
+        })?;
+        Ok(output)
+    }
+
+    fn logits<T: Element + Into<f32>>(
+        &self,
+        batch: &mut Batch,
+        round: fn(f32) -> T,
+    ) -> Outcome<Tensor> {
+        let logits: Vec<T> = batch.logits.iter().copied().map(round).collect();
+        batch.logits = logits.iter().map(|&logit| logit.into()).collect();
+        self.strided(&logits, batch.tokens, self.shape.experts())
+    }
+
+    fn strided<T: Element>(&self, values: &[T], rows: usize, width: usize) -> Outcome<Tensor> {
+        let dense = Tensor::from_slice(&[rows, width], values)?;
+        let frame = poisoned(&self.device, dense.dtype(), &[rows + GUARD, width + 3 * GUARD])?;
+        let mut view = frame.rows(0..rows)?.columns(GUARD..GUARD + width)?;
+        view.copy_from(&dense)?;
+        Ok(view)
+    }
+}
+
+pub fn poisoned(device: &Device, dtype: DType, shape: &[usize]) -> Outcome<Tensor> {
+    let bytes = vec![POISON; shape.iter().product::<usize>() * dtype.size()];
+    Ok(Tensor::from_bytes(dtype, shape, bytes)?.to(device)?)
+}
+
+/// Waits for a stream, and ends the process if a kernel hangs.
+pub fn finish(stream: &Stream) -> Outcome {
+    let (_waiting, done) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        if done.recv_timeout(HANG) == Err(RecvTimeoutError::Timeout) {
+            eprintln!("a kernel has not finished after {HANG:?}");
+            process::abort();
+        }
+    });
+    Ok(stream.synchronize()?)
+}
+
+/// Keeps going after a failure, since which launches fail shows which kernel is at fault.
+#[derive(Default)]
+pub struct Checks {
+    failures: usize,
+}
+
+impl Checks {
+    /// Prints one line, of which each entry appears before its launch in case that never returns.
+    pub fn line<T: std::fmt::Display>(
+        &mut self,
+        title: &str,
+        entries: impl IntoIterator<Item = T>,
+        mut check: impl FnMut(T) -> Outcome,
+    ) -> Outcome {
+        print!("{title}:");
+        let mut details = String::new();
+        for entry in entries {
+            let name = entry.to_string();
+            print!(" {name}");
+            std::io::Write::flush(&mut std::io::stdout())?;
+            let Err(error) = check(entry) else { continue };
+            print!("=FAILED");
+            if error.is::<nibble_moe::Error>() {
+                println!("{details}");
+                return Err(error);
+            }
+            self.failures += 1;
+            if self.failures <= DETAILED {
+                details += &format!("\nat {name}: {error}");
+            }
+        }
+        println!("{details}");
+        Ok(())
+    }
+
+    pub fn outcome(self) -> Outcome {
+        if self.failures == 0 {
+            Ok(())
+        } else {
+            Err(format!("{} checks failed", self.failures).into())
+        }
+    }
+}
