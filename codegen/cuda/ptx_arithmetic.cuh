@@ -65,10 +65,9 @@ DEVICE float approximate_reciprocal(float x) {
   return reciprocal;
 }
 
-// `base + index * stride` in one instruction. Written in C++, the product would be hoisted out of
-// loops and held in two registers.
-DEVICE const u8* offset_by_rows(const u8* base, u32 index, u32 stride) {
+// Written in C++, the product would be hoisted out of loops and held in two registers.
+DEVICE const u8* offset_by_chunks(const u8* base, u32 chunks) {
   const u8* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(address) : "r"(chunks), "l"(base));
   return address;
 }

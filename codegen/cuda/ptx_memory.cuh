@@ -80,18 +80,19 @@ DEVICE u64 evict_normal_policy() {
   return policy;
 }
 
+// No L2 policy: with one, ptxas 13.0 can encode an illegal instruction.
 DEVICE void copy_16_async(SharedAddress target, const u8* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-DEVICE void copy_16_async(SharedAddress target, const u8* source, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "l"(policy)
-               : "memory");
-}
-
 // Writes zeros, and reads nothing, unless `present`.
 DEVICE void copy_16_or_zeros_async(SharedAddress target, const u8* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0)
+#if X_L2
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+#else
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+#endif
+ ::"r"(target), "l"(source), "r"(present ? 16 : 0)
                : "memory");
 }
 
@@ -119,6 +120,16 @@ DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedA
 
 DEVICE void bulk_store(u8* target, SharedAddress source, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+               : "memory");
+}
+
+DEVICE u64 evict_last_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+DEVICE void bulk_store(u8* target, SharedAddress source, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(target), "r"(source), "r"(bytes), "l"(policy)
                : "memory");
 }
 

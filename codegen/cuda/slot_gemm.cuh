@@ -1,40 +1,55 @@
 // Both GEMMs for the smallest batches, where launches and latency cost more than arithmetic.
 //
-// Nothing is sorted: each slot is a matrix-vector product of its own. A block owns a few strips of
-// rows, its warps split the columns, and each warp streams its weights through a private ring. In
-// the second GEMM a block takes all slots of a token, so the weighted sum needs no further kernel.
+// Nothing is sorted: each slot is a matrix-vector product of its own. A team of warps owns
+// TILE_ROWS rows and splits their columns, and each warp streams its weights through a private
+// ring. In the second GEMM a team takes all slots of the token, so the weighted sum needs no
+// further kernel. A token's tiles are spread evenly over BLOCKS_PER_TOKEN blocks of TEAMS teams.
 // The intermediate is [slot][padded channel].
 #pragma once
 #include "call.cuh"
 #include "packed.cuh"
 
-constexpr u32 WARPS = THREADS / 32;
 constexpr u32 STRIPS = TILE_ROWS / STRIP_ROWS;
 constexpr u32 ROW_TILES = Matrix::SLABS * STRIPS_PER_SLAB / STRIPS;
-constexpr u32 SLOTS_PER_BLOCK = Matrix::IS_FIRST ? 1 : TOP_K;
-constexpr u32 SPLITS = WARPS / SLOTS_PER_BLOCK;
-static_assert(STRIPS_PER_SLAB % STRIPS == 0 && WARPS % SLOTS_PER_BLOCK == 0);
+constexpr u32 SLOTS_PER_TEAM = Matrix::IS_FIRST ? 1 : TOP_K;
+constexpr u32 TILES_PER_TOKEN = ROW_TILES * TOP_K / SLOTS_PER_TEAM;
+constexpr u32 TEAM_WARPS = SLOTS_PER_TEAM * SPLITS;
+static_assert(STRIPS_PER_SLAB % STRIPS == 0 && THREADS == TEAMS * TEAM_WARPS * 32);
+static_assert(BLOCKS_PER_TOKEN * TEAMS >= TILES_PER_TOKEN);
 
 constexpr u32 UNIT_ACTIVATION_BYTES = UNIT_COLUMNS * sizeof(bf16);
+constexpr u32 SLOT_ACTIVATION_BYTES = Matrix::UNITS * UNIT_ACTIVATION_BYTES;
 constexpr u32 PADDED_INTERMEDIATE = Down::UNITS * UNIT_COLUMNS;
 
-// Each warp's shared memory: its ring, its activations, its sums.
+// Shared memory: the token's activations, then each warp's ring and sums.
+constexpr u32 WARPS_AT = SLOTS_PER_TEAM * SLOT_ACTIVATION_BYTES;
 constexpr u32 STAGE_SCALES_AT = STRIPS * STRIP_CODE_BYTES;
 constexpr u32 STAGE_SCALE_BYTES = STRIPS * STRIP_SCALE_BYTES<Matrix>;
 constexpr u32 STAGE_BYTES = STAGE_SCALES_AT + STAGE_SCALE_BYTES;
-constexpr u32 ACTIVATIONS_AT = STAGES * STAGE_BYTES;
-constexpr u32 SUMS_AT = ACTIVATIONS_AT + ceil_div(Matrix::UNITS, SPLITS) * UNIT_ACTIVATION_BYTES;
+constexpr u32 SUMS_AT = STAGES * STAGE_BYTES;
 constexpr u32 WARP_BYTES = SUMS_AT + TILE_ROWS * sizeof(float);
-static_assert(WARPS * WARP_BYTES == SHARED_BYTES);
+static_assert(WARPS_AT + TEAMS * TEAM_WARPS * WARP_BYTES <= SHARED_BYTES);
+
+DEVICE SharedAddress memory_of_warp(u32 warp) { return dynamic_shared_memory() + WARPS_AT + warp * WARP_BYTES; }
+
+// Threads `thread`, `thread + threads`, ... copy a row, and zeros in place of its padding.
+template <u32 ROW_BYTES>
+DEVICE void load_activations(SharedAddress target, const void* row, u32 thread, u32 threads) {
+#pragma unroll 1
+  for (u32 byte = thread * 16; byte < SLOT_ACTIVATION_BYTES; byte += threads * 16) {
+    copy_16_or_zeros_async(target + byte, static_cast<const u8*>(row) + min(byte, ROW_BYTES - 16), byte < ROW_BYTES);
+  }
+  commit_copies();
+}
 
 // One warp's columns of one slot.
 struct Split {
-  SharedAddress memory;
+  SharedAddress ring;
   u32 first_unit, units;
   const u8* codes;  // this lane's share of the next unit to load
   const u8* scales;
 
-  DEVICE void aim_at_weights(const u8* packed, u32 expert, u32 first_strip) {
+  DEVICE void aim_at(const u8* packed, u32 expert, u32 first_strip) {
     const u32 strip = first_strip % STRIPS_PER_SLAB;
     const u8* unit = packed + slab_offset<Matrix>(expert, first_strip / STRIPS_PER_SLAB) +
                      first_unit * UNIT_BYTES<Matrix> + lane_index() * 16;
@@ -44,43 +59,29 @@ struct Split {
 
   // Always commits a group, so that the count of pending groups tells which unit has landed.
   DEVICE void load_weights(u32 unit, u32 stage) {
-    if (unit < units) {
-      const SharedAddress target = memory + stage * STAGE_BYTES + lane_index() * 16;
+    const SharedAddress target = ring + stage * STAGE_BYTES + lane_index() * 16;
 #pragma unroll
-      for (u32 strip = 0; strip < STRIPS; ++strip) {
-#if X_SLOT_NO_POLICY
-        copy_16_async(target + strip * STRIP_CODE_BYTES, codes + strip * STRIP_CODE_BYTES);
-#else
-        copy_16_async(target + strip * STRIP_CODE_BYTES, codes + strip * STRIP_CODE_BYTES, evict_first_policy());
-#endif
-      }
-      if (lane_index() * 16 < STAGE_SCALE_BYTES) copy_16_async(target + STAGE_SCALES_AT, scales);
-      codes += UNIT_BYTES<Matrix>;
-      scales += UNIT_BYTES<Matrix>;
+    for (u32 strip = 0; strip < STRIPS; ++strip) {
+      if (unit < units) copy_16_async(target + strip * STRIP_CODE_BYTES, codes + strip * STRIP_CODE_BYTES);
     }
+    if (unit < units && lane_index() * 16 < STAGE_SCALE_BYTES) copy_16_async(target + STAGE_SCALES_AT, scales);
+    codes += UNIT_BYTES<Matrix>;
+    scales += UNIT_BYTES<Matrix>;
     commit_copies();
   }
 
-  DEVICE void load_activations(const Call& call, u32 slot) const {
-    constexpr u32 ROW_BYTES = (Matrix::IS_FIRST ? HIDDEN : PADDED_INTERMEDIATE) * sizeof(bf16);
-    const u8* row = Matrix::IS_FIRST ? reinterpret_cast<const u8*>(call.input + u64(slot / TOP_K) * call.input_stride)
-                                     : call.intermediate + u64(slot) * ROW_BYTES;
-    for (u32 byte = lane_index() * 16; byte < units * UNIT_ACTIVATION_BYTES; byte += 32 * 16) {
-      const u32 in_row = first_unit * UNIT_ACTIVATION_BYTES + byte;
-      copy_16_or_zeros_async(memory + ACTIVATIONS_AT + byte, row + min(in_row, ROW_BYTES - 16), in_row < ROW_BYTES);
-    }
-  }
-
   // All 8 token columns of the MMA get the same activations, so any of them has the result.
-  DEVICE void multiply(float (&sums)[STRIPS][4]) {
+  DEVICE void multiply(float (&sums)[STRIPS][4], SharedAddress activations) {
+    activations += first_unit * UNIT_ACTIVATION_BYTES + lane_index() / 8 * 16;
     u32 stage = 0;
+#pragma unroll 1
     for (u32 unit = 0; unit < units; ++unit) {
 #if X_LATE
       if (Matrix::IS_FIRST && unit + X_LATE >= units) let_next_kernel_start();
 #endif
       wait_for_copies<STAGES - 1>();
       __syncwarp();
-      const SharedAddress weights = memory + stage * STAGE_BYTES;
+      const SharedAddress weights = ring + stage * STAGE_BYTES;
       Fragment<Matrix> fragments[STRIPS];
 #pragma unroll
       for (u32 strip = 0; strip < STRIPS; ++strip) {
@@ -88,9 +89,8 @@ struct Split {
                               weights + STAGE_SCALES_AT + strip * STRIP_SCALE_BYTES<Matrix>);
       }
       bf16x2 b[2][4];
-      const SharedAddress activations = memory + ACTIVATIONS_AT + unit * UNIT_ACTIVATION_BYTES + lane_index() / 8 * 16;
-      load_matrices(b[0], activations);
-      load_matrices(b[1], activations + UNIT_ACTIVATION_BYTES / 2);
+      load_matrices(b[0], activations + unit * UNIT_ACTIVATION_BYTES);
+      load_matrices(b[1], activations + unit * UNIT_ACTIVATION_BYTES + UNIT_ACTIVATION_BYTES / 2);
       __syncwarp();
       load_weights(unit + STAGES, stage);
       stage = stage + 1 == STAGES ? 0 : stage + 1;
@@ -108,19 +108,17 @@ struct Split {
   }
 };
 
-// Thread p adds up the warps' values for the block's pair of rows p, in warp order, and stores them.
-DEVICE void finish(const Call& call, const ExpertConstants<Matrix>& constants, u32 slot_or_token, u32 first_pair) {
+// Lane p adds up its team's values for the tile's pair of rows p, in warp order, and stores them.
+DEVICE void finish(bf16* row, const ExpertConstants<Matrix>& constants, u32 first_warp, u32 first_pair) {
   float low = 0.0f, high = 0.0f;
 #pragma unroll
-  for (u32 warp = 0; warp < WARPS; ++warp) {
+  for (u32 warp = 0; warp < TEAM_WARPS; ++warp) {
     u32 values[2];
-    load_shared(values, dynamic_shared_memory() + warp * WARP_BYTES + SUMS_AT + threadIdx.x * sizeof(values));
+    load_shared(values, memory_of_warp(first_warp + warp) + SUMS_AT + lane_index() * sizeof(values));
     low += __uint_as_float(values[0]);
     high += __uint_as_float(values[1]);
   }
-  bf16* row = Matrix::IS_FIRST ? reinterpret_cast<bf16*>(call.intermediate) + u64(slot_or_token) * PADDED_INTERMEDIATE
-                               : call.output + u64(slot_or_token) * call.output_stride;
-  const u32 pair = first_pair + threadIdx.x;
+  const u32 pair = first_pair + lane_index();
 #pragma unroll
   for (u32 half = 0; half < (Matrix::GATED ? 1 : 2); ++half) {
     const u32 channel = channel_of<Matrix>(pair, half);
@@ -130,57 +128,65 @@ DEVICE void finish(const Call& call, const ExpertConstants<Matrix>& constants, u
 
 DEVICE void slot_gemm(const Call& call) {
   const u32 warp = warp_uniform(threadIdx.x / 32);
-  const u32 slot_or_token = blockIdx.x / ROW_TILES;
-  const u32 first_strip = blockIdx.x % ROW_TILES * STRIPS;
-  const u32 slot = slot_or_token * SLOTS_PER_BLOCK + warp / SPLITS;
-  const u32 split_index = warp % SPLITS;
-  Split split;
-  split.memory = dynamic_shared_memory() + warp * WARP_BYTES;
-  split.first_unit = Matrix::UNITS * split_index / SPLITS;
-  split.units = Matrix::UNITS * (split_index + 1) / SPLITS - split.first_unit;
+  const u32 team = warp / TEAM_WARPS, choice_in_team = warp % TEAM_WARPS / SPLITS, split_index = warp % SPLITS;
+  const u32 token = blockIdx.x / BLOCKS_PER_TOKEN, block = blockIdx.x % BLOCKS_PER_TOKEN;
+  const u32 first_tile = u64(TILES_PER_TOKEN) * block / BLOCKS_PER_TOKEN;
+  const bool has_tile = first_tile + team < u64(TILES_PER_TOKEN) * (block + 1) / BLOCKS_PER_TOKEN;
+  const u32 tile = first_tile + (has_tile ? team : 0);
+  const u32 slot = token * TOP_K + tile / ROW_TILES + choice_in_team;
+  const u32 first_strip = tile % ROW_TILES * STRIPS;
+  const SharedAddress activations = dynamic_shared_memory() + choice_in_team * SLOT_ACTIVATION_BYTES;
+  bf16* intermediate = reinterpret_cast<bf16*>(call.intermediate) + u64(slot) * PADDED_INTERMEDIATE;
 
   before_loading_weights();
-  const u32 expert = warp_uniform(call.local_expert(slot));
-  const bool is_local = expert < LOCAL_EXPERTS;
-  if (Matrix::IS_FIRST && !is_local) return;
+  u32 expert = call.local_expert(slot);
+  if constexpr (Matrix::IS_FIRST) {
+    load_activations<HIDDEN * sizeof(bf16)>(activations, call.input + u64(token) * call.input_stride, threadIdx.x, THREADS);
+  }
+  expert = warp_uniform(expert);
+  const bool is_local = expert < LOCAL_EXPERTS, works = has_tile && is_local;
+  if (!is_local) expert = 0;
+
+  Split split;
+  split.ring = memory_of_warp(warp);
+  split.first_unit = Matrix::UNITS * split_index / SPLITS;
+  split.units = works ? Matrix::UNITS * (split_index + 1) / SPLITS - split.first_unit : 0;
+  split.aim_at(call.packed, expert, first_strip);
+#pragma unroll
+  for (u32 stage = 0; stage < STAGES; ++stage) split.load_weights(stage, stage);
 
   ExpertConstants<Matrix> constants;
+  constants.load(call.packed, expert);
+  const float weight = Matrix::IS_FIRST ? 1.0f : load_produced(call.weights + slot);
   bf16x2 biases[STRIPS] = {};
-  float weight = 1.0f;
-  if (is_local) {
-    // The input is ready as soon as the ids are; the intermediate only after the wait below.
-    if constexpr (Matrix::IS_FIRST) split.load_activations(call, slot);
-    split.aim_at_weights(call.packed, expert, first_strip);
 #pragma unroll
-    for (u32 stage = 0; stage < STAGES; ++stage) split.load_weights(stage, stage);
-    constants.load(call.packed, expert);
-    if constexpr (!Matrix::IS_FIRST) weight = load_produced(call.weights + slot);
-#pragma unroll
-    for (u32 strip = 0; strip < STRIPS; ++strip) {
-      if (split_index == 0) biases[strip] = load_biases<Matrix>(call.packed, expert, (first_strip + strip) * 8 + lane_index() / 4);
-    }
+  for (u32 strip = 0; strip < STRIPS; ++strip) {
+    if (split_index == 0) biases[strip] = load_biases<Matrix>(call.packed, expert, (first_strip + strip) * 8 + lane_index() / 4);
   }
 
   before_multiplying();
-  float sums[STRIPS][4] = {};
-  if (is_local) {
-    if constexpr (!Matrix::IS_FIRST) {
-      split.load_activations(call, slot);
-      commit_copies();
-      wait_for_copies<0>();
-    }
-    split.multiply(sums);
+  if constexpr (Matrix::IS_FIRST) {
+    wait_for_copies<STAGES>();
+  } else if (is_local) {
+    const u32 thread = (team * SPLITS + split_index) * 32 + lane_index();
+    load_activations<SLOT_ACTIVATION_BYTES>(activations, intermediate, thread, TEAMS * SPLITS * 32);
+    wait_for_copies<0>();
   }
+  __syncthreads();
+  float sums[STRIPS][4] = {};
+  split.multiply(sums, activations);
 
   if (lane_index() % 4 == 0) {
 #pragma unroll
     for (u32 strip = 0; strip < STRIPS; ++strip) {
       auto value = [&](u32 half) {
-        return is_local ? weight * constants.true_value(sums[strip][2 * half], half, biases[strip]) : 0.0f;
+        return works ? weight * constants.true_value(sums[strip][2 * half], half, biases[strip]) : 0.0f;
       };
-      store_shared(split.memory + SUMS_AT + (strip * 8 + lane_index() / 4) * 2 * sizeof(float), value(0), value(1));
+      store_shared(split.ring + SUMS_AT + (strip * 8 + lane_index() / 4) * 2 * sizeof(float), value(0), value(1));
     }
   }
   __syncthreads();
-  if (threadIdx.x < TILE_ROWS / 2) finish(call, constants, slot_or_token, first_strip * 8);
+  if ((Matrix::IS_FIRST ? works : has_tile) && warp % TEAM_WARPS == 0 && lane_index() < TILE_ROWS / 2) {
+    finish(Matrix::IS_FIRST ? intermediate : call.output + u64(token) * call.output_stride, constants, warp, first_strip * 8);
+  }
 }

@@ -6,6 +6,22 @@
 
 static_assert(THREADS == (MATH_WARPGROUPS + 1) * 128);
 
+// Multiplies at the narrowest width that holds `tokens`. Each width has its own sums and its own
+// copy of the epilogue: where they meet in shared registers, ptxas serialises the wgmmas.
+template <int WIDTH, int... WIDER>
+DEVICE void compute_tile(Widths<WIDTH, WIDER...>, u32 tokens, const Results& results, Stage& stage, u32 own_weights) {
+  if constexpr (sizeof...(WIDER) > 0) {
+    if (tokens > WIDTH) return compute_tile(Widths<WIDER...>(), tokens, results, stage, own_weights);
+  }
+#if X_ZERO
+  Sums<WIDTH> sums = {};
+#else
+  Sums<WIDTH> sums;
+#endif
+  multiply_tile<WIDTH>(sums, stage, own_weights);
+  results.stage<WIDTH>(sums);
+}
+
 DEVICE void multiply_tiles(const Call& call, u32 warpgroup) {
   const u32 own_weights = warpgroup * WARPGROUP_SLABS * STAGE_SLAB_BYTES;
   before_reading_tiles();
@@ -22,9 +38,8 @@ DEVICE void multiply_tiles(const Call& call, u32 warpgroup) {
       continue;
     }
     const Results results(call, tile, warpgroup);
-    Sums sums;
-    multiply_tile(TileWidths(), tile.count(), sums, stage, own_weights);
-    results.store(sums);
+    compute_tile(TileWidths(), tile.count(), results, stage, own_weights);
+    results.store();
   }
   wait_for_bulk_stores();
 }

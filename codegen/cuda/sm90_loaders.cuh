@@ -10,11 +10,7 @@ DEVICE void load_weights(const Call& call) {
     const Tile tile = queue.pop();
     const u32 slabs = min(TILE_SLABS, Matrix::SLABS - tile.first_slab);
     const u8* weights = call.packed + slab_offset<Matrix>(tile.expert(), tile.first_slab);
-#if X_NO_POLICY
-    const u64 policy = evict_normal_policy();
-#else
-    const u64 policy = tile.is_experts_only_tile() ? evict_first_policy() : evict_normal_policy();
-#endif
+    const u64 policy = tile.count() == tile.experts_rows ? evict_first_policy() : evict_normal_policy();
     fill_stages(stage, [&](u32 first_unit, u32 units) {
       if (lane_index() != 0) return;
       const u32 bytes = units * UNIT_BYTES<Matrix>;
@@ -36,19 +32,22 @@ DEVICE void gather_input(const Call& call, u32 thread) {
   constexpr u32 PASSES = ceil_div(TILE_TOKENS, ROWS_PER_PASS);
   constexpr u32 INPUT_BYTES = HIDDEN * sizeof(bf16);
   const u32 first_row = thread / 8, chunk = thread % 8;
-  const u32 stride = call.input_stride * sizeof(bf16);
+  const u32 warps_first_row = warp_uniform(first_row);
 
   before_loading_activations();
   Stage stage;
   for (TileQueue queue(call); !queue.is_empty();) {
     const Tile tile = queue.pop();
-    const int rows_left = tile.count() - first_row;
-    u32 tokens[PASSES];
+    // A warp copies four rows or none, so the last row may be copied again.
+    const u32 passes = (tile.count() + ROWS_PER_PASS - 1 - warps_first_row) / ROWS_PER_PASS;
+    u32 row_starts[PASSES];
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      const int row = pass * ROWS_PER_PASS;
-      tokens[pass] = row < rows_left ? load_produced(call.token_of_row + tile.first_row + first_row + row) : 0;
+    for (u32 pass = 0; pass < PASSES; ++pass) {
+      const u32 row = tile.first_row() + min(pass * ROWS_PER_PASS + first_row, tile.count() - 1);
+      row_starts[pass] = load_produced(call.token_of_row + row);
     }
+#pragma unroll
+    for (u32& start : row_starts) start *= call.input_stride / 8;
 
     fill_stages(stage, [&](u32 first_unit, u32 units) {
 #pragma unroll 1
@@ -59,10 +58,11 @@ DEVICE void gather_input(const Call& call, u32 thread) {
         const u8* column = reinterpret_cast<const u8*>(call.input) + (present ? byte : 0);
         const SharedAddress panel = stage.activations() + unit * PANEL_BYTES + first_row * PANEL_ROW_BYTES;
 #pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) {
-          const int row = pass * ROWS_PER_PASS;
+        for (u32 pass = 0; pass < PASSES; ++pass) {
+          if (pass >= passes) break;
+          const u32 row = pass * ROWS_PER_PASS;
           const SharedAddress target = panel + row * PANEL_ROW_BYTES + swizzled_chunk<128>(chunk, first_row + row % 8) * 16;
-          if (row < rows_left) copy_16_or_zeros_async(target, offset_by_rows(column, tokens[pass], stride), present);
+          copy_16_or_zeros_async(target, offset_by_chunks(column, row_starts[pass]), present);
         }
       }
       arrive_after_copies(stage.full_barrier());
@@ -78,12 +78,12 @@ DEVICE void load_intermediate(const Call& call) {
   before_reading_tiles();
   TileQueue queue(call);
   before_loading_activations();
-  const u64 panel_stride = u64(call.slots()) * PANEL_ROW_BYTES;
   Stage stage;
   while (!queue.is_empty()) {
     const Tile tile = queue.pop();
     const u32 bytes = tile.count() * PANEL_ROW_BYTES;
-    const u8* source = call.intermediate + u64(tile.first_row) * PANEL_ROW_BYTES;
+    const u64 panel_stride = u64(tile.experts_rows) * PANEL_ROW_BYTES;
+    const u8* source = call.intermediate + tile.place_in(0, Matrix::UNITS * PANELS_PER_UNIT) * PANEL_ROW_BYTES;
     fill_stages(stage, [&](u32, u32 units) {
       const u32 panels = units * PANELS_PER_UNIT;
       if (lane_index() == 0) {

@@ -2,7 +2,8 @@
 #pragma once
 #include "sm90_ring.cuh"
 
-using Sums = float[WARPGROUP_SLABS][TILE_TOKENS / 2];
+template <int WIDTH>
+using Sums = float[WARPGROUP_SLABS][WIDTH / 2];
 
 constexpr u32 GROUPS_PER_UNIT = SLICES_PER_UNIT / SLICES_PER_GROUP;
 // With one group per loop iteration, ptxas casts into registers that a wgmma is still reading.
@@ -11,7 +12,7 @@ static_assert(STAGE_UNITS * GROUPS_PER_UNIT >= 2);
 // Multiplies one stage, and releases the one before it as soon as its last wgmma has retired.
 // `own_weights` is where this warpgroup's slabs begin within a stage.
 template <int WIDTH, bool IS_FIRST_STAGE>
-DEVICE void multiply_stage(Sums& sums, const Stage& stage, const Stage& previous, u32 own_weights) {
+DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& previous, u32 own_weights) {
   constexpr u32 UNITS = IS_FIRST_STAGE ? FIRST_STAGE_UNITS : STAGE_UNITS;
   constexpr u32 SLICES_PER_PANEL = SLICES_PER_UNIT / PANELS_PER_UNIT;
   const u32 strip = threadIdx.x / 32 % STRIPS_PER_SLAB;
@@ -56,9 +57,9 @@ DEVICE void multiply_stage(Sums& sums, const Stage& stage, const Stage& previous
 #pragma unroll
       for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
         if (IS_FIRST_STAGE && slice == 0) {
-          wgmma<false>(Int<WIDTH>(), sums[slab], a[i][slab], b);
+          wgmma<false>(sums[slab], a[i][slab], b);
         } else {
-          wgmma<true>(Int<WIDTH>(), sums[slab], a[i][slab], b);
+          wgmma<true>(sums[slab], a[i][slab], b);
         }
       }
     }
@@ -71,7 +72,7 @@ DEVICE void multiply_stage(Sums& sums, const Stage& stage, const Stage& previous
 // The first stage stands outside the loop: it overwrites the sums, it may be short, and ptxas
 // serialises the wgmmas of a kernel with many widths unless it does.
 template <int WIDTH>
-DEVICE void multiply_tile(Sums& sums, Stage& stage, u32 own_weights) {
+DEVICE void multiply_tile(Sums<WIDTH>& sums, Stage& stage, u32 own_weights) {
   Stage previous = stage;
   multiply_stage<WIDTH, true>(sums, stage, previous, own_weights);
   stage.advance();
@@ -88,15 +89,6 @@ DEVICE void multiply_tile(Sums& sums, Stage& stage, u32 own_weights) {
 #pragma unroll
     for (u32 i = 0; i < WIDTH / 2; ++i) pin(sums[slab][i]);
   }
-}
-
-// Multiplies at the narrowest width that holds `tokens`.
-template <int WIDTH, int... WIDER>
-DEVICE void multiply_tile(Widths<WIDTH, WIDER...>, u32 tokens, Sums& sums, Stage& stage, u32 own_weights) {
-  if constexpr (sizeof...(WIDER) > 0) {
-    if (tokens > WIDTH) return multiply_tile(Widths<WIDER...>(), tokens, sums, stage, own_weights);
-  }
-  multiply_tile<WIDTH>(sums, stage, own_weights);
 }
 
 // For a warpgroup whose rows lie past the end of the matrix.

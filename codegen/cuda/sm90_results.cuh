@@ -20,35 +20,37 @@ class Results {
     }
   }
 
-  DEVICE void store(const Sums& sums) const {
-    const bool stores = threadIdx.x % 128 == 0;
-    if (stores) wait_until_bulk_stores_have_read();
+  template <int WIDTH>
+  DEVICE void stage(const Sums<WIDTH>& sums) const {
+    if (is_storing_thread()) wait_until_bulk_stores_have_read();
     sync_warpgroup(warpgroup);
-    write_to_buffer(sums);
+    write_to_buffer<WIDTH>(sums);
+  }
+
+  DEVICE void store() const {
     fence_async_proxy();
     sync_warpgroup(warpgroup);
-    if (stores) copy_buffer_out();
+    if (is_storing_thread()) copy_buffer_out();
   }
 
  private:
+  DEVICE static bool is_storing_thread() { return threadIdx.x % 128 == 0; }
   DEVICE u32 own_pair(u32 slab) const { return (first_slab + slab) * (SLAB_ROWS / 2) + threadIdx.x % 128 / 4; }
   DEVICE SharedAddress buffer() const { return dynamic_shared_memory() + RESULTS_AT + warpgroup * WARPGROUP_RESULT_BYTES; }
 
   // For every 8 tokens a warp has MATRICES blocks of 8 channels, each one chunk of a token's row.
-  DEVICE void write_to_buffer(const Sums& sums) const {
+  template <int WIDTH>
+  DEVICE void write_to_buffer(const Sums<WIDTH>& sums) const {
     constexpr u32 MATRICES = WARPGROUP_SLABS * RESULTS_PER_PAIR;
     constexpr u32 ROW_CHUNKS = RESULT_ROW_BYTES / 16;
     const u32 matrix = lane_index() / 8 % MATRICES, token = lane_index() % 8;
     const u32 strip = matrix / RESULTS_PER_PAIR * STRIPS_PER_SLAB + threadIdx.x / 32 % STRIPS_PER_SLAB;
     const u32 chunk = strip * RESULTS_PER_PAIR + matrix % RESULTS_PER_PAIR;
-    // The second GEMM's tiles also start at multiples of 8 into an expert's rows; the sum knows only rows.
-    const u32 swizzle_row = Matrix::IS_FIRST ? token : tile.first_row + token;
     const SharedAddress target = buffer() + chunk / ROW_CHUNKS * RESULT_PANEL_BYTES + token * RESULT_ROW_BYTES +
-                                 swizzled_chunk<RESULT_ROW_BYTES>(chunk % ROW_CHUNKS, swizzle_row) * 16;
+                                 swizzled_chunk<RESULT_ROW_BYTES>(chunk % ROW_CHUNKS, token) * 16;
 
 #pragma unroll
-    for (u32 first = 0; first < TILE_TOKENS; first += 8) {
-      if (first % TOKEN_GRANULE == 0 && first >= tile.count()) break;
+    for (u32 first = 0; first < WIDTH; first += 8) {
       bf16x2 matrices[MATRICES];
 #pragma unroll
       for (u32 i = 0; i < MATRICES; ++i) {
@@ -66,13 +68,19 @@ class Results {
 
   DEVICE void copy_buffer_out() const {
     constexpr u32 SLAB_BYTES = SLAB_CHANNELS * sizeof(bf16);
+    constexpr u32 PANELS = ceil_div(Matrix::SLABS * SLAB_BYTES, RESULT_ROW_BYTES);
     u8* results = Matrix::IS_FIRST ? call.intermediate : call.partials;
 #pragma unroll
-    for (u32 panel = 0; panel < RESULT_PANELS; ++panel) {
-      const u32 first_byte = first_slab * SLAB_BYTES + panel * RESULT_ROW_BYTES;
-      if (first_byte >= Matrix::SLABS * SLAB_BYTES) break;
-      u8* target = results + u64(first_byte) * call.slots() + u64(tile.first_row) * RESULT_ROW_BYTES;
-      bulk_store(target, buffer() + panel * RESULT_PANEL_BYTES, tile.count() * RESULT_ROW_BYTES);
+    for (u32 i = 0; i < RESULT_PANELS; ++i) {
+      const u32 panel = first_slab * SLAB_BYTES / RESULT_ROW_BYTES + i;
+      if (panel >= PANELS) break;
+#if X_STORE
+      bulk_store(results + tile.place_in(panel, PANELS) * RESULT_ROW_BYTES, buffer() + i * RESULT_PANEL_BYTES,
+                 tile.count() * RESULT_ROW_BYTES, X_STORE == 1 ? evict_last_policy() : evict_first_policy());
+#else
+      bulk_store(results + tile.place_in(panel, PANELS) * RESULT_ROW_BYTES, buffer() + i * RESULT_PANEL_BYTES,
+                 tile.count() * RESULT_ROW_BYTES);
+#endif
     }
     commit_bulk_stores();
   }

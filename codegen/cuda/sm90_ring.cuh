@@ -12,8 +12,8 @@ constexpr u32 STAGE_UNITS = TILE_K / UNIT_COLUMNS;
 constexpr u32 STAGES_PER_TILE = ceil_div(Matrix::UNITS, STAGE_UNITS);
 constexpr u32 FIRST_STAGE_UNITS = Matrix::UNITS - (STAGES_PER_TILE - 1) * STAGE_UNITS;
 
-// Activations lie in panels of one swizzled row per token. The intermediate is stored in global
-// memory as [panel][row] too, 32 channels wide because a gated slab yields that many.
+// Activations lie in panels of one swizzled row per token. Those of the intermediate are 32 channels
+// wide, because a gated slab yields that many.
 constexpr u32 INTERMEDIATE_ROW_BYTES = 64;
 constexpr u32 PANEL_ROW_BYTES = Matrix::IS_FIRST ? 128 : INTERMEDIATE_ROW_BYTES;
 constexpr u32 PANEL_BYTES = TILE_TOKENS * PANEL_ROW_BYTES;

@@ -13,9 +13,9 @@ constexpr u32 WIDTH_CLASSES = 32;
 struct SortMemory {
   // A byte per warp: how many of its 32 slots chose the expert in this round.
   uint4 warp_counts[LOCAL_EXPERTS][2];
-  u32 earlier_slots[LOCAL_EXPERTS];  // in the runs of earlier blocks
-  u32 other_slots[LOCAL_EXPERTS];
-  u32 next_row[LOCAL_EXPERTS];
+  u32 earlier_slots[LOCAL_EXPERTS];  // in earlier blocks' runs, and in this block's earlier rounds
+  u32 other_slots[LOCAL_EXPERTS];    // once they are counted: all of the expert's slots
+  u32 first_row[LOCAL_EXPERTS];
   u32 warp_totals[WARPS];
   u32 tiles_in_class[2][WIDTH_CLASSES];
 
@@ -83,11 +83,12 @@ struct ExpertTiles {
     const u32 in_wider_classes = sum_of_lower_lanes(in_class);
     if (threadIdx.x == WIDTH_CLASSES - 1) *list.length = in_wider_classes + in_class;
     const u32 first = __shfl_sync(ALL_LANES, in_wider_classes, width_class) + place_in_class;
-    for (u32 i = 0; i < count; ++i) {
-      const u32 size = min(rows, (granules / count + (i < granules % count)) * list.granule);
-      list.tiles[first + i] = TokenTile(first_row, size, expert, count == 1).words();
-      first_row += size;
-      rows -= size;
+    const u32 most_granules = WIDTH_CLASSES - width_class;
+    const u32 full_tiles = granules - (most_granules - 1) * count;
+    for (u32 i = 0, before = 0; i < count; ++i) {
+      const u32 size = min(rows - before, (most_granules - (i >= full_tiles)) * list.granule);
+      list.tiles[first + i] = {first_row, rows, before, expert | size << 16};
+      before += size;
     }
   }
 };
@@ -135,7 +136,7 @@ DEVICE void sort(const Call& call) {
   __syncthreads();
 
   first_row += __reduce_add_sync(ALL_LANES, lane_index() < threadIdx.x / 32 ? memory.warp_totals[lane_index()] : 0);
-  if (is_expert) memory.next_row[threadIdx.x] = first_row + earlier;
+  if (is_expert) memory.first_row[threadIdx.x] = first_row, memory.other_slots[threadIdx.x] = rows;
 #pragma unroll
   for (u32 i = 0; i < 2; ++i) {
     if (i < lists) tiles[i].write(call.tile_lists[i], threadIdx.x, first_row, rows, memory.tiles_in_class[i]);
@@ -150,17 +151,18 @@ DEVICE void sort(const Call& call) {
     if (leads_peers) memory.own_warp_count(expert) = __popc(peers);
     __syncthreads();
 
-    u32 row = NO_ROW;
+    ResultPlace place = {};
     if (is_local) {
-      row = memory.next_row[expert] + memory.count_in_lower_warps(expert) + lower_peers;
-      call.token_of_row[row] = slot / TOP_K;
+      const u32 index = memory.earlier_slots[expert] + memory.count_in_lower_warps(expert) + lower_peers;
+      call.token_of_row[memory.first_row[expert] + index] = slot / TOP_K;
+      place = {memory.first_row[expert] * call.partial_panels + index, memory.other_slots[expert] * 8 + index % 8};
     }
-    if (slot < slots) call.row_of_slot[slot] = row;
+    if (slot < slots) call.place_of_slot[slot] = {place.in_first_panel, place.panel_rows_and_swizzle};
     if (placed >= run) break;
 
     __syncthreads();
     if (leads_peers) {
-      atomicAdd(&memory.next_row[expert], __popc(peers));
+      atomicAdd(&memory.earlier_slots[expert], __popc(peers));
       memory.own_warp_count(expert) = 0;
     }
     __syncwarp();

@@ -28,11 +28,7 @@ class TileQueue {
 
     // The fewest blocks that need no further wave: they share all the memory bandwidth to the end,
     // which a thin last wave could not use.
-#if X_ALL_BLOCKS
-    blocks = gridDim.x;
-#else
     blocks = end > gridDim.x ? ceil_div(end, ceil_div(end, gridDim.x)) : gridDim.x;
-#endif
     // With a common factor, the same blocks would get a matrix's short last tile every time.
     if constexpr (Matrix::SLABS % TILE_SLABS != 0) {
       while (blocks < gridDim.x && shares_factor_with_row_tiles(blocks)) ++blocks;
@@ -43,7 +39,9 @@ class TileQueue {
   DEVICE bool is_empty() const { return index >= end; }
 
   DEVICE Tile pop() {
-    const Tile tile = {TokenTile(make_uint2(warp_uniform(upcoming.x), warp_uniform(upcoming.y))), index % ROW_TILES * TILE_SLABS};
+    const Tile tile = {
+        {warp_uniform(upcoming.x), warp_uniform(upcoming.y), warp_uniform(upcoming.z), warp_uniform(upcoming.w)},
+        index % ROW_TILES * TILE_SLABS};
     index += blocks;
     if (!is_empty()) upcoming = load_produced(list.tiles + index / ROW_TILES);
     return tile;
@@ -52,5 +50,5 @@ class TileQueue {
  private:
   const TileList& list;
   u32 index, end, blocks;
-  uint2 upcoming;
+  uint4 upcoming;
 };

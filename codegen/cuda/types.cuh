@@ -14,10 +14,7 @@ using SharedAddress = u32;  // a byte address in the block's shared memory
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
-// A number carried by a type, to choose an overload.
-template <int N>
-struct Int {};
-
+// A list of token counts, carried by a type.
 template <int... N>
 struct Widths {};
 

@@ -50,31 +50,33 @@ pub enum RouteAddresses {
 pub(crate) struct WorkspaceLayout {
     ids: u64,
     weights: u64,
-    row_of_slot: u64,
+    place_of_slot: u64,
     token_of_row: u64,
-    /// Each list's length, in 8 bytes, then its tiles.
+    /// Each list's length, in 16 bytes, then its tiles.
     tile_lists: [u64; 2],
     intermediate: u64,
     partials: u64,
+    partial_slabs: u32,
     pub bytes: u64,
 }
 
 impl WorkspaceLayout {
     pub fn new(problem: &Problem, max_tokens: u32) -> Self {
         let slots = max_tokens * problem.top_k;
-        let list_bytes = 8 + 8 * u64::from(problem.most_token_tiles(slots, 8));
+        let list_bytes = 16 + 16 * u64::from(problem.most_token_tiles(slots, 8));
         let slots = u64::from(slots);
-        // A warpgroup stores up to two slabs as one block.
+        // A warpgroup stores up to two slabs as one panel.
         let partial_channels = problem.down.slabs.next_multiple_of(2) * SLAB_ROWS;
         let mut arena = Arena::default();
         Self {
             ids: arena.take(slots * 4),
             weights: arena.take(slots * 4),
-            row_of_slot: arena.take(slots * 4),
+            place_of_slot: arena.take(slots * 8),
             token_of_row: arena.take(slots * 4),
             tile_lists: [arena.take(list_bytes), arena.take(list_bytes)],
             intermediate: arena.take(slots * u64::from(problem.down.units * UNIT_COLUMNS) * 2),
             partials: arena.take(slots * u64::from(partial_channels) * 2),
+            partial_slabs: problem.down.slabs,
             bytes: arena.end,
         }
     }
@@ -100,7 +102,7 @@ pub(crate) struct CallArguments {
     logits: u64,
     ids: u64,
     weights: u64,
-    row_of_slot: u64,
+    place_of_slot: u64,
     token_of_row: u64,
     tile_lists: [TileList; 2],
     intermediate: u64,
@@ -110,7 +112,9 @@ pub(crate) struct CallArguments {
     logit_stride: u32,
     logit_type: u32,
     tokens: u32,
-    partial_block_chunks: u32,
+    partial_panel_chunks: u32,
+    partial_panels: u32,
+    unused: u32,
 }
 
 impl CallArguments {
@@ -120,7 +124,7 @@ impl CallArguments {
             packed: call.packed,
             input: call.input,
             output: call.output,
-            row_of_slot: at(layout.row_of_slot),
+            place_of_slot: at(layout.place_of_slot),
             token_of_row: at(layout.token_of_row),
             intermediate: at(layout.intermediate),
             partials: at(layout.partials),
@@ -147,11 +151,12 @@ impl CallArguments {
             let second_list = usize::from(first.tile_tokens != second.tile_tokens);
             arguments.tile_lists = [(0, 0), (1, second_list)].map(|(gemm, list)| TileList {
                 length: at(layout.tile_lists[list]),
-                tiles: at(layout.tile_lists[list]) + 8,
+                tiles: at(layout.tile_lists[list]) + 16,
                 most_tokens: gemms[gemm].tile_tokens,
                 granule: gemms[gemm].token_granule(),
             });
-            arguments.partial_block_chunks = second.partial_block_chunks();
+            arguments.partial_panel_chunks = second.warpgroup_slabs() * SLAB_ROWS / 8;
+            arguments.partial_panels = layout.partial_slabs.div_ceil(second.warpgroup_slabs());
         }
         arguments
     }

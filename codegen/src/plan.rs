@@ -112,8 +112,7 @@ impl Plan {
                 .into_iter()
                 .zip(slots)
                 .map(|(gemm, slot)| {
-                    let blocks = slot.blocks_per_token(problem.matrix(gemm), problem.top_k);
-                    (emitter.slot_gemm(gemm, slot), Grid::PerToken(blocks))
+                    (emitter.slot_gemm(gemm, slot), Grid::PerToken(slot.blocks_per_token))
                 })
                 .collect(),
             Schedule::Tiled(tiles) => {

@@ -124,22 +124,25 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn slot_gemm(&self, gemm: Gemm, slot: &Slot) -> Kernel {
-        let Slot { tile_rows, warps, stages } = *slot;
+        let (Slot { tile_rows, stages, .. }, warps) = (*slot, slot.warps());
         let entry = Entry {
             name: format!("nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}", snake_case(gemm)),
             purpose: "a GEMM for the smallest batches",
             header: "slot_gemm",
             function: "slot_gemm",
             step: Some(Step::SlotGemm(gemm)),
-            threads: slot.threads(),
-            // 64 registers a thread leave room on each SM for the next kernel to start.
-            blocks_per_sm: 32 / warps,
-            shared_bytes: slot.shared_bytes(self.problem.matrix(gemm), self.problem.top_k),
+            threads: warps * 32,
+            // Half the registers leave room on each SM for the next kernel to start.
+            blocks_per_sm: if warps <= 24 { 2 } else { 1 },
+            shared_bytes: slot.shared_bytes,
         };
         self.kernel(entry, |out| {
             out.lines(format_args!("using Matrix = {gemm:?};"));
             out.constant("u32", "TILE_ROWS", tile_rows);
             out.constant("u32", "STAGES", stages);
+            out.constant("u32", "TEAMS", slot.teams);
+            out.constant("u32", "SPLITS", slot.splits);
+            out.constant("u32", "BLOCKS_PER_TOKEN", slot.blocks_per_token);
         })
     }
 
@@ -168,7 +171,6 @@ impl<'a> Emitter<'a> {
             out.constant("u32", "STAGES", stages);
             out.constant("u32", "MATH_WARPS", math_warps);
             out.constant("u32", "SLICES_PER_GROUP", tiled.slices_per_group(arch));
-            out.constant("u32", "TOKEN_GRANULE", tiled.token_granule());
             out.constant("int", "MATH_REGISTERS", registers.math);
             out.constant("int", "LOADER_REGISTERS", registers.loader);
             let widths = tiled.widths();
@@ -206,6 +208,10 @@ impl<'a> Emitter<'a> {
             } else {
                 ""
             };
+            if crate::x("QUIET") > 0 && gate.waits && entry.step == Some(Step::SlotGemm(Gemm::Down))
+            {
+                body = "wait_for_previous_kernel();";
+            }
             if crate::x("LATE") > 0 && entry.step == Some(Step::SlotGemm(Gemm::GateUp)) {
                 body = "wait_for_previous_kernel();";
             }

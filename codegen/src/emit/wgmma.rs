@@ -11,7 +11,7 @@ pub(super) fn wrapper(out: &mut Writer, width: u32) {
     out.lines("template <bool ACCUMULATE>");
     out.function(
         format_args!(
-            "DEVICE void wgmma(Int<{width}>, float (&sums)[TILE_TOKENS / 2], const bf16x2 (&a)[4], u64 b)"
+            "DEVICE void wgmma(float (&sums)[{sums}], const bf16x2 (&a)[4], u64 b)"
         ),
         |out| {
             out.lines(format_args!(

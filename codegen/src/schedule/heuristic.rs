@@ -1,7 +1,7 @@
 //! The schedules used where nothing is declared or tuned.
 
-use super::{Slot, Tiled, slot::slots_per_block};
-use crate::{Target, problem::Problem, spec::Gemm};
+use super::Tiled;
+use crate::{problem::Problem, spec::Gemm};
 
 /// The most tokens for which the per-slot kernels are chosen; 0 if never.
 pub(super) fn most_per_slot_tokens(_problem: &Problem) -> u32 {
@@ -16,15 +16,12 @@ pub(super) fn tiled_limits(problem: &Problem) -> [u32; 2] {
 pub(super) fn tiled(problem: &Problem, _gemm: Gemm, tokens: u32) -> Tiled {
     let band = tiled_limits(problem).iter().filter(|&&limit| tokens > limit).count();
     let (tile_rows, tile_tokens, tile_k) = [(128, 16, 256), (256, 64, 128), (256, 144, 64)][band];
-    Tiled { tile_rows, tile_tokens, tile_k, stages: 32, math_warps: 8, persistent: true }
-}
-
-pub(super) fn slot(problem: &Problem, gemm: Gemm, target: Target) -> Slot {
-    let matrix = problem.matrix(gemm);
-    let slots = slots_per_block(matrix, problem.top_k);
-    let tile_rows = 32;
-    let blocks = matrix.row_tiles(tile_rows) * problem.top_k / slots;
-    let warps = (16 * target.sm_count).div_ceil(blocks).min(32);
-    let splits = (warps / slots).clamp(1, matrix.units);
-    Slot { tile_rows, warps: splits * slots, stages: matrix.units.div_ceil(splits).min(4) }
+    Tiled {
+        tile_rows,
+        tile_tokens,
+        tile_k,
+        stages: [4, 32, 32][band],
+        math_warps: 8,
+        persistent: true,
+    }
 }

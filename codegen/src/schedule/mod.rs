@@ -89,8 +89,7 @@ impl Chooser<'_> {
         let given = |gemm: Gemm| knobs[gemm as usize].unwrap_or_default();
         let per_slot = || {
             let [first, second] = GEMMS.map(|gemm| {
-                let preferred = heuristic::slot(problem, gemm, self.target);
-                Slot::complete(&given(gemm), &preferred, problem.matrix(gemm), problem.top_k, arch)
+                Slot::complete(&given(gemm), problem.matrix(gemm), problem.top_k, self.target)
             });
             Ok(Schedule::PerSlot([first?, second?]))
         };
@@ -127,8 +126,7 @@ impl Tile {
             PackedMatrix { gemm, gated: gemm == Gemm::GateUp, slabs: 1, units: 1, scale_words: 1 };
         let arch = self.arch.unwrap_or(Arch::Sm90a);
         let completed = if is_per_slot(&self.knobs) {
-            let least = Slot { tile_rows: 16, warps: 1, stages: 1 };
-            Slot::complete(&self.knobs, &least, &smallest, 1, arch).map(drop)
+            Slot::complete(&self.knobs, &smallest, 1, Target::reference(arch)).map(drop)
         } else {
             let least = Tiled {
                 tile_rows: 64,

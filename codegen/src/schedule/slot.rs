@@ -2,7 +2,7 @@
 
 use super::{check_shared_memory, one_of};
 use crate::{
-    Arch,
+    Target,
     problem::{PackedMatrix, SLAB_ROWS, UNIT_COLUMNS},
     spec::{Gemm, Knobs, Scheduler},
 };
@@ -14,78 +14,93 @@ const MOST_STAGES: u32 = 16;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub tile_rows: u32,
-    pub warps: u32,
     /// Units in each warp's ring.
     pub stages: u32,
-}
-
-/// The slots that a block multiplies: in the second GEMM, all of a token's.
-pub(super) fn slots_per_block(matrix: &PackedMatrix, top_k: u32) -> u32 {
-    if matrix.gemm == Gemm::GateUp { 1 } else { top_k }
+    /// Tiles that a block works on at once.
+    pub teams: u32,
+    /// Slots in a tile: in the second GEMM, all of a token's.
+    pub slots: u32,
+    /// Warps that share one slot's columns.
+    pub splits: u32,
+    pub blocks_per_token: u32,
+    pub shared_bytes: u32,
 }
 
 impl Slot {
-    /// The geometry that obeys `knobs` and is otherwise `preferred`, with fewer stages if need be.
+    /// Spreads a token's tiles over one block per SM, within what `knobs` ask for. `warps` is an
+    /// upper limit, since every slot of every team takes the same number.
     pub fn complete(
         knobs: &Knobs,
-        preferred: &Self,
         matrix: &PackedMatrix,
         top_k: u32,
-        arch: Arch,
+        target: Target,
     ) -> Result<Self, String> {
         for (name, value) in [("tile_tokens", knobs.tile_tokens), ("tile_k", knobs.tile_k)] {
             if value.is_some() {
                 return Err(format!("`PerSlot` takes one token at a time; leave `{name}` out"));
             }
         }
-        let mut slot = Self {
-            tile_rows: knobs.tile_rows.unwrap_or(preferred.tile_rows),
-            warps: knobs.warps.unwrap_or(preferred.warps),
-            stages: knobs.stages.unwrap_or(preferred.stages),
-        };
-        one_of("tile_rows", slot.tile_rows, &[16, 32, 64])?;
-        let slots = slots_per_block(matrix, top_k);
-        if !(1..=MOST_WARPS).contains(&slot.warps) || !slot.warps.is_multiple_of(slots) {
+        let slots = if matrix.gemm == Gemm::GateUp { 1 } else { top_k };
+        let tiles = |tile_rows| matrix.row_tiles(tile_rows) * top_k / slots;
+        let rows_on_busiest_sm =
+            |&tile_rows: &u32| tiles(tile_rows).div_ceil(target.sm_count) * tile_rows;
+        let evenest = [32, 16].into_iter().min_by_key(rows_on_busiest_sm);
+        let tile_rows = knobs.tile_rows.or(evenest).unwrap_or(16);
+        one_of("tile_rows", tile_rows, &[16, 32, 64])?;
+
+        let warps = knobs.warps.unwrap_or(slots.max(if crate::x("WARPS") > 0 {
+            crate::x("WARPS")
+        } else {
+            18
+        }));
+        if !(slots..=MOST_WARPS).contains(&warps) {
             return Err(format!(
-                "`warps` is {}, but must be 1 to {MOST_WARPS}, and for `Down` a multiple of top-k",
-                slot.warps
+                "`warps` is {warps}, but must be 1 to {MOST_WARPS}, and for `Down` at least top-k"
             ));
         }
-        if !(1..=MOST_STAGES).contains(&slot.stages) {
-            return Err(format!("`stages` is {}, but must be 1 to {MOST_STAGES}", slot.stages));
+        let tiles = tiles(tile_rows);
+        let waves = tiles.div_ceil(target.sm_count * (warps / slots));
+        let blocks_per_token = tiles.min(waves * target.sm_count);
+        let teams = tiles.div_ceil(blocks_per_token);
+        let splits = (warps / (teams * slots)).min(matrix.units);
+
+        // `slot_gemm.cuh` asserts that its map of shared memory is no larger.
+        let warps = teams * slots * splits;
+        let fixed_bytes = slots * matrix.units * UNIT_COLUMNS * 2 + warps * tile_rows * 4;
+        let stage_bytes = warps * matrix.unit_bytes() * tile_rows / SLAB_ROWS;
+        let budget = 1024
+            * if matrix.gemm == Gemm::GateUp {
+                if crate::x("RING1") > 0 { crate::x("RING1") } else { 64 }
+            } else if crate::x("RING2") > 0 {
+                crate::x("RING2")
+            } else {
+                80
+            };
+        let stages = knobs.stages.unwrap_or(
+            (budget / stage_bytes).clamp(2, MOST_STAGES).min(matrix.units.div_ceil(splits)),
+        );
+        if !(1..=MOST_STAGES).contains(&stages) {
+            return Err(format!("`stages` is {stages}, but must be 1 to {MOST_STAGES}"));
         }
-        loop {
-            let fits = check_shared_memory(slot.shared_bytes(matrix, top_k), arch, "`stages`");
-            if fits.is_ok() || knobs.stages.is_some() || slot.stages == 1 {
-                return fits.map(|()| slot);
-            }
-            slot.stages -= 1;
+        let mut shared_bytes = fixed_bytes + stages * stage_bytes;
+        if matrix.gemm == Gemm::GateUp && crate::x("PAD") > 0 {
+            shared_bytes = shared_bytes.max(crate::x("PAD") * 1024)
         }
+        check_shared_memory(shared_bytes, target.arch, "`stages` or `warps`")?;
+        Ok(Self { tile_rows, stages, teams, slots, splits, blocks_per_token, shared_bytes })
     }
 
     pub fn knobs(&self) -> Knobs {
         Knobs {
             tile_rows: Some(self.tile_rows),
             stages: Some(self.stages),
-            warps: Some(self.warps),
+            warps: Some(self.warps()),
             scheduler: Some(Scheduler::PerSlot),
             ..Knobs::default()
         }
     }
 
-    pub fn threads(&self) -> u32 {
-        self.warps * 32
-    }
-
-    /// `slot_gemm.cuh` asserts that its map of shared memory comes to the same.
-    pub fn shared_bytes(&self, matrix: &PackedMatrix, top_k: u32) -> u32 {
-        let splits = self.warps / slots_per_block(matrix, top_k);
-        let ring = self.stages * matrix.unit_bytes() * self.tile_rows / SLAB_ROWS;
-        let activations = matrix.units.div_ceil(splits) * UNIT_COLUMNS * 2;
-        self.warps * (ring + activations + self.tile_rows * 4)
-    }
-
-    pub fn blocks_per_token(&self, matrix: &PackedMatrix, top_k: u32) -> u32 {
-        matrix.row_tiles(self.tile_rows) * top_k / slots_per_block(matrix, top_k)
+    pub fn warps(&self) -> u32 {
+        self.teams * self.slots * self.splits
     }
 }

@@ -11,6 +11,8 @@ const WARPGROUP_THREADS: u32 = 128;
 const MOST_STAGES: u32 = 32;
 /// Addresses, loop counters, the tile queue and the epilogue's constants.
 const BOOKKEEPING_REGISTERS: u32 = 26;
+/// ptxas serialises the wgmmas when it runs short, so optional uses of registers leave these free.
+const SPARE_REGISTERS: u32 = 12;
 
 /// A wgmma GEMM with every choice made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -114,8 +116,14 @@ impl Tiled {
         if !(2..=MOST_STAGES).contains(&self.stages) {
             return Err(format!("`stages` is {}, but must be 2 to {MOST_STAGES}", self.stages));
         }
-        let (needed, allowed) = (self.needed_registers(2), self.handed_over(arch).math);
-        if needed > allowed {
+        let limits = [
+            (self.needed_registers(2), self.handed_over(arch).math),
+            // ptxas holds each single wgmma to the registers that a thread starts with.
+            (self.tile_tokens / 2 + 30, self.shared_evenly(1, arch).math),
+        ];
+        if let Some((needed, allowed)) =
+            limits.into_iter().find(|(needed, allowed)| needed > allowed)
+        {
             return Err(format!(
                 "{} rows by {} tokens on {} warps need {needed} registers per thread, and {arch} \
                  allows {allowed}; lower `tile_tokens` or `tile_rows`",
@@ -164,7 +172,7 @@ impl Tiled {
 
     /// Slices of 16 columns per commit. Narrow wgmmas are too short to pay for a commit per two.
     pub fn slices_per_group(&self, arch: Arch) -> u32 {
-        let fits = self.needed_registers(4) <= self.handed_over(arch).math;
+        let fits = self.needed_registers(4) + SPARE_REGISTERS <= self.handed_over(arch).math;
         if crate::x("GROUP2") > 0 {
             return 2;
         }
@@ -182,14 +190,17 @@ impl Tiled {
         let even = self.shared_evenly(1, arch);
         let warpgroups = self.math_warps / 4;
         // The gather keeps a token in a register for every 12 of the tile.
-        let least_for_loaders = (self.tile_tokens.div_ceil(12) + 14).next_multiple_of(8);
+        let least_for_loaders = (self.tile_tokens.div_ceil(12) + 24).next_multiple_of(8);
         let pool = even.math * (warpgroups + 1);
         let math = ((pool - least_for_loaders) / warpgroups / 8 * 8).min(248);
         Registers { math, loader: (pool - math * warpgroups).min(even.loader), blocks_per_sm: 1 }
     }
 
     pub fn registers(&self, matrix: &PackedMatrix, arch: Arch) -> Registers {
-        let needed = self.needed_registers(self.slices_per_group(arch));
+        if crate::x("PAIR") > 0 {
+            return Registers { math: 104, loader: 32, blocks_per_sm: 2 };
+        }
+        let needed = self.needed_registers(self.slices_per_group(arch)) + 2 * SPARE_REGISTERS;
         let two_blocks_fit =
             2 * (self.shared_bytes(matrix) + 1024) <= arch.facts().shared_bytes_per_sm;
         let even = [2, 1].map(|blocks_per_sm| self.shared_evenly(blocks_per_sm, arch));
@@ -213,11 +224,6 @@ impl Tiled {
         let wanted =
             |width: &u32| 2 * width > self.tile_tokens || width.is_multiple_of(32) || *width <= 32;
         (granule..=self.tile_tokens).step_by(granule as usize).filter(wanted).collect()
-    }
-
-    /// The 16-byte chunks in a block of the second GEMM's results.
-    pub fn partial_block_chunks(&self) -> u32 {
-        self.warpgroup_slabs() * SLAB_ROWS / 8
     }
 
     /// The blocks of a persistent grid.

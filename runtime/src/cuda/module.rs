@@ -47,14 +47,17 @@ impl Module {
             unsafe { sys::cuModuleGetFunction(&mut module.function, handle, entry.as_ptr()) };
         check(&action, status)?;
         if shared_bytes > 0 {
-            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            // SAFETY: the function is valid.
-            let status =
-                unsafe { sys::cuFuncSetAttribute(module.function, limit, shared_bytes as i32) };
-            check(
-                &format!("give `{}` {shared_bytes} bytes of shared memory", module.name),
-                status,
-            )?;
+            use sys::CUfunction_attribute::*;
+            let action = format!("give `{}` {shared_bytes} bytes of shared memory", module.name);
+            // Two kernels overlap on an SM only if they split its L1 and shared memory alike.
+            for (attribute, value) in [
+                (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32),
+                (CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+            ] {
+                // SAFETY: the function is valid.
+                let status = unsafe { sys::cuFuncSetAttribute(module.function, attribute, value) };
+                check(&action, status)?;
+            }
         }
         Ok(module)
     }
