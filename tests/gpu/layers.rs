@@ -42,7 +42,6 @@ const CASE: Case = Case {
     reshape: |_| Ok(()),
 };
 
-/// The slowest to compile come first.
 const LAYERS: &[Case] = &[
     Case {
         name: "nvfp4_relu2_h2880_i1856",
@@ -199,7 +198,8 @@ pub fn tests() -> Vec<Test> {
         let report = nibble_moe_runtime::verify(&spec, &support::shape([256, 128, 8, 2]), device)?;
         if report.passed() { Ok(()) } else { Err(report.to_string().into()) }
     });
-    [verify].into_iter().chain(LAYERS.iter().chain(TILINGS).map(layer)).collect()
+    // The slowest to compile start first.
+    [verify].into_iter().chain(TILINGS.iter().chain(LAYERS).map(layer)).collect()
 }
 
 impl Case {
