@@ -47,7 +47,14 @@ def prepare(layer: Layer, tokens: Sequence[int]) -> Mapping[str, Forward]:
         }}
     """
     tensors = _tensors("gate_up" if work.gated else "up", layer.w1) | _tensors("down", layer.w2)
-    experts = nibble_moe.Layer(declaration, tensors, top_k=work.top_k, max_tokens=max(tokens))
+    experts = nibble_moe.Layer(
+        declaration,
+        tensors,
+        top_k=work.top_k,
+        max_tokens=max(tokens),
+        experts=work.experts,
+        local_experts=work.local,
+    )
 
     def forward(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return experts(x, topk_ids=topk_ids, topk_weights=topk_weights)

@@ -6,20 +6,24 @@ from pathlib import Path
 
 import pytest
 
+from layer import random_batches, random_layer, reference
+from measure import MAX_ERROR, MAX_ROW_ERROR, errors
+from workload import Workload
+
 BENCH = Path(__file__).parents[2] / "bench"
-WORKLOADS = json.loads((BENCH / "workloads.json").read_text())["workloads"]
+WORKLOADS = {
+    name: fields
+    for file in ("workloads.json", "sweep.json")
+    for name, fields in json.loads((BENCH / file).read_text())["workloads"].items()
+}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_the_contender_declares_what_the_referee_computes(name, device, monkeypatch):
-    monkeypatch.syspath_prepend(BENCH)
-    from layer import random_batches, random_layer, reference
-    from workload import Workload
-
-    work = Workload(name, **WORKLOADS[name] | {"hidden": 128, "intermediate": 64, "experts": 16})
+def test_the_contender_declares_what_the_referee_computes(name, device):
+    work = Workload(name, **WORKLOADS[name] | {"hidden": 128, "intermediate": 64, "experts": 32})
     layer = random_layer(work, device)
     batch = random_batches(work, 9, device)[0]
     variants = runpy.run_path(BENCH / "contenders/nibble_moe.py")["prepare"](layer, [1, 9])
-    (expected,) = reference(layer, [batch])
     assert list(variants) == ["default"]
-    assert (variants["default"](*batch) - expected).norm() / expected.norm() < 0.01
+    found = errors([variants["default"](*batch)], reference(layer, [batch]))
+    assert found["rel_l2"] < MAX_ERROR and found["worst_row"] < MAX_ROW_ERROR
