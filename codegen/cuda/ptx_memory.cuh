@@ -3,10 +3,12 @@
 #include "types.cuh"
 
 // The block's dynamic shared memory. The alignment holds in kernels that have no static part.
-DEVICE SharedAddress dynamic_shared_memory() {
+DEVICE u8* dynamic_shared_bytes() {
   extern __shared__ __align__(1024) u8 memory[];
-  return static_cast<u32>(__cvta_generic_to_shared(memory));
+  return memory;
 }
+
+DEVICE SharedAddress dynamic_shared_memory() { return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared_bytes())); }
 
 template <int WORDS>
 DEVICE void load_shared(u32 (&words)[WORDS], SharedAddress source) {
@@ -87,12 +89,7 @@ DEVICE void copy_16_async(SharedAddress target, const u8* source) {
 
 // Writes zeros, and reads nothing, unless `present`.
 DEVICE void copy_16_or_zeros_async(SharedAddress target, const u8* source, bool present) {
-#if X_L2
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-#else
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-#endif
- ::"r"(target), "l"(source), "r"(present ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0)
                : "memory");
 }
 
@@ -120,16 +117,6 @@ DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedA
 
 DEVICE void bulk_store(u8* target, SharedAddress source, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
-               : "memory");
-}
-
-DEVICE u64 evict_last_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-DEVICE void bulk_store(u8* target, SharedAddress source, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(target), "r"(source), "r"(bytes), "l"(policy)
                : "memory");
 }
 

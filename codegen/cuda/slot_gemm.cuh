@@ -76,9 +76,6 @@ struct Split {
     u32 stage = 0;
 #pragma unroll 1
     for (u32 unit = 0; unit < units; ++unit) {
-#if X_LATE
-      if (Matrix::IS_FIRST && unit + X_LATE >= units) let_next_kernel_start();
-#endif
       wait_for_copies<STAGES - 1>();
       __syncwarp();
       const SharedAddress weights = ring + stage * STAGE_BYTES;

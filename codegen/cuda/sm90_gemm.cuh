@@ -13,11 +13,7 @@ DEVICE void compute_tile(Widths<WIDTH, WIDER...>, u32 tokens, const Results& res
   if constexpr (sizeof...(WIDER) > 0) {
     if (tokens > WIDTH) return compute_tile(Widths<WIDER...>(), tokens, results, stage, own_weights);
   }
-#if X_ZERO
-  Sums<WIDTH> sums = {};
-#else
   Sums<WIDTH> sums;
-#endif
   multiply_tile<WIDTH>(sums, stage, own_weights);
   results.stage<WIDTH>(sums);
 }
@@ -28,9 +24,6 @@ DEVICE void multiply_tiles(const Call& call, u32 warpgroup) {
   TileQueue queue(call);
   before_storing();
   Stage stage;
-#if X_STAGGER
-  if (warpgroup == 1 && !queue.is_empty()) { stage.wait_until_full(); const u32 start = clock(); while (u32(clock()) - start < X_STAGGER) {} }
-#endif
   while (!queue.is_empty()) {
     const Tile tile = queue.pop();
     if (Matrix::SLABS % TILE_SLABS != 0 && tile.first_slab + warpgroup * WARPGROUP_SLABS >= Matrix::SLABS) {

@@ -2,8 +2,26 @@
 #pragma once
 #include "sm90_ring.cuh"
 
+// The memory idles for a few microseconds between two kernels. To fill that gap, each of the first
+// blocks reads BYTES of some slot's `Next` matrix into L2; which bytes hardly matters.
+template <class Next, u32 BYTES>
+DEVICE void prefetch_some_weights(const Call& call) {
+  constexpr u32 BLOCKS = 132;
+  constexpr u32 PIECES = u64(Next::SLABS) * Next::UNITS * UNIT_BYTES<Next> / BYTES;
+  if constexpr (PIECES > 0) {
+    if (blockIdx.x >= BLOCKS || lane_index() != 0) return;
+    const u32 expert = call.local_expert(blockIdx.x % call.slots());
+    const u64 piece = (blockIdx.x + blockIdx.x / call.slots()) % PIECES;
+    if (expert < LOCAL_EXPERTS) prefetch_to_l2(call.packed + slab_offset<Next>(expert, 0) + piece * BYTES, BYTES);
+  }
+}
+
 // One warp. It has a warp to itself so that it can start before the activations exist.
 DEVICE void load_weights(const Call& call) {
+  before_prefetching();
+  if constexpr (Matrix::IS_FIRST) prefetch_some_weights<GateUp, 48 * 1024>(call);
+  __syncwarp();
+
   before_loading_weights();
   Stage stage;
   for (TileQueue queue(call); !queue.is_empty();) {
@@ -23,6 +41,7 @@ DEVICE void load_weights(const Call& call) {
       }
     });
   }
+  if constexpr (Matrix::IS_FIRST) prefetch_some_weights<Down, 32 * 1024>(call);
 }
 
 // GATHER_THREADS threads copy each token's row of the input, 8 threads to a row. Rows past the

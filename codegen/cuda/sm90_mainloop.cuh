@@ -28,39 +28,35 @@ DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& p
   };
 
   stage.wait_until_full();
-#if !X_NO_FENCE
   if constexpr (Matrix::IS_FIRST) fence_async_proxy();  // the gather's copies are ordinary writes
-#endif
   load_unit(0);
 #pragma unroll
   for (u32 group = 0; group < UNITS * GROUPS_PER_UNIT; ++group) {
     const u32 unit = group / GROUPS_PER_UNIT;
     if ((group + 1) % GROUPS_PER_UNIT == 0 && unit + 1 < UNITS) load_unit(unit + 1);
 
-    bf16x2 a[SLICES_PER_GROUP][WARPGROUP_SLABS][4];
+    bf16x2 a[WARPGROUP_SLABS][SLICES_PER_GROUP][4];
+    u64 b[SLICES_PER_GROUP];
 #pragma unroll
     for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
+      const u32 slice = group * SLICES_PER_GROUP + i;
+      const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(bf16);
+      b[i] = wgmma_descriptor<PANEL_ROW_BYTES>(activations + byte / 16);
 #pragma unroll
       for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
-        fragments[unit][slab].cast((group * SLICES_PER_GROUP + i) % SLICES_PER_UNIT, a[i][slab]);
+        fragments[unit][slab].cast(slice % SLICES_PER_UNIT, a[slab][i]);
 #pragma unroll
-        for (bf16x2& pair : a[i][slab]) pin(pair);
+        for (bf16x2& pair : a[slab][i]) pin(pair);
       }
     }
 
     wgmma_fence();
 #pragma unroll
-    for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
-      const u32 slice = group * SLICES_PER_GROUP + i;
-      const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(bf16);
-      const u64 b = wgmma_descriptor<PANEL_ROW_BYTES>(activations + byte / 16);
-#pragma unroll
-      for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
-        if (IS_FIRST_STAGE && slice == 0) {
-          wgmma<false>(sums[slab], a[i][slab], b);
-        } else {
-          wgmma<true>(sums[slab], a[i][slab], b);
-        }
+    for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
+      if (IS_FIRST_STAGE && group == 0) {
+        wgmma<false>(sums[slab], a[slab], b);
+      } else {
+        wgmma<true>(sums[slab], a[slab], b);
       }
     }
     wgmma_commit();

@@ -74,13 +74,8 @@ class Results {
     for (u32 i = 0; i < RESULT_PANELS; ++i) {
       const u32 panel = first_slab * SLAB_BYTES / RESULT_ROW_BYTES + i;
       if (panel >= PANELS) break;
-#if X_STORE
-      bulk_store(results + tile.place_in(panel, PANELS) * RESULT_ROW_BYTES, buffer() + i * RESULT_PANEL_BYTES,
-                 tile.count() * RESULT_ROW_BYTES, X_STORE == 1 ? evict_last_policy() : evict_first_policy());
-#else
       bulk_store(results + tile.place_in(panel, PANELS) * RESULT_ROW_BYTES, buffer() + i * RESULT_PANEL_BYTES,
                  tile.count() * RESULT_ROW_BYTES);
-#endif
     }
     commit_bulk_stores();
   }

@@ -29,7 +29,7 @@ constexpr u32 WARPGROUP_RESULT_BYTES = TILE_TOKENS * WARPGROUP_SLABS * SLAB_CHAN
 constexpr u32 RESULTS_AT = STAGES * STAGE_ACTIVATION_BYTES;
 constexpr u32 WEIGHTS_AT = RESULTS_AT + MATH_WARPGROUPS * WARPGROUP_RESULT_BYTES;
 constexpr u32 BARRIERS_AT = WEIGHTS_AT + STAGES * STAGE_WEIGHT_BYTES;
-static_assert(BARRIERS_AT + 2 * STAGES * sizeof(u64) == SHARED_BYTES);
+static_assert(BARRIERS_AT + 2 * STAGES * sizeof(u64) <= SHARED_BYTES);
 static_assert(STAGES >= 2, "a stage is released only once the next one is in use");
 
 // A position in the ring. Each thread keeps its own.

@@ -6,6 +6,16 @@ constexpr u32 EXPERTS_PER_LANE = ceil_div(EXPERTS, 32);
 constexpr u32 GROUP_SIZE = EXPERTS / GROUPS;
 constexpr u32 EXCLUDED = 0;  // below the key of any rank
 
+// A key above the complement of the expert's id: no two are equal, and the lower id wins a tie.
+using Standing = u64;
+
+struct WarpMemory {
+  Standing contenders[32 * EXPERTS_PER_LANE];
+  float by_expert[32 * EXPERTS_PER_LANE];
+  u32 chosen[32];
+};
+static_assert(THREADS / 32 * sizeof(WarpMemory) == SHARED_BYTES);
+
 DEVICE float negative_infinity() { return __uint_as_float(0xFF800000); }
 DEVICE float nan_as_lowest(float rank) { return rank != rank ? negative_infinity() : rank; }
 
@@ -64,9 +74,7 @@ DEVICE void score_experts(const float (&logits)[EXPERTS_PER_LANE], float (&score
 }
 
 // A bit for each group that is kept. Lane g ranks group g.
-DEVICE u32 best_groups(const float (&ranks)[EXPERTS_PER_LANE]) {
-  __shared__ float ranks_of_warp[THREADS / 32][EXPERTS_PER_LANE * 32];
-  float* all_ranks = ranks_of_warp[threadIdx.x / 32];
+DEVICE u32 best_groups(const float (&ranks)[EXPERTS_PER_LANE], float* all_ranks) {
   const u32 lane = lane_index();
 #pragma unroll
   for (u32 i = 0; i < EXPERTS_PER_LANE; ++i) all_ranks[32 * i + lane] = nan_as_lowest(ranks[i]);
@@ -97,6 +105,43 @@ DEVICE u32 best_groups(const float (&ranks)[EXPERTS_PER_LANE]) {
   return __ballot_sync(ALL_LANES, lane < GROUPS && groups_ahead < KEPT_GROUPS);
 }
 
+DEVICE u32 count_ahead(Standing own, const Standing* others, u32 count) {
+  u32 ahead = 0;
+#pragma unroll 8
+  for (u32 i = 0; i < count; ++i) ahead += others[i] > own;
+  return ahead;
+}
+
+// Writes the best TOP_K experts to `memory.chosen`, best first. The TOP_K-th best of the lanes' best
+// is a bar that all of them reach and few others do, and those few are ranked by counting.
+DEVICE void choose(const Standing (&standings)[EXPERTS_PER_LANE], WarpMemory& memory) {
+  const u32 lane = lane_index();
+  Standing lanes_best = 0;
+#pragma unroll
+  for (Standing standing : standings) lanes_best = max(lanes_best, standing);
+  memory.contenders[lane] = lanes_best;
+  __syncwarp();
+  const u32 sets_bar = __ballot_sync(ALL_LANES, count_ahead(lanes_best, memory.contenders, 32) == TOP_K - 1);
+  const Standing bar = __shfl_sync(ALL_LANES, lanes_best, __ffs(sets_bar) - 1);
+  __syncwarp();
+
+  u32 contenders = 0;
+#pragma unroll
+  for (Standing standing : standings) {
+    const u32 reach_bar = __ballot_sync(ALL_LANES, standing >= bar);
+    if (standing >= bar) memory.contenders[contenders + __popc(reach_bar & ((1u << lane) - 1))] = standing;
+    contenders += __popc(reach_bar);
+  }
+  __syncwarp();
+
+  for (u32 i = lane; i < contenders; i += 32) {
+    const Standing own = memory.contenders[i];
+    const u32 place = count_ahead(own, memory.contenders, contenders);
+    if (place < TOP_K) memory.chosen[place] = ~u32(own);
+  }
+  __syncwarp();
+}
+
 DEVICE void top_k(const Call& call) {
   const u32 token = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
   const u32 lane = lane_index();
@@ -120,36 +165,24 @@ DEVICE void top_k(const Call& call) {
 #pragma unroll
   for (u32 i = 0; i < EXPERTS_PER_LANE; ++i) ranks[i] = RANK_BY_LOGIT ? logits[i] : scores[i] + biases[i];
 
+  WarpMemory& memory = reinterpret_cast<WarpMemory*>(dynamic_shared_bytes())[threadIdx.x / 32];
   u32 kept_groups = ALL_LANES;
-  if constexpr (KEPT_GROUPS < GROUPS) kept_groups = best_groups(ranks);
-  u32 keys[EXPERTS_PER_LANE];
+  if constexpr (KEPT_GROUPS < GROUPS) {
+    kept_groups = best_groups(ranks, memory.by_expert);
+    __syncwarp();
+  }
+  Standing standings[EXPERTS_PER_LANE];
 #pragma unroll
   for (u32 i = 0; i < EXPERTS_PER_LANE; ++i) {
     const u32 expert = 32 * i + lane;
-    keys[i] = expert < EXPERTS && kept_groups >> (expert / GROUP_SIZE) & 1 ? ordering_key(ranks[i]) : EXCLUDED;
+    const bool is_eligible = expert < EXPERTS && kept_groups >> (expert / GROUP_SIZE) & 1;
+    standings[i] = u64(is_eligible ? ordering_key(ranks[i]) : EXCLUDED) << 32 | ~expert;
+    memory.by_expert[expert] = scores[i];
   }
+  choose(standings, memory);
 
-  // Lane j keeps choice j.
-  u32 id = 0;
-  float weight = 0.0f;
-#pragma unroll 1
-  for (u32 choice = 0; choice < TOP_K; ++choice) {
-    u32 own_key = EXCLUDED, own_expert = 0;
-    float own_score = 0.0f;
-#pragma unroll
-    for (u32 i = 0; i < EXPERTS_PER_LANE; ++i) {
-      if (keys[i] > own_key) own_key = keys[i], own_expert = 32 * i + lane, own_score = scores[i];
-    }
-    const u32 best_key = __reduce_max_sync(ALL_LANES, own_key);
-    const u32 winner = __reduce_min_sync(ALL_LANES, own_key == best_key ? own_expert : EXPERTS);
-    const float winners_score = __shfl_sync(ALL_LANES, own_score, winner % 32);
-    if (lane == choice) id = winner, weight = winners_score;
-#pragma unroll
-    for (u32 i = 0; i < EXPERTS_PER_LANE; ++i) {
-      if (32 * i + lane == winner) keys[i] = EXCLUDED;
-    }
-  }
-
+  const u32 id = lane < TOP_K ? memory.chosen[lane] : 0;
+  float weight = lane < TOP_K ? memory.by_expert[id] : 0.0f;
   if constexpr (NORMALIZE) weight /= warp_sum(weight) + 1e-20f;
   if (lane < TOP_K) {
     call.ids[token * TOP_K + lane] = id;

@@ -24,8 +24,10 @@ pub struct CallAddresses {
 }
 
 impl CallAddresses {
-    /// Kernels hold a stride's bytes in 32 bits.
+    /// Kernels hold a stride in 32 bits.
     pub const MAX_STRIDE: u64 = 1 << 30;
+    /// The most that tokens times stride may come to: the gather holds a row's place in 32 bits.
+    pub const MAX_SPAN: u64 = 1 << 35;
 }
 
 /// Where a call's routing comes from. Ids and weights are dense.

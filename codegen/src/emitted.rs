@@ -1,12 +1,12 @@
 //! A layer's source, for reading and for snapshots.
 
 use crate::{
-    Arch, Error, Packing, Plan, Shape, Spec, Target,
+    Arch, Error, MAX_TOKENS, Packing, Plan, Shape, Spec, Target,
     kernel::{HEADERS, Kernel, LAYER_HEADER},
+    problem::Problem,
+    schedule::Chooser,
+    spec::Definition,
 };
-
-/// Past this many tokens per expert the heuristic changes nothing more.
-const LEAST_MAX_TOKENS: u32 = 1 << 18;
 
 /// The CUDA source of every kernel of a layer. Its text may change in any release.
 #[derive(Debug, Clone)]
@@ -17,8 +17,12 @@ pub struct Emitted {
 impl Spec {
     /// Generates the layer's kernels for every token count. Needs no GPU and no NVRTC.
     pub fn emit(&self, shape: &Shape, arch: Arch) -> Result<Emitted, Error> {
-        let max_tokens = LEAST_MAX_TOKENS as usize;
-        let plan = Plan::new(self, shape, Target::reference(arch), max_tokens, &[])?;
+        let (definition, target) = (Definition::of(self), Target::reference(arch));
+        let problem = &Problem::new(definition, shape);
+        let chooser = Chooser { problem, target, declared: &definition.tiling, tuned: &[] };
+        let changes = chooser.limits().map(|limit| limit as usize + 1);
+        let last_change = changes.filter(|&tokens| tokens <= MAX_TOKENS).max().unwrap_or(1);
+        let plan = Plan::new(self, shape, target, last_change, &[])?;
         let packing = Packing::new(self, shape);
         Ok(Emitted { kernels: [plan.kernels(), packing.kernels()].concat() })
     }

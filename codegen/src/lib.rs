@@ -28,11 +28,3 @@ pub use packing::Packing;
 pub use plan::{MAX_TOKENS, Plan};
 pub use shape::{Shape, ShapeBuilder};
 pub use spec::{Spec, TensorSpec};
-
-thread_local! { #[doc(hidden)] pub static X: std::cell::RefCell<Vec<(String, u32)>> = Default::default(); }
-pub(crate) fn x(name: &str) -> u32 {
-    X.with_borrow(|x| x.iter().find(|f| f.0 == name).map_or(0, |f| f.1))
-}
-pub(crate) fn x_defines() -> String {
-    X.with_borrow(|x| x.iter().map(|(k, v)| format!("#define X_{k} {v}\n")).collect())
-}

@@ -71,6 +71,7 @@ impl Step {
                     Gemm::Down => (&[Intermediate], &[Partials]),
                 };
                 vec![
+                    phase("prefetching", &[Routes, PackedWeights], &[]),
                     phase("reading_tiles", &[SortedRows], &[]),
                     phase("loading_weights", &[SortedRows, PackedWeights], &[]),
                     phase("loading_activations", activations, &[]),
@@ -146,9 +147,12 @@ mod tests {
     }
 
     #[test]
-    fn only_the_second_gemm_loads_weights_early() {
-        assert_eq!(early_phases(Step::TiledGemm(Gemm::GateUp)), [""; 0]);
-        assert_eq!(early_phases(Step::TiledGemm(Gemm::Down)), ["reading_tiles", "loading_weights"]);
+    fn the_first_gemm_only_prefetches_early_and_the_second_also_loads_weights() {
+        assert_eq!(early_phases(Step::TiledGemm(Gemm::GateUp)), ["prefetching"]);
+        assert_eq!(
+            early_phases(Step::TiledGemm(Gemm::Down)),
+            ["prefetching", "reading_tiles", "loading_weights"]
+        );
         assert_eq!(early_phases(Step::SlotGemm(Gemm::Down)), ["loading_weights"]);
     }
 }

@@ -18,6 +18,9 @@ pub const MAX_TOKENS: usize = 1 << 22;
 /// CUDA's limit on a grid, which also keeps a tile's number within 32 bits.
 const MAX_BLOCKS: u64 = i32::MAX as u64;
 
+/// Keeps the place of a result within 32 bits, and is more than any GPU holds.
+const MAX_WORKSPACE_BYTES: u64 = 1 << 39;
+
 /// How a kernel's grid follows from the token count.
 #[derive(Debug, Clone, Copy)]
 enum Grid {
@@ -78,6 +81,13 @@ impl Plan {
             top_k: None,
             bands: Vec::new(),
         };
+        if plan.workspace.bytes > MAX_WORKSPACE_BYTES {
+            return Err(Error::Shape(format!(
+                "{max_tokens} tokens need a workspace of {} bytes, and the limit is \
+                 {MAX_WORKSPACE_BYTES}; lower `max_tokens`",
+                plan.workspace.bytes
+            )));
+        }
         if let Some(routing) = &definition.routing {
             let grid = Grid::TokensPerBlock(TOP_K_THREADS / 32);
             plan.top_k = Some((plan.add(emitter.top_k(routing)), grid));

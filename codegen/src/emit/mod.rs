@@ -46,7 +46,6 @@ struct Entry<'a> {
     /// `None` for the pack kernel, which is launched in plain stream order.
     step: Option<Step>,
     threads: u32,
-    blocks_per_sm: u32,
     shared_bytes: u32,
 }
 
@@ -60,7 +59,6 @@ impl<'a> Entry<'a> {
             function: name,
             step,
             threads,
-            blocks_per_sm: 1,
             shared_bytes: 0,
         }
     }
@@ -89,7 +87,11 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn top_k(&self, routing: &Routing) -> Kernel {
-        let entry = Entry::fixed("top_k", "routes from logits", Some(Step::TopK), TOP_K_THREADS);
+        let entry = Entry {
+            // A `WarpMemory` of `top_k.cuh` for each warp.
+            shared_bytes: TOP_K_THREADS * (self.problem.experts.div_ceil(32) * 12 + 4),
+            ..Entry::fixed("top_k", "routes from logits", Some(Step::TopK), TOP_K_THREADS)
+        };
         self.kernel(entry, |out| {
             let groups = routing.groups.unwrap_or(Groups { count: 1, keep: 1, best: 1 });
             out.constant("bool", "SCORE_IS_SOFTMAX", routing.score == Score::Softmax);
@@ -126,14 +128,16 @@ impl<'a> Emitter<'a> {
     pub fn slot_gemm(&self, gemm: Gemm, slot: &Slot) -> Kernel {
         let (Slot { tile_rows, stages, .. }, warps) = (*slot, slot.warps());
         let entry = Entry {
-            name: format!("nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}", snake_case(gemm)),
+            name: format!(
+                "nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}_b{}",
+                snake_case(gemm),
+                slot.blocks_per_token
+            ),
             purpose: "a GEMM for the smallest batches",
             header: "slot_gemm",
             function: "slot_gemm",
             step: Some(Step::SlotGemm(gemm)),
             threads: warps * 32,
-            // Half the registers leave room on each SM for the next kernel to start.
-            blocks_per_sm: if warps <= 24 { 2 } else { 1 },
             shared_bytes: slot.shared_bytes,
         };
         self.kernel(entry, |out| {
@@ -149,19 +153,19 @@ impl<'a> Emitter<'a> {
     pub fn tiled_gemm(&self, gemm: Gemm, tiled: &Tiled, arch: Arch) -> Kernel {
         let Tiled { tile_rows, tile_tokens, tile_k, stages, math_warps, .. } = *tiled;
         let matrix = self.problem.matrix(gemm);
-        let registers = tiled.registers(matrix, arch);
+        let registers = tiled.registers(arch);
         let entry = Entry {
             name: format!(
-                "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}",
-                snake_case(gemm)
+                "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}{}",
+                snake_case(gemm),
+                if tiled.persistent { "" } else { "_per_tile" }
             ),
             purpose: "a grouped GEMM on wgmma",
             header: "sm90_gemm",
             function: "gemm",
             step: Some(Step::TiledGemm(gemm)),
             threads: tiled.threads(),
-            blocks_per_sm: registers.blocks_per_sm,
-            shared_bytes: tiled.shared_bytes(matrix),
+            shared_bytes: tiled.shared_bytes(matrix, arch),
         };
         self.kernel(entry, |out| {
             out.lines(format_args!("using Matrix = {gemm:?};"));
@@ -178,17 +182,14 @@ impl<'a> Emitter<'a> {
             out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
             for width in widths {
                 out.blank();
-                wgmma::wrapper(out, width);
+                wgmma::wrapper(out, width, tiled.slices_per_group(arch));
             }
         })
     }
 
     fn kernel(&self, entry: Entry, parameters: impl FnOnce(&mut Writer)) -> Kernel {
-        let Entry { name, threads, blocks_per_sm, shared_bytes, .. } = entry;
+        let Entry { name, threads, shared_bytes, .. } = entry;
         let mut out = banner(self.definition, entry.purpose);
-        if entry.step.is_some() {
-            out.lines(crate::x_defines());
-        }
         if entry.step.is_none() {
             out.lines("#include \"host_scales.cuh\"");
         }
@@ -203,18 +204,11 @@ impl<'a> Emitter<'a> {
         let gates = entry.step.map(Step::gates).unwrap_or_default();
         for gate in &gates {
             out.blank();
-            let mut body = if gate.waits {
+            let body = if gate.waits {
                 " wait_for_previous_kernel(); let_next_kernel_start(); "
             } else {
                 ""
             };
-            if crate::x("QUIET") > 0 && gate.waits && entry.step == Some(Step::SlotGemm(Gemm::Down))
-            {
-                body = "wait_for_previous_kernel();";
-            }
-            if crate::x("LATE") > 0 && entry.step == Some(Step::SlotGemm(Gemm::GateUp)) {
-                body = "wait_for_previous_kernel();";
-            }
             out.lines(format_args!(
                 "// {}\nDEVICE void before_{}() {{{body}}}",
                 gate.reason, gate.phase
@@ -227,7 +221,7 @@ impl<'a> Emitter<'a> {
         let call = if entry.step.is_some() { "Call" } else { "PackCall" };
         out.function(
             format_args!(
-                "extern \"C\" __global__ void __launch_bounds__(THREADS, {blocks_per_sm})\n\
+                "extern \"C\" __global__ void __launch_bounds__(THREADS, 1)\n\
                  {name}(const __grid_constant__ {call} call)"
             ),
             |out| out.lines(format_args!("{}(call);", entry.function)),

@@ -1,32 +1,37 @@
 //! The wrapper of one width of wgmma, whose operand list differs for each.
 
+use std::ops::Range;
+
 use super::writer::Writer;
 
-pub(super) fn wrapper(out: &mut Writer, width: u32) {
+/// A group's slices share one `asm`, since NVRTC's time grows with the operands of each.
+pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32) {
     let sums = width / 2;
-    let registers =
-        |range: std::ops::Range<u32>| range.map(|i| format!("%{i}")).collect::<Vec<_>>();
-    let operands: Vec<_> =
-        (0..sums).step_by(4).map(|i| format!("ACCUMULATORS(sums, {i})")).collect();
+    let numbered = |range: Range<u32>| range.map(|i| format!("%{i}")).collect::<Vec<_>>();
+    out.lines(format_args!(
+        "#define WGMMA_{width} \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 \" \\\n  \"{{{}}}, \"",
+        wrapped(&numbered(0..sums), 16, ", \" \\\n  \"")
+    ));
     out.lines("template <bool ACCUMULATE>");
-    out.function(
-        format_args!(
-            "DEVICE void wgmma(float (&sums)[{sums}], const bf16x2 (&a)[4], u64 b)"
-        ),
-        |out| {
+    let parameters =
+        format!("float (&sums)[{sums}], const bf16x2 (&a)[{slices}][4], const u64 (&b)[{slices}]");
+    out.function(format_args!("DEVICE void wgmma({parameters})"), |out| {
+        out.lines("asm volatile(");
+        for slice in 0..slices {
+            let a = sums + 5 * slice;
+            let accumulate =
+                if slice == 0 { format!("%{}", sums + 5 * slices) } else { "1".into() };
             out.lines(format_args!(
-                "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 \"\n  \
-                 \"{{{}}}, {{{}}}, %{}, %{}, 1, 1, 0;\"\n  \
-                 : {}\n  \
-                 : \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"l\"(b), \"n\"(int(ACCUMULATE)));",
-                wrapped(&registers(0..sums), 16, ",\"\n  \""),
-                registers(sums..sums + 4).join(", "),
-                sums + 4,
-                sums + 5,
-                wrapped(&operands, 4, ",\n    "),
+                "    WGMMA_{width} \"{{{}}}, %{}, {accumulate}, 1, 1, 0;\\n\"",
+                numbered(a..a + 4).join(", "),
+                a + 4
             ));
-        },
-    );
+        }
+        let outputs: Vec<_> = (0..sums).step_by(4).map(|i| format!("SUMS({i})")).collect();
+        let inputs: Vec<_> = (0..slices).map(|slice| format!("SLICE({slice})")).collect();
+        out.lines(format_args!("    : {}", wrapped(&outputs, 10, ",\n      ")));
+        out.lines(format_args!("    : {}, \"n\"(int(ACCUMULATE)));", inputs.join(", ")));
+    });
 }
 
 fn wrapped(items: &[String], per_line: usize, line_break: &str) -> String {

@@ -5,7 +5,7 @@ mod slot;
 mod tiled;
 
 pub(crate) use slot::Slot;
-pub(crate) use tiled::Tiled;
+pub(crate) use tiled::{TileSize, Tiled};
 
 use crate::{
     Arch, Error, Target,
@@ -42,13 +42,17 @@ pub(crate) struct Chooser<'a> {
 }
 
 impl Chooser<'_> {
+    /// The token counts after which the schedule may change.
+    pub fn limits(&self) -> impl Iterator<Item = u32> {
+        let tiles = self.declared.iter().chain(self.tuned);
+        let edges =
+            tiles.flat_map(|tile| [tile.batch.start().saturating_sub(1), *tile.batch.end()]);
+        heuristic::limits(self.problem).chain(edges)
+    }
+
     /// The schedules up to `max_tokens`, each with the most tokens that it serves.
     pub fn bands(&self, max_tokens: u32) -> Result<Vec<(u32, Schedule)>, Error> {
-        let mut limits = vec![max_tokens, heuristic::most_per_slot_tokens(self.problem)];
-        limits.extend(heuristic::tiled_limits(self.problem));
-        for tile in self.declared.iter().chain(self.tuned) {
-            limits.extend([tile.batch.start().saturating_sub(1), *tile.batch.end()]);
-        }
+        let mut limits: Vec<u32> = self.limits().chain([max_tokens]).collect();
         limits.retain(|limit| (1..=max_tokens).contains(limit));
         limits.sort_unstable();
         limits.dedup();
@@ -87,16 +91,22 @@ impl Chooser<'_> {
     pub fn complete(&self, knobs: [Option<Knobs>; 2], tokens: u32) -> Result<Schedule, String> {
         let (problem, arch) = (self.problem, self.target.arch);
         let given = |gemm: Gemm| knobs[gemm as usize].unwrap_or_default();
-        let per_slot = || {
+        let per_slot = || -> Result<_, String> {
             let [first, second] = GEMMS.map(|gemm| {
-                Slot::complete(&given(gemm), problem.matrix(gemm), problem.top_k, self.target)
+                Slot::complete(
+                    &given(gemm),
+                    problem.matrix(gemm),
+                    problem.top_k,
+                    tokens,
+                    self.target,
+                )
             });
-            Ok(Schedule::PerSlot([first?, second?]))
+            Ok([first?, second?])
         };
         let tiled = || {
             let [first, second] = GEMMS.map(|gemm| {
-                let preferred = heuristic::tiled(problem, gemm, tokens);
-                Tiled::complete(&given(gemm), &preferred, problem.matrix(gemm), arch)
+                let preferred = heuristic::tile_size(problem, gemm, tokens);
+                Tiled::complete(&given(gemm), preferred, problem.matrix(gemm), arch)
             });
             Ok(Schedule::Tiled([first?, second?]))
         };
@@ -105,10 +115,13 @@ impl Chooser<'_> {
                 Err("`PerSlot` skips the sort, so it must be chosen for both GEMMs or neither"
                     .into())
             }
-            [Some(true), _] | [_, Some(true)] => per_slot(),
-            [None, None] if tokens <= heuristic::most_per_slot_tokens(problem) => {
-                per_slot().or_else(|_| tiled())
-            }
+            [Some(true), _] | [_, Some(true)] => per_slot().map(Schedule::PerSlot),
+            [None, None] => match per_slot() {
+                Ok(kernels) if heuristic::prefers(&kernels, problem, tokens, self.target) => {
+                    Ok(Schedule::PerSlot(kernels))
+                }
+                _ => tiled(),
+            },
             _ => tiled(),
         }
     }
@@ -126,20 +139,19 @@ impl Tile {
             PackedMatrix { gemm, gated: gemm == Gemm::GateUp, slabs: 1, units: 1, scale_words: 1 };
         let arch = self.arch.unwrap_or(Arch::Sm90a);
         let completed = if is_per_slot(&self.knobs) {
-            Slot::complete(&self.knobs, &smallest, 1, Target::reference(arch)).map(drop)
+            Slot::complete(&self.knobs, &smallest, 1, 1, Target::reference(arch)).map(drop)
         } else {
-            let least = Tiled {
-                tile_rows: 64,
-                tile_tokens: 8,
-                tile_k: 64,
-                stages: 2,
-                math_warps: 4,
-                persistent: true,
-            };
-            Tiled::complete(&self.knobs, &least, &smallest, arch).map(drop)
+            let least = TileSize { rows: 64, tokens: 8, k: 64 };
+            Tiled::complete(&self.knobs, least, &smallest, arch).map(drop)
         };
         completed.map_err(Error::Tiling)
     }
+}
+
+/// Asks for more than half an SM's shared memory. A grid with a block per SM that starts while
+/// another kernel is draining would otherwise double up on the SMs that come free first.
+fn to_have_an_sm_alone(shared_bytes: u32, arch: Arch) -> u32 {
+    shared_bytes.max(arch.facts().shared_bytes_per_sm / 2)
 }
 
 fn one_of(name: &str, value: u32, allowed: &[u32]) -> Result<(), String> {

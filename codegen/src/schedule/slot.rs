@@ -1,14 +1,20 @@
 //! The geometry of the GEMM that takes one slot at a time, and whether it fits an SM.
 
-use super::{check_shared_memory, one_of};
+use super::{check_shared_memory, one_of, to_have_an_sm_alone};
 use crate::{
     Target,
     problem::{PackedMatrix, SLAB_ROWS, UNIT_COLUMNS},
     spec::{Gemm, Knobs, Scheduler},
 };
 
+/// Each token count up to this has a geometry of its own, which gives every SM one block.
+pub(super) const MOST_TOKENS_SIDE_BY_SIDE: u32 = 4;
+
+const USUAL_WARPS: u32 = 16;
 const MOST_WARPS: u32 = 32;
 const MOST_STAGES: u32 = 16;
+/// Weights in flight per SM, by GEMM. More only delays the first results.
+const RING_BYTES: [u32; 2] = [56 << 10, 80 << 10];
 
 /// A per-slot GEMM with every choice made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,12 +33,13 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    /// Spreads a token's tiles over one block per SM, within what `knobs` ask for. `warps` is an
-    /// upper limit, since every slot of every team takes the same number.
+    /// Spreads each token's tiles over its share of the SMs, within what `knobs` ask for. `warps`
+    /// is an upper limit, since every slot of every team takes the same number.
     pub fn complete(
         knobs: &Knobs,
         matrix: &PackedMatrix,
         top_k: u32,
+        tokens: u32,
         target: Target,
     ) -> Result<Self, String> {
         for (name, value) in [("tile_tokens", knobs.tile_tokens), ("tile_k", knobs.tile_k)] {
@@ -40,53 +47,46 @@ impl Slot {
                 return Err(format!("`PerSlot` takes one token at a time; leave `{name}` out"));
             }
         }
+        let side_by_side = tokens <= MOST_TOKENS_SIDE_BY_SIDE;
+        let sms = (target.sm_count / if side_by_side { tokens } else { 1 }).max(1);
         let slots = if matrix.gemm == Gemm::GateUp { 1 } else { top_k };
         let tiles = |tile_rows| matrix.row_tiles(tile_rows) * top_k / slots;
-        let rows_on_busiest_sm =
-            |&tile_rows: &u32| tiles(tile_rows).div_ceil(target.sm_count) * tile_rows;
-        let evenest = [32, 16].into_iter().min_by_key(rows_on_busiest_sm);
-        let tile_rows = knobs.tile_rows.or(evenest).unwrap_or(16);
-        one_of("tile_rows", tile_rows, &[16, 32, 64])?;
 
-        let warps = knobs.warps.unwrap_or(slots.max(if crate::x("WARPS") > 0 {
-            crate::x("WARPS")
-        } else {
-            18
-        }));
+        // 32 rows use each activation twice and read longer runs, so 16 must spread much better.
+        let busiest_sm = |tile_rows| tiles(tile_rows).div_ceil(sms) * tile_rows;
+        let spreads_better = 4 * busiest_sm(16) < 3 * busiest_sm(32);
+        let tile_rows = knobs.tile_rows.unwrap_or(if spreads_better { 16 } else { 32 });
+        one_of("tile_rows", tile_rows, &[16, 32, 64])?;
+        let tiles = tiles(tile_rows);
+
+        let for_one_wave = tiles.div_ceil(sms) * slots;
+        let warps = knobs.warps.unwrap_or(for_one_wave.clamp(USUAL_WARPS, MOST_WARPS));
         if !(slots..=MOST_WARPS).contains(&warps) {
             return Err(format!(
                 "`warps` is {warps}, but must be 1 to {MOST_WARPS}, and for `Down` at least top-k"
             ));
         }
-        let tiles = tiles(tile_rows);
-        let waves = tiles.div_ceil(target.sm_count * (warps / slots));
-        let blocks_per_token = tiles.min(waves * target.sm_count);
+        let waves = tiles.div_ceil(sms * (warps / slots));
+        let blocks_per_token = tiles.min(waves * sms);
         let teams = tiles.div_ceil(blocks_per_token);
         let splits = (warps / (teams * slots)).min(matrix.units);
-
-        // `slot_gemm.cuh` asserts that its map of shared memory is no larger.
         let warps = teams * slots * splits;
-        let fixed_bytes = slots * matrix.units * UNIT_COLUMNS * 2 + warps * tile_rows * 4;
+
         let stage_bytes = warps * matrix.unit_bytes() * tile_rows / SLAB_ROWS;
-        let budget = 1024
-            * if matrix.gemm == Gemm::GateUp {
-                if crate::x("RING1") > 0 { crate::x("RING1") } else { 64 }
-            } else if crate::x("RING2") > 0 {
-                crate::x("RING2")
-            } else {
-                80
-            };
-        let stages = knobs.stages.unwrap_or(
-            (budget / stage_bytes).clamp(2, MOST_STAGES).min(matrix.units.div_ceil(splits)),
-        );
+        let filling_the_ring =
+            (RING_BYTES[matrix.gemm as usize] / stage_bytes).clamp(2, MOST_STAGES);
+        let stages = knobs.stages.unwrap_or(filling_the_ring.min(matrix.units.div_ceil(splits)));
         if !(1..=MOST_STAGES).contains(&stages) {
             return Err(format!("`stages` is {stages}, but must be 1 to {MOST_STAGES}"));
         }
-        let mut shared_bytes = fixed_bytes + stages * stage_bytes;
-        if matrix.gemm == Gemm::GateUp && crate::x("PAD") > 0 {
-            shared_bytes = shared_bytes.max(crate::x("PAD") * 1024)
-        }
+
+        // `slot_gemm.cuh` asserts that its map of shared memory is no larger.
+        let activation_bytes = slots * matrix.units * UNIT_COLUMNS * 2;
+        let mut shared_bytes = activation_bytes + stages * stage_bytes + warps * tile_rows * 4;
         check_shared_memory(shared_bytes, target.arch, "`stages` or `warps`")?;
+        if side_by_side && waves == 1 {
+            shared_bytes = to_have_an_sm_alone(shared_bytes, target.arch);
+        }
         Ok(Self { tile_rows, stages, teams, slots, splits, blocks_per_token, shared_bytes })
     }
 

@@ -1,6 +1,6 @@
 //! The geometry of the wgmma GEMM, and whether it fits an SM.
 
-use super::{check_shared_memory, one_of};
+use super::{check_shared_memory, one_of, to_have_an_sm_alone};
 use crate::{
     Arch,
     problem::{PackedMatrix, Problem, SLAB_ROWS, UNIT_COLUMNS},
@@ -9,10 +9,23 @@ use crate::{
 
 const WARPGROUP_THREADS: u32 = 128;
 const MOST_STAGES: u32 = 32;
+const MOST_REGISTERS: u32 = 248;
 /// Addresses, loop counters, the tile queue and the epilogue's constants.
 const BOOKKEEPING_REGISTERS: u32 = 26;
 /// ptxas serialises the wgmmas when it runs short, so optional uses of registers leave these free.
 const SPARE_REGISTERS: u32 = 12;
+
+/// Weights in flight for tiles that are bound by memory. A deeper ring only lengthens the queues.
+const NARROW_RING_BYTES: u32 = 64 << 10;
+const MOST_NARROW_TOKENS: u32 = 32;
+
+/// Rows, tokens and columns per stage.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct TileSize {
+    pub rows: u32,
+    pub tokens: u32,
+    pub k: u32,
+}
 
 /// A wgmma GEMM with every choice made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,14 +43,13 @@ pub(crate) struct Tiled {
 pub(crate) struct Registers {
     pub math: u32,
     pub loader: u32,
-    pub blocks_per_sm: u32,
 }
 
 impl Tiled {
     /// The valid geometry that obeys `knobs` and is otherwise nearest to `preferred`.
     pub fn complete(
         knobs: &Knobs,
-        preferred: &Self,
+        preferred: TileSize,
         matrix: &PackedMatrix,
         arch: Arch,
     ) -> Result<Self, String> {
@@ -45,37 +57,46 @@ impl Tiled {
             Some(value) => vec![value],
             None => [preferred].into_iter().chain(others.iter().copied()).collect(),
         };
-        let narrower = [128, 64, 32, 16, 8].map(|tokens| preferred.tile_tokens.min(tokens));
-        let mut complaint = None;
-        for tile_tokens in options(knobs.tile_tokens, preferred.tile_tokens, &narrower) {
-            for tile_rows in options(knobs.tile_rows, preferred.tile_rows, &[128, 192, 256, 64]) {
-                for math_warps in options(knobs.warps, preferred.math_warps, &[8, 12, 16, 4]) {
-                    for tile_k in options(knobs.tile_k, preferred.tile_k, &[64]) {
-                        let persistent = knobs.scheduler != Some(Scheduler::PerTile);
-                        let mut tiled = Self {
+        let narrower = [128, 64, 32, 16, 8].map(|tokens| preferred.tokens.min(tokens));
+        let persistent = knobs.scheduler != Some(Scheduler::PerTile);
+        // The complaint about the option that passed the most checks, and the first such.
+        let mut complaint = (0, String::new());
+        for tile_tokens in options(knobs.tile_tokens, preferred.tokens, &narrower) {
+            for tile_rows in options(knobs.tile_rows, preferred.rows, &[128, 192, 256, 64]) {
+                for math_warps in options(knobs.warps, 8, &[12, 16, 4]) {
+                    for tile_k in options(knobs.tile_k, preferred.k, &[128, 64]) {
+                        let option = Self {
                             tile_rows,
                             tile_tokens,
                             tile_k,
                             math_warps,
                             persistent,
-                            stages: 2,
+                            stages: 0,
                         };
-                        if let Err(problem) = tiled.check_shape() {
-                            complaint.get_or_insert(problem);
-                            continue;
-                        }
-                        let fitting = tiled.most_stages(matrix, arch).min(preferred.stages);
-                        tiled.stages = knobs.stages.unwrap_or(fitting.max(2));
-                        match tiled.check_resources(matrix, arch) {
-                            Ok(()) => return Ok(tiled),
-                            // Later options are smaller, so their complaint is the one that binds.
-                            Err(problem) => complaint = Some(problem),
+                        match option.with_stages(knobs.stages, matrix, arch) {
+                            Ok(tiled) => return Ok(tiled),
+                            Err(failure) if failure.0 > complaint.0 => complaint = failure,
+                            Err(_) => {}
                         }
                     }
                 }
             }
         }
-        Err(complaint.unwrap_or_default())
+        Err(complaint.1)
+    }
+
+    /// A failure comes with the number of the check that failed.
+    fn with_stages(
+        mut self,
+        stages: Option<u32>,
+        matrix: &PackedMatrix,
+        arch: Arch,
+    ) -> Result<Self, (u32, String)> {
+        self.check_shape().map_err(|problem| (1, problem))?;
+        self.check_registers(arch).map_err(|problem| (2, problem))?;
+        self.stages = stages.unwrap_or_else(|| self.best_stages(matrix, arch));
+        self.check_stages(matrix, arch).map_err(|problem| (3, problem))?;
+        Ok(self)
     }
 
     pub fn knobs(&self) -> Knobs {
@@ -112,14 +133,18 @@ impl Tiled {
         Ok(())
     }
 
-    fn check_resources(&self, matrix: &PackedMatrix, arch: Arch) -> Result<(), String> {
+    fn check_stages(&self, matrix: &PackedMatrix, arch: Arch) -> Result<(), String> {
         if !(2..=MOST_STAGES).contains(&self.stages) {
             return Err(format!("`stages` is {}, but must be 2 to {MOST_STAGES}", self.stages));
         }
+        check_shared_memory(self.used_bytes(matrix), arch, "`stages`, `tile_k` or `tile_tokens`")
+    }
+
+    fn check_registers(&self, arch: Arch) -> Result<(), String> {
         let limits = [
             (self.needed_registers(2), self.handed_over(arch).math),
             // ptxas holds each single wgmma to the registers that a thread starts with.
-            (self.tile_tokens / 2 + 30, self.shared_evenly(1, arch).math),
+            (self.tile_tokens / 2 + 30, self.registers_at_start(arch)),
         ];
         if let Some((needed, allowed)) =
             limits.into_iter().find(|(needed, allowed)| needed > allowed)
@@ -130,7 +155,7 @@ impl Tiled {
                 self.tile_rows, self.tile_tokens, self.math_warps
             ));
         }
-        check_shared_memory(self.shared_bytes(matrix), arch, "`stages`, `tile_k` or `tile_tokens`")
+        Ok(())
     }
 
     pub fn threads(&self) -> u32 {
@@ -142,25 +167,38 @@ impl Tiled {
         self.tile_rows / SLAB_ROWS / (self.math_warps / 4)
     }
 
+    fn stage_weight_bytes(&self, matrix: &PackedMatrix) -> u32 {
+        self.tile_rows / SLAB_ROWS * (self.tile_k / UNIT_COLUMNS) * matrix.unit_bytes()
+    }
+
     /// A stage's activations and weights, and its two barriers.
     fn stage_bytes(&self, matrix: &PackedMatrix) -> u32 {
-        let weights =
-            self.tile_rows / SLAB_ROWS * (self.tile_k / UNIT_COLUMNS) * matrix.unit_bytes();
-        self.tile_tokens * self.tile_k * 2 + weights + 16
+        self.tile_tokens * self.tile_k * 2 + self.stage_weight_bytes(matrix) + 16
     }
 
     fn result_bytes(&self, matrix: &PackedMatrix) -> u32 {
         self.tile_tokens * self.tile_rows * if matrix.gated { 1 } else { 2 }
     }
 
-    /// `sm90_ring.cuh` asserts that its map of shared memory comes to the same.
-    pub fn shared_bytes(&self, matrix: &PackedMatrix) -> u32 {
+    fn used_bytes(&self, matrix: &PackedMatrix) -> u32 {
         self.stages * self.stage_bytes(matrix) + self.result_bytes(matrix)
     }
 
-    fn most_stages(&self, matrix: &PackedMatrix, arch: Arch) -> u32 {
+    /// `sm90_ring.cuh` asserts that its map of shared memory is no larger.
+    pub fn shared_bytes(&self, matrix: &PackedMatrix, arch: Arch) -> u32 {
+        let used = self.used_bytes(matrix);
+        if self.persistent { to_have_an_sm_alone(used, arch) } else { used }
+    }
+
+    fn best_stages(&self, matrix: &PackedMatrix, arch: Arch) -> u32 {
         let free = arch.facts().shared_bytes_per_block.saturating_sub(self.result_bytes(matrix));
-        (free / self.stage_bytes(matrix)).min(MOST_STAGES)
+        let useful = match self.tile_tokens {
+            ..=MOST_NARROW_TOKENS => {
+                NARROW_RING_BYTES.div_ceil(self.stage_weight_bytes(matrix)).max(3)
+            }
+            _ => MOST_STAGES,
+        };
+        (free / self.stage_bytes(matrix)).min(useful).clamp(2, MOST_STAGES)
     }
 
     /// Sums, two groups of cast weights, and the codes and scales that are waiting to be cast.
@@ -173,47 +211,36 @@ impl Tiled {
     /// Slices of 16 columns per commit. Narrow wgmmas are too short to pay for a commit per two.
     pub fn slices_per_group(&self, arch: Arch) -> u32 {
         let fits = self.needed_registers(4) + SPARE_REGISTERS <= self.handed_over(arch).math;
-        if crate::x("GROUP2") > 0 {
-            return 2;
-        }
         if self.tile_k > UNIT_COLUMNS && fits { 4 } else { 2 }
     }
 
-    fn shared_evenly(&self, blocks_per_sm: u32, arch: Arch) -> Registers {
-        let each =
-            (arch.facts().registers_per_sm / (blocks_per_sm * self.threads()) / 8 * 8).min(248);
-        Registers { math: each, loader: each, blocks_per_sm }
+    fn registers_at_start(&self, arch: Arch) -> u32 {
+        (arch.facts().registers_per_sm / self.threads() / 8 * 8).min(MOST_REGISTERS)
     }
 
-    /// The most that the math warps can have, with a block alone on its SM.
+    /// The most that the math warps can have.
     fn handed_over(&self, arch: Arch) -> Registers {
-        let even = self.shared_evenly(1, arch);
+        let at_start = self.registers_at_start(arch);
         let warpgroups = self.math_warps / 4;
         // The gather keeps a token in a register for every 12 of the tile.
         let least_for_loaders = (self.tile_tokens.div_ceil(12) + 24).next_multiple_of(8);
-        let pool = even.math * (warpgroups + 1);
-        let math = ((pool - least_for_loaders) / warpgroups / 8 * 8).min(248);
-        Registers { math, loader: (pool - math * warpgroups).min(even.loader), blocks_per_sm: 1 }
+        let pool = at_start * (warpgroups + 1);
+        let math = ((pool - least_for_loaders) / warpgroups / 8 * 8).min(MOST_REGISTERS);
+        Registers { math, loader: (pool - math * warpgroups).min(at_start) }
     }
 
-    pub fn registers(&self, matrix: &PackedMatrix, arch: Arch) -> Registers {
-        if crate::x("PAIR") > 0 {
-            return Registers { math: 104, loader: 32, blocks_per_sm: 2 };
+    pub fn registers(&self, arch: Arch) -> Registers {
+        let at_start = self.registers_at_start(arch);
+        let wanted = self.needed_registers(self.slices_per_group(arch)) + 3 * SPARE_REGISTERS;
+        if wanted <= at_start {
+            Registers { math: at_start, loader: at_start }
+        } else {
+            self.handed_over(arch)
         }
-        let needed = self.needed_registers(self.slices_per_group(arch)) + 2 * SPARE_REGISTERS;
-        let two_blocks_fit =
-            2 * (self.shared_bytes(matrix) + 1024) <= arch.facts().shared_bytes_per_sm;
-        let even = [2, 1].map(|blocks_per_sm| self.shared_evenly(blocks_per_sm, arch));
-        even.into_iter()
-            .find(|even| needed <= even.math && (even.blocks_per_sm == 1 || two_blocks_fit))
-            .unwrap_or_else(|| self.handed_over(arch))
     }
 
     /// An expert's tokens are split into tiles at multiples of this.
     pub fn token_granule(&self) -> u32 {
-        if crate::x("GRANULE") > 0 {
-            return crate::x("GRANULE");
-        }
         if self.tile_tokens > 64 && self.tile_tokens.is_multiple_of(16) { 16 } else { 8 }
     }
 
@@ -221,14 +248,17 @@ impl Tiled {
     /// upper half, where the tiles of every expert that needs more than one fall.
     pub fn widths(&self) -> Vec<u32> {
         let granule = self.token_granule();
-        let wanted =
-            |width: &u32| 2 * width > self.tile_tokens || width.is_multiple_of(32) || *width <= 32;
+        let most = self.tile_tokens;
+        let wanted = |&width: &u32| {
+            2 * width > most
+                || width.is_multiple_of(32)
+                || (width.is_power_of_two() && 8 * width > most)
+        };
         (granule..=self.tile_tokens).step_by(granule as usize).filter(wanted).collect()
     }
 
     /// The blocks of a persistent grid.
     pub fn resident_blocks(&self, matrix: &PackedMatrix, sm_count: u32) -> u32 {
-        let sm_count = sm_count * crate::x("TWO").max(1);
         let row_tiles = matrix.row_tiles(self.tile_rows);
         if (matrix.slabs * SLAB_ROWS).is_multiple_of(self.tile_rows) {
             return sm_count;

@@ -261,6 +261,13 @@ impl Operand<'_> {
                 CallAddresses::MAX_STRIDE
             )));
         }
+        if tokens as u64 * stride as u64 > CallAddresses::MAX_SPAN {
+            return Err(Error::Tensor(format!(
+                "`{name}` has {tokens} rows with a stride of {stride}, but may span at most {} \
+                 elements; pass a contiguous copy or fewer tokens",
+                CallAddresses::MAX_SPAN
+            )));
+        }
         if !tensor.is_aligned(alignment as u64) {
             return Err(Error::Tensor(format!(
                 "`{name}` does not start at a multiple of {alignment} bytes; pass a fresh copy"
