@@ -66,28 +66,59 @@ impl Layout {
         let size = padded[0].checked_mul(padded[1]).filter(|&size| size <= MAX_SCALES);
         let size = size.ok_or_else(|| fail(format!("that is over the limit of {MAX_SCALES}")))?;
         let mut taken = vec![0u64; size.div_ceil(64)];
-        for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column)))
-        {
-            let problem = match self.offset(row, column, padded) {
-                None => "has an offset that is negative, overflows or divides by zero".into(),
-                Some(at) if at >= size => {
-                    format!("is at {at}, past the end at {size}; check `pad`")
-                }
-                Some(at) if taken[at / 64] >> (at % 64) & 1 == 1 => {
-                    format!("is at {at}, as an earlier scale is")
-                }
-                Some(at) => {
-                    taken[at / 64] |= 1 << (at % 64);
-                    continue;
-                }
-            };
-            return Err(fail(format!("row {row}, column {column} {problem}")));
+
+        // Most terms of an offset depend on the row alone or the column alone, and are added once.
+        let (with_column, of_row): (Vec<_>, Vec<_>) =
+            self.offset.terms().into_iter().partition(|term| term.uses(&IndexExpr::Column));
+        let (of_both, of_column): (Vec<_>, Vec<_>) =
+            with_column.into_iter().partition(|term| term.uses(&IndexExpr::Row));
+        let add = |start: Option<u64>, terms: &[&IndexExpr], row, column| {
+            terms
+                .iter()
+                .try_fold(start?, |sum, term| sum.checked_add(term.evaluate(row, column, padded)?))
+        };
+        let column_parts: Vec<_> =
+            (0..columns).map(|column| add(Some(0), &of_column, 0, column)).collect();
+        for row in 0..rows {
+            let row_part = add(Some(0), &of_row, row, 0);
+            for (column, &column_part) in column_parts.iter().enumerate() {
+                let parts = row_part.zip(column_part).and_then(|(a, b)| a.checked_add(b));
+                let problem = match add(parts, &of_both, row, column) {
+                    None => "has an offset that is negative, overflows or divides by zero".into(),
+                    Some(at) if at >= size as u64 => {
+                        format!("is at {at}, past the end at {size}; check `pad`")
+                    }
+                    Some(at) if taken[at as usize / 64] >> (at % 64) & 1 == 1 => {
+                        format!("is at {at}, as an earlier scale is")
+                    }
+                    Some(at) => {
+                        taken[at as usize / 64] |= 1 << (at % 64);
+                        continue;
+                    }
+                };
+                return Err(fail(format!("row {row}, column {column} {problem}")));
+            }
         }
         Ok(())
     }
 }
 
 impl IndexExpr {
+    /// What it is the sum of. No term is negative, so a sum in any order overflows alike.
+    fn terms(&self) -> Vec<&Self> {
+        match self {
+            Self::Binary(IndexOp::Add, left, right) => [left.terms(), right.terms()].concat(),
+            _ => vec![self],
+        }
+    }
+
+    fn uses(&self, variable: &Self) -> bool {
+        match self {
+            Self::Binary(_, left, right) => left.uses(variable) || right.uses(variable),
+            _ => self == variable,
+        }
+    }
+
     fn evaluate(&self, row: usize, column: usize, padded: [usize; 2]) -> Option<u64> {
         match self {
             Self::Constant(value) => Some(*value),
