@@ -9,8 +9,8 @@ pub use moe::__private;
 pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
 pub use nibble_moe_runtime::{
-    Call, Device, Element, Error, Graph, Layer, LayerBuilder, Result, Route, Stream, Tensor,
-    Workspace,
+    Call, Device, Element, Error, Graph, Layer, LayerBuilder, Progress, Result, Route, Schedule,
+    Stream, Tensor, Tuner, TuningReport, Workspace,
 };
 
 #[cfg(doctest)]

@@ -28,7 +28,7 @@ impl Declared {
     }
 }
 
-fn parse_shape(text: &str) -> Result<Shape> {
+pub(crate) fn parse_shape(text: &str) -> Result<Shape> {
     let sizes: Result<Vec<usize>, _> = text.split(',').map(|size| size.trim().parse()).collect();
     let Ok(&[hidden, intermediate, experts, top_k]) = sizes.as_deref() else {
         bail!("expected four whole numbers, such as 2048,512,256,8");

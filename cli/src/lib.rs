@@ -2,10 +2,13 @@
 //!
 //! The command line is kept stable. This crate's Rust API is internal.
 
+mod bench;
 mod declared;
 mod emit;
 mod output;
 mod run;
+mod subject;
+mod tune;
 mod verify;
 
 use std::{
@@ -22,6 +25,8 @@ enum Command {
     Run(run::Run),
     Emit(emit::Emit),
     Verify(verify::Verify),
+    Tune(tune::Tune),
+    Bench(bench::Bench),
 }
 
 /// Runs a command line, whose first item is the program's name, and returns the exit status.
@@ -46,6 +51,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(run) => run.execute(out),
         Command::Emit(emit) => emit.execute(out),
         Command::Verify(verify) => verify.execute(out),
+        Command::Tune(tune) => tune.execute(out),
+        Command::Bench(bench) => bench.execute(out),
     };
     let Err(error) = result else { return 0 };
     // The parser's messages come with their own heading.

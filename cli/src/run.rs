@@ -6,9 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use half::bf16;
-use nibble_moe::{Checkpoint, DType, Device, Error, Layer, Route, RoutedExperts, Shape, Tensor};
+use nibble_moe::{DType, Device, Error, Layer, Route, RoutedExperts, Shape, Tensor};
 use nibble_moe_checkpoint::TensorFile;
 use nibble_moe_runtime::verify::{Batch, Kind};
 use safetensors::{Dtype, tensor::TensorView};
@@ -34,6 +34,9 @@ pub(crate) struct Run {
     /// Where to compute.
     #[arg(long, default_value = "auto")]
     device: Choice,
+    /// A file from `tune` to take schedules from.
+    #[arg(long, value_name = "TUNING.toml")]
+    tuning: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -52,17 +55,7 @@ impl Run {
             let same = fs::canonicalize(input).is_ok_and(|input| input == output);
             ensure!(!same, "--output would replace the input, {}; name another", input.display());
         }
-        let checkpoint = Checkpoint::open(&self.checkpoint)?;
-        let block = match (&self.block, checkpoint.blocks()) {
-            (Some(block), _) | (None, [block]) => block,
-            (None, blocks) => bail!(
-                "{} has {} MoE blocks; choose one with --block:\n  {}",
-                self.checkpoint.display(),
-                blocks.len(),
-                blocks.join("\n  ")
-            ),
-        };
-        let experts = checkpoint.routed_experts(block)?;
+        let (block, experts) = crate::subject::open_block(&self.checkpoint, self.block.as_deref())?;
         let shape = experts.shape();
         let x = self.input.as_deref().map_or_else(|| random_tokens(shape), read_tokens)?;
         let logits = experts.router_logits(&x)?;
@@ -93,7 +86,10 @@ impl Run {
         out: &mut impl Write,
     ) -> Result<(Device, Layer)> {
         let build = |device: Device| {
-            let builder = Layer::builder(experts.spec(), experts.shape());
+            let mut builder = Layer::builder(experts.spec(), experts.shape());
+            if let Some(file) = &self.tuning {
+                builder = builder.tuning(file);
+            }
             let layer = builder.tensors(experts.tensors()).max_tokens(max_tokens).build(&device)?;
             Ok((device, layer))
         };

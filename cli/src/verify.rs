@@ -1,9 +1,10 @@
 //! `nibble-moe verify`
 
-use std::io::Write;
+use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nibble_moe::Device;
+use nibble_moe_runtime::internal::declaring_tuned;
 
 use crate::declared::Declared;
 
@@ -12,6 +13,9 @@ use crate::declared::Declared;
 pub(crate) struct Verify {
     #[command(flatten)]
     declared: Declared,
+    /// A file from `tune` to take schedules from.
+    #[arg(long, value_name = "TUNING.toml")]
+    tuning: Option<PathBuf>,
 }
 
 impl Verify {
@@ -21,10 +25,17 @@ impl Verify {
             "cannot compare the kernels with the CPU device, since there is no GPU to run them on \
              (`emit --format cubin` checks that they compile)",
         )?;
-        let mut failed = Vec::new();
+        let (shape, mut failed) = (&self.declared.shape, Vec::new());
         for spec in &layers {
-            let report = nibble_moe_runtime::verify(spec, &self.declared.shape, &device)
-                .with_context(|| format!("cannot verify `{}`", spec.name()))?;
+            // Declared, so that the token counts that are tried reach every tuned schedule.
+            let tuned =
+                self.tuning.as_ref().map(|file| declaring_tuned(spec, shape, &device, file));
+            let report = nibble_moe_runtime::verify(
+                tuned.transpose()?.as_ref().unwrap_or(spec),
+                shape,
+                &device,
+            )
+            .with_context(|| format!("cannot verify `{}`", spec.name()))?;
             writeln!(out, "{report}")?;
             failed.extend((!report.passed()).then_some(spec.name()));
         }

@@ -35,6 +35,9 @@ pub enum Error {
     /// A tile cannot be built or does not fit the architecture.
     #[error("{0}")]
     Tiling(String),
+    /// A tuning file cannot be read or written.
+    #[error("{0}")]
+    Tuning(String),
     /// There are no kernels for an architecture.
     #[error("{0}")]
     Arch(String),

@@ -1,15 +1,41 @@
 //! Hooks for tuning, benchmarks and tests. The `nibble-moe` crate does not re-export them.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
-use nibble_moe_codegen::{Plan, spec::Tile};
+use nibble_moe_codegen::{Plan, Shape, Spec, spec::Tile};
 
-pub use crate::jit::kernels_compiled;
-use crate::{Call, Error, Layer, Result, Stream, cuda::Event, layer::Selection};
+use crate::{
+    Call, Device, Error, Layer, Result, Schedule, Stream,
+    cuda::Event,
+    layer::Selection,
+    measure,
+    schedule::with_tiling,
+    tuning::{Gpu, TuningFile},
+};
+pub use crate::{
+    files::replace_file,
+    jit::kernels_compiled,
+    measure::{MOST_TOKENS as MOST_TIMED_TOKENS, bench},
+};
 
 /// A second layer over the same packed weights, with other tiles and another token limit.
 pub fn retuned(layer: &Layer, tuning: &[Tile], max_tokens: usize) -> Result<Layer> {
-    layer.retuned(tuning, max_tokens)
+    layer.retuned(layer.spec(), tuning, max_tokens)
+}
+
+/// A spec that declares the schedules that `spec` gets with a tuning file, up to the most
+/// tokens that can be tuned for.
+pub fn declaring_tuned(spec: &Spec, shape: &Shape, device: &Device, file: &Path) -> Result<Spec> {
+    let gpu = Gpu::of(measure::gpu(device)?)?;
+    let tiles = TuningFile::open(file)?.tuned(gpu, spec, shape).tiles;
+    let plan = Plan::new(spec, shape, gpu.target, measure::MOST_TOKENS, &tiles)?;
+    let bands = plan.schedules().flat_map(|(range, knobs)| Schedule(knobs).tiles(range));
+    Ok(with_tiling(spec, bands.collect()))
+}
+
+/// Why a layer's tuning file, or a part of it, was passed over.
+pub fn tuning_warnings(layer: &Layer) -> &[String] {
+    layer.gpu().map_or(&[], |gpu| &gpu.tuning_warnings)
 }
 
 /// The plan of a layer on a GPU.

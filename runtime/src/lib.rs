@@ -5,12 +5,16 @@
 mod cpu;
 mod cuda;
 mod device;
+mod files;
 mod graph;
 pub mod internal;
 mod jit;
 mod layer;
+mod measure;
+mod schedule;
 mod stream;
 mod tensor;
+mod tuning;
 pub mod verify;
 mod workspace;
 
@@ -19,8 +23,10 @@ pub use graph::Graph;
 pub use jit::{Compiled, Compiler, add_site_packages};
 pub use layer::{Call, Layer, LayerBuilder, Route};
 pub use nibble_moe_codegen::Error;
+pub use schedule::Schedule;
 pub use stream::Stream;
 pub use tensor::{Element, Tensor};
+pub use tuning::{Progress, Tuner, TuningReport};
 pub use verify::{Report, verify};
 pub use workspace::Workspace;
 

@@ -11,6 +11,7 @@ mod rig;
 mod routing;
 #[path = "../support/mod.rs"]
 mod support;
+mod tuning;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -35,7 +36,9 @@ impl Test {
 }
 
 fn main() -> ExitCode {
-    let tests = [layers::tests(), repeatability::tests(), casts::tests()].into_iter().flatten();
+    let tests = [tuning::tests(), layers::tests(), repeatability::tests(), casts::tests()]
+        .into_iter()
+        .flatten();
     let device = match env::var("NIBBLE_MOE_TEST_DEVICE").as_deref() {
         Ok("cpu") => Ok(Device::cpu()),
         _ => Device::cuda(0),

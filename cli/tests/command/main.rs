@@ -2,6 +2,7 @@
 
 mod declarations;
 mod run;
+mod timing;
 
 use std::{env, fs, path::PathBuf, process::Command};
 
@@ -20,6 +21,8 @@ fn main() {
         ("gpu::run", run::GPU_TESTS, absent),
         ("declarations", declarations::TESTS, false),
         ("gpu::declarations", declarations::GPU_TESTS, absent),
+        ("timing", timing::TESTS, false),
+        ("gpu::timing", timing::GPU_TESTS, absent),
     ];
     let trials = groups.into_iter().flat_map(|(group, tests, ignored)| {
         tests.iter().map(move |(name, test)| {

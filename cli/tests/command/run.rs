@@ -18,7 +18,7 @@ pub const GPU_TESTS: &[Test] = tests![auto_takes_the_gpu_and_matches_the_models]
 const WITHOUT_GPU: &str = "CUDA_VISIBLE_DEVICES=";
 
 impl Scratch {
-    fn link(&self, fixture: &str) {
+    pub fn link(&self, fixture: &str) {
         let folder = fs::canonicalize(format!("../tests/fixtures/{fixture}")).unwrap();
         symlink(folder, self.path(fixture)).unwrap();
     }

@@ -4,6 +4,7 @@ mod cast;
 mod expr;
 mod layer;
 mod pack;
+pub(crate) mod probe;
 mod wgmma;
 mod writer;
 

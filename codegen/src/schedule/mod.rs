@@ -1,5 +1,6 @@
 //! Chooses the kernels for a token count: by declaration, else by tuning, else by heuristic.
 
+pub(crate) mod candidates;
 mod heuristic;
 mod slot;
 mod tiled;

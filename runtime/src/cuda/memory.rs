@@ -105,12 +105,14 @@ impl<'a> Transfer<'a> {
 
     /// # Safety
     /// The range is device memory that may be written until the transfer ends.
-    pub unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+    pub unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
         // SAFETY: by the caller's terms, and the context is current.
-        check("clear memory", unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.queue.handle) })
+        check("fill memory", unsafe {
+            sys::cuMemsetD8Async(address, value, bytes, self.queue.handle)
+        })
     }
 
     /// # Safety

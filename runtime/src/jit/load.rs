@@ -55,7 +55,7 @@ pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec
 
 /// Maps items in order, and starts no more after a failure. The threads are our own because the
 /// work blocks on locks, which would stall a pool that the host shares.
-pub(super) fn map_on_all_cores<T: Sync, U: Send>(
+pub(crate) fn map_on_all_cores<T: Sync, U: Send>(
     items: &[T],
     map: impl Fn(&T) -> Result<U> + Sync,
 ) -> Result<Vec<U>> {

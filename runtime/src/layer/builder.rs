@@ -1,6 +1,6 @@
 //! Collecting and checking what a layer is built from.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use nibble_moe_codegen::{MAX_TOKENS, Shape, Spec};
 
@@ -8,9 +8,10 @@ use super::{Engine, GpuLayer, Layer, Prepared};
 use crate::{
     Device, Error, Result, Tensor,
     cpu::{CpuLayer, HostTensor},
+    tuning::{Gpu, Tuned, TuningFile},
 };
 
-const DEFAULT_MAX_TOKENS: usize = 8192;
+pub(crate) const DEFAULT_MAX_TOKENS: usize = 8192;
 /// More faults than this are counted, as when a whole checkpoint is passed by mistake.
 const FAULTS_SHOWN: usize = 12;
 
@@ -23,11 +24,19 @@ pub struct LayerBuilder {
     tensors: Vec<(String, Tensor)>,
     max_tokens: usize,
     pdl: bool,
+    tuning: Option<PathBuf>,
 }
 
 impl LayerBuilder {
     pub(super) fn new(spec: Spec, shape: Shape) -> Self {
-        Self { spec, shape, tensors: Vec::new(), max_tokens: DEFAULT_MAX_TOKENS, pdl: true }
+        Self {
+            spec,
+            shape,
+            tensors: Vec::new(),
+            max_tokens: DEFAULT_MAX_TOKENS,
+            pdl: true,
+            tuning: None,
+        }
     }
 
     /// Adds tensors under the names that [`Spec::tensors`] lists, on the host or the layer's device.
@@ -51,20 +60,34 @@ impl LayerBuilder {
         Self { pdl, ..self }
     }
 
+    /// Takes schedules from a file that a [`Tuner`](crate::Tuner) wrote. Declared tiles beat it.
+    ///
+    /// A file that cannot be read fails the build, on the CPU too. Where it has no schedule that
+    /// applies to this layer and GPU, the heuristic chooses, and a warning goes to `tracing`.
+    pub fn tuning(self, file: impl Into<PathBuf>) -> Self {
+        Self { tuning: Some(file.into()), ..self }
+    }
+
     /// Checks the tensors, compiles what no cache holds and packs the weights. It waits for work
     /// that is queued on the device.
     pub fn build(self, device: &Device) -> Result<Layer> {
-        let Self { spec, shape, tensors, max_tokens, pdl } = self;
+        let Self { spec, shape, tensors, max_tokens, pdl, tuning } = self;
         if !(1..=MAX_TOKENS).contains(&max_tokens) {
             return Err(Error::Shape(format!(
                 "`max_tokens` is {max_tokens}, but must be 1 to {MAX_TOKENS}"
             )));
         }
         let tensors = checked(&spec, &shape, tensors, device)?;
+        let tuning = tuning.as_deref().map(TuningFile::open).transpose()?;
         let engine = match device.0 {
-            Some(context) => Engine::Gpu(Box::new(GpuLayer::new(
-                context, &spec, &shape, &tensors, max_tokens, pdl,
-            )?)),
+            Some(context) => {
+                let gpu = Gpu::of(context)?;
+                let tuned =
+                    tuning.map_or_else(Tuned::default, |file| file.tuned(gpu, &spec, &shape));
+                let layer =
+                    GpuLayer::new(context, &spec, &shape, &tensors, max_tokens, pdl, tuned)?;
+                Engine::Gpu(Box::new(layer))
+            }
             None => Engine::Cpu(Box::new(on_cpu(&spec, &shape, tensors)?)),
         };
         Ok(Layer(Arc::new(Prepared { spec, shape, device: device.clone(), max_tokens, engine })))

@@ -1,6 +1,10 @@
 //! A layer on a GPU: its plan, its modules and its packed weights.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use nibble_moe_codegen::{CallAddresses, Packing, Plan, Shape, Spec, spec::Tile};
 
@@ -9,16 +13,28 @@ use crate::{
     Result, Tensor,
     cuda::{Context, Current, Queue},
     jit::{self, Loaded, Shared},
+    tuning::Tuned,
 };
 
 pub(crate) struct GpuLayer {
-    context: &'static Context,
+    pub context: &'static Context,
     pub plan: Plan,
     /// One for each of the plan's kernels.
     pub modules: Vec<Shared<Loaded>>,
     pub weights: Arc<Weights>,
     pub workspace_bytes: usize,
     pdl: bool,
+    /// What the tuning file offered that did not apply.
+    pub tuning_warnings: Vec<String>,
+    pub build_times: BuildTimes,
+}
+
+/// Where the time to build a layer from its tensors went.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BuildTimes {
+    /// Planning, compiling and loading.
+    pub modules: Duration,
+    pub packing: Duration,
 }
 
 /// Packed weights, which serve every plan of their spec and shape.
@@ -37,16 +53,30 @@ impl GpuLayer {
         tensors: &BTreeMap<String, Tensor>,
         max_tokens: usize,
         pdl: bool,
+        tuned: Tuned,
     ) -> Result<Self> {
-        let plan = Plan::new(spec, shape, context.target()?, max_tokens, &[])?;
+        let started = Instant::now();
+        let plan = Plan::new(spec, shape, context.target()?, max_tokens, &tuned.tiles)?;
         let packing = Packing::new(spec, shape);
         // The plan's kernels take longest to compile, so they start first.
         let kernels: Vec<_> = plan.kernels().iter().chain(packing.kernels()).collect();
         let mut modules = jit::load(context, &kernels)?;
         let packers = modules.split_off(plan.kernels().len());
+        let loaded = Instant::now();
         let memory = pack(context, &packing, &packers, tensors, shape.local_experts().len())?;
         let weights = Arc::new(Weights { memory, _packers: packers });
-        Ok(Self { context, workspace_bytes: plan.workspace_bytes(), plan, modules, weights, pdl })
+        let build_times = BuildTimes { modules: loaded - started, packing: loaded.elapsed() };
+        let (workspace_bytes, tuning_warnings) = (plan.workspace_bytes(), tuned.warnings);
+        Ok(Self {
+            context,
+            plan,
+            modules,
+            weights,
+            workspace_bytes,
+            pdl,
+            tuning_warnings,
+            build_times,
+        })
     }
 
     pub(super) fn retuned(
@@ -56,10 +86,10 @@ impl GpuLayer {
         max_tokens: usize,
         tuning: &[Tile],
     ) -> Result<Self> {
-        let (context, weights, pdl) = (self.context, self.weights.clone(), self.pdl);
-        let plan = Plan::new(spec, shape, context.target()?, max_tokens, tuning)?;
-        let modules = jit::load(context, &plan.kernels().iter().collect::<Vec<_>>())?;
-        Ok(Self { context, workspace_bytes: plan.workspace_bytes(), plan, modules, weights, pdl })
+        let plan = Plan::new(spec, shape, self.context.target()?, max_tokens, tuning)?;
+        let modules = jit::load(self.context, &plan.kernels().iter().collect::<Vec<_>>())?;
+        let (weights, workspace_bytes) = (self.weights.clone(), plan.workspace_bytes());
+        Ok(Self { plan, modules, weights, workspace_bytes, tuning_warnings: Vec::new(), ..*self })
     }
 
     /// # Safety

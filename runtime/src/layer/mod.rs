@@ -6,15 +6,18 @@ mod gpu;
 mod job;
 mod pack;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::RangeInclusive, sync::Arc};
 
+pub(crate) use builder::DEFAULT_MAX_TOKENS;
 pub use builder::LayerBuilder;
 pub use call::{Call, Route};
 use gpu::GpuLayer;
 pub(crate) use job::{Job, Selection};
 use nibble_moe_codegen::{DType, Shape, Spec, spec::Tile};
 
-use crate::{Device, Error, Result, Tensor, Workspace, cpu::CpuLayer};
+use crate::{
+    Device, Error, Result, Schedule, Tensor, Workspace, cpu::CpuLayer, schedule::with_tiling,
+};
 
 /// A layer with its weights, ready to launch on one device. Threads may share it.
 pub struct Layer(Arc<Prepared>);
@@ -73,6 +76,45 @@ impl Layer {
         Call::new(self, x, route)
     }
 
+    /// Valid schedules for a call of this many tokens: the one in use, then the others that are
+    /// worth timing. The CPU has none.
+    pub fn schedules(&self, tokens: usize) -> Result<Vec<Schedule>> {
+        self.served(tokens..=tokens)?;
+        let Some(gpu) = self.gpu() else { return Ok(Vec::new()) };
+        let in_use = gpu.plan.schedules().filter(|(range, _)| range.contains(&(tokens as u32)));
+        let mut listed: Vec<_> = in_use.map(|(_, knobs)| Schedule(knobs)).collect();
+        let mut others =
+            Schedule::candidates(self.spec(), self.shape(), gpu.context.target()?, tokens)?;
+        others.retain(|other| !listed.contains(other));
+        listed.extend(others);
+        Ok(listed)
+    }
+
+    /// A layer that runs these token counts with `schedule`, whatever is declared or tuned, and all
+    /// others as this one does. The two share their weights. It may compile.
+    pub fn with_schedule(
+        &self,
+        tokens: RangeInclusive<usize>,
+        schedule: &Schedule,
+    ) -> Result<Self> {
+        let forced = schedule.tiles(self.served(tokens)?);
+        let bands = self.gpu().into_iter().flat_map(|gpu| gpu.plan.schedules());
+        let others = bands.flat_map(|(range, knobs)| Schedule(knobs).tiles(range));
+        self.replanned(&forced.into_iter().chain(others).collect::<Vec<_>>(), self.max_tokens())
+    }
+
+    /// Token counts that a call may have.
+    fn served(&self, tokens: RangeInclusive<usize>) -> Result<RangeInclusive<u32>> {
+        let ((first, last), most) = (tokens.into_inner(), self.max_tokens());
+        if !(1 <= first && first <= last && last <= most) {
+            let asked = if first == last { first.to_string() } else { format!("{first}..={last}") };
+            return Err(Error::Usage(format!(
+                "`tokens` is {asked}, but the layer has schedules for 1 to {most}, its `max_tokens`"
+            )));
+        }
+        Ok(first as u32..=last as u32)
+    }
+
     pub(crate) fn gpu(&self) -> Option<&GpuLayer> {
         match &self.0.engine {
             Engine::Gpu(gpu) => Some(gpu),
@@ -80,10 +122,21 @@ impl Layer {
         }
     }
 
-    pub(crate) fn retuned(&self, tuning: &[Tile], max_tokens: usize) -> Result<Self> {
+    /// The same weights with these tiles in place of the declared ones. The first that applies wins.
+    pub(crate) fn replanned(&self, tiles: &[Tile], max_tokens: usize) -> Result<Self> {
+        self.retuned(&with_tiling(self.spec(), Vec::new()), tiles, max_tokens)
+    }
+
+    /// `planned` differs from the layer's spec at most in its tiling.
+    pub(crate) fn retuned(
+        &self,
+        planned: &Spec,
+        tuning: &[Tile],
+        max_tokens: usize,
+    ) -> Result<Self> {
         let Prepared { spec, shape, device, .. } = &*self.0;
-        let gpu = self.gpu().ok_or_else(|| Error::Usage("the CPU has no tiles to tune".into()))?;
-        let engine = Engine::Gpu(Box::new(gpu.retuned(spec, shape, max_tokens, tuning)?));
+        let gpu = self.gpu().ok_or_else(|| Error::Usage("the CPU has no schedules".into()))?;
+        let engine = Engine::Gpu(Box::new(gpu.retuned(planned, shape, max_tokens, tuning)?));
         let (spec, shape, device) = (spec.clone(), shape.clone(), device.clone());
         Ok(Self(Arc::new(Prepared { spec, shape, device, max_tokens, engine })))
     }

@@ -36,7 +36,7 @@ pub(super) fn pack(
     let current = context.enter()?;
     Transfer::run(&current, |transfer| {
         // SAFETY: the range is the new allocation.
-        unsafe { transfer.zero(packed_at, packing.bytes()) }?;
+        unsafe { transfer.fill(packed_at, packing.bytes(), 0) }?;
         if let Some(bias) = tensors.get(ROUTING_BIAS) {
             let to = bias.extent().dense_at(packed_at + packing.routing_bias_offset() as u64);
             // SAFETY: the packed layout has room for the bias there.

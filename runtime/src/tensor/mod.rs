@@ -97,11 +97,18 @@ impl Tensor {
 
     /// A tensor of zeros.
     pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::filled(device, dtype, shape, 0)
+    }
+
+    /// A tensor with this value in every byte.
+    pub(crate) fn filled(device: &Device, dtype: DType, shape: &[usize], byte: u8) -> Result<Self> {
         let tensor = Self::allocate(device, dtype, shape)?;
+        let (address, bytes) = (tensor.extent().address, tensor.extent().bytes());
         if let Some(context) = device.0 {
-            let rows = tensor.extent();
             // SAFETY: the range is the new allocation.
-            Transfer::run(&context.enter()?, |to| unsafe { to.zero(rows.address, rows.bytes()) })?;
+            Transfer::run(&context.enter()?, |to| unsafe { to.fill(address, bytes, byte) })?;
+        } else if byte != 0 {
+            tensor.write_host(&vec![byte; bytes]);
         }
         Ok(tensor)
     }

@@ -1,0 +1,137 @@
+//! `nibble-moe bench`
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use nibble_moe::Device;
+use nibble_moe_codegen::spec::Definition;
+use nibble_moe_runtime::{
+    internal::bench::{self, Benchmark, Speed},
+    verify::{Kind, synthetic_tensors},
+};
+
+use crate::subject::{self, Subject, Subjects};
+
+const MIB: f64 = (1 << 20) as f64;
+
+/// Time a layer, whole and kernel by kernel, with its start-up and memory. Needs a GPU.
+#[derive(clap::Args)]
+pub(crate) struct Bench {
+    #[command(flatten)]
+    subjects: Subjects,
+    /// The token counts to time.
+    #[arg(long, value_name = "T,...", default_value = "1,8,64,256,1024,8192")]
+    #[arg(value_delimiter = ',', value_parser = subject::token_count())]
+    tokens: Vec<usize>,
+    /// Route from logits, in place of given ids and weights.
+    #[arg(long)]
+    logits: bool,
+    /// A file from `tune` to take schedules from.
+    #[arg(long, value_name = "TUNING.toml")]
+    tuning: Option<PathBuf>,
+    /// Print JSON in place of tables.
+    #[arg(long)]
+    json: bool,
+}
+
+impl Bench {
+    pub fn execute(self, out: &mut impl Write) -> Result<()> {
+        let subjects = self.subjects.open()?;
+        for Subject { spec, .. } in &subjects {
+            ensure!(
+                !self.logits || Definition::of(spec).routing.is_some(),
+                "`{}` declares no routing; declare `routing`, or leave --logits out",
+                spec.name()
+            );
+        }
+        let device = subject::gpu()?;
+        let mut layers = Vec::new();
+        for subject in &subjects {
+            let measured = self.measure(subject, &device);
+            let layer =
+                measured.with_context(|| format!("cannot time `{}`", subject.spec.name()))?;
+            if !self.json {
+                print(out, &layer, &device)?;
+            }
+            layers.push(layer);
+        }
+        if self.json {
+            let all = serde_json::json!({ "device": device.to_string(), "layers": layers });
+            writeln!(out, "{all:#}")?;
+        }
+        Ok(())
+    }
+
+    fn measure(&self, subject: &Subject, device: &Device) -> nibble_moe::Result<Benchmark> {
+        let Subject { spec, shape, experts } = subject;
+        let tensors = match experts {
+            Some(experts) => experts.tensors().collect(),
+            None => synthetic_tensors(spec, shape, Kind::Varied, 0)?,
+        };
+        let (tokens, tuning) = (&self.tokens, self.tuning.as_deref());
+        bench::run(
+            spec,
+            shape,
+            tensors,
+            device,
+            bench::Options { tokens, logits: self.logits, tuning },
+        )
+    }
+}
+
+fn print(out: &mut impl Write, layer: &Benchmark, device: &Device) -> io::Result<()> {
+    let Benchmark { name, hidden, intermediate, experts, local_experts, top_k, .. } = layer;
+    let Benchmark { ceilings, startup, memory, .. } = layer;
+    let local =
+        if local_experts < experts { format!(" ({local_experts} local)") } else { "".into() };
+    writeln!(
+        out,
+        "{name} at H={hidden}, I={intermediate}, E={experts}{local}, k={top_k} on {device}"
+    )?;
+    writeln!(out, "ceilings  {:.2} TB/s, {:.0} TFLOP/s", ceilings.tb_s, ceilings.tflop_s)?;
+    writeln!(
+        out,
+        "start-up  ready in {:.2} s, compiling {} kernels; modules in {:.0} ms, then {:.0} ms from \
+         the cache; packing at {:.0} GB/s",
+        startup.ready_s,
+        startup.kernels_compiled,
+        startup.first_modules_ms,
+        startup.warm_modules_ms,
+        startup.packing_gb_s
+    )?;
+    writeln!(
+        out,
+        "memory    {:.1} MiB packed, {:.1}% of the tensors; {:.1} MiB of workspace for {} tokens",
+        memory.packed_bytes as f64 / MIB,
+        100.0 * memory.packed_bytes as f64 / memory.tensor_bytes as f64,
+        memory.workspace_bytes as f64 / MIB,
+        layer.max_tokens
+    )?;
+    writeln!(out, "\n{:<44}        µs    TB/s  TFLOP/s  floor µs  % of floor", "")?;
+    for cell in &layer.cells {
+        let routing = cell.routing_us.map(|us| format!(", routing {us:.1} µs")).unwrap_or_default();
+        let title = format!("T={} (host {:.1} µs{routing})", cell.tokens, cell.host_us);
+        row(out, &title, &cell.speed)?;
+        for kernel in &cell.kernels {
+            row(out, &format!("  {}", kernel.name), &kernel.speed)?;
+        }
+    }
+    writeln!(out)
+}
+
+fn row(out: &mut impl Write, title: &str, speed: &Speed) -> io::Result<()> {
+    let shown =
+        |value: Option<f64>, digits| value.map_or("-".into(), |it| format!("{it:.digits$}"));
+    writeln!(
+        out,
+        "{title:<44}{:>10.1}{:>8}{:>9}{:>10}{:>12}",
+        speed.us,
+        shown(speed.tb_s, 2),
+        shown(speed.tflop_s, 1),
+        shown(speed.floor_us, 1),
+        shown(speed.share_of_floor.map(|share| 100.0 * share), 0)
+    )
+}

@@ -1,0 +1,55 @@
+//! `nibble-moe tune`
+
+use std::{io::Write, path::PathBuf, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nibble_moe::Tuner;
+
+use crate::subject::{self, Subject, Subjects};
+
+/// Check and time a layer's schedules, and write the fastest to a tuning file. Needs a GPU.
+#[derive(clap::Args)]
+pub(crate) struct Tune {
+    #[command(flatten)]
+    subjects: Subjects,
+    /// The token counts to tune for. By default, the powers of two up to 8192.
+    #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = subject::token_count())]
+    tokens: Option<Vec<usize>>,
+    /// The tuning file. If it exists, its other entries are kept.
+    #[arg(long, value_name = "TUNING.toml")]
+    output: PathBuf,
+}
+
+impl Tune {
+    pub fn execute(self, out: &mut impl Write) -> Result<()> {
+        let subjects = self.subjects.open()?;
+        let device = subject::gpu()?;
+        let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}")?;
+        let mut failed = Vec::new();
+        for Subject { spec, shape, .. } in &subjects {
+            let bar = ProgressBar::no_length().with_style(style.clone());
+            let bar = bar.with_finish(ProgressFinish::AndClear);
+            let mut tuner = Tuner::new(spec.clone(), shape).progress(move |progress| {
+                bar.set_length(progress.total() as u64);
+                bar.set_position(progress.done() as u64);
+                bar.set_message(progress.to_string());
+            });
+            if let Some(tokens) = &self.tokens {
+                tuner = tuner.tokens(tokens.iter().copied());
+            }
+            let started = Instant::now();
+            let report = tuner.tune(&device, &self.output);
+            let report = report.with_context(|| format!("cannot tune `{}`", spec.name()))?;
+            let file = self.output.display();
+            writeln!(out, "{report}\nwrote {file} after {:.1?}", started.elapsed())?;
+            failed.extend((!report.passed()).then_some(spec.name()));
+        }
+        ensure!(
+            failed.is_empty(),
+            "schedules of {} failed their check, which is a bug; none of them was chosen",
+            failed.join(", ")
+        );
+        Ok(())
+    }
+}

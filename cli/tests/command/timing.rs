@@ -1,0 +1,89 @@
+//! `tune` and `bench`, and the tuning files that other subcommands take.
+
+use serde_json::Value;
+
+use crate::{Scratch, Test, tests};
+
+pub const TESTS: &[Test] =
+    tests![mistakes_are_named_before_a_gpu_is_needed, run_reads_a_tuning_file];
+pub const GPU_TESTS: &[Test] = tests![a_tuned_file_is_used_and_verified, bench_times_a_checkpoint];
+
+const LAYER: &str = "pub layer First { weights: MxFp4 as Bf16, epilogue: Relu2 }";
+const DECLARED: &str = "a.moe --shape 128,64,4,2";
+
+fn mistakes_are_named_before_a_gpu_is_needed(scratch: &Scratch) {
+    scratch.write("a.moe", LAYER);
+    scratch.link("mxfp4_gpt_oss");
+    let cases: [(&str, &[&str]); 11] = [
+        ("a.moe", &["a.moe", "needs --shape"]),
+        ("absent", &["absent does not exist"]),
+        ("mxfp4_gpt_oss --shape 128,64,4,2", &["takes no --shape"]),
+        ("mxfp4_gpt_oss --block model.layers.9.mlp", &["model.layers.9.mlp"]),
+        ("a.moe --shape 128,64,4,2 --block model", &["--block", "--shape"]),
+        ("a.moe --shape 128,48,4,2", &["multiple of 32"]),
+        ("a.moe --shape 128,64,4,2 --local-experts 5", &["`local_experts`"]),
+        ("a.moe --shape 128,64,4,2 --tokens 8,0", &["--tokens", "1..=32768"]),
+        ("a.moe --shape 128,64,4,2 --tokens many", &["--tokens", "many"]),
+        ("a.moe --shape 128,64,4,2 --tokens 1,8", &["no GPU"]),
+        ("mxfp4_gpt_oss --block model.layers.0.mlp", &["no GPU"]),
+    ];
+    for (arguments, parts) in cases {
+        for command in ["tune --output tuning.toml", "bench"] {
+            scratch.fails(&format!("CUDA_VISIBLE_DEVICES= {command} {arguments}"), parts);
+        }
+    }
+    scratch.fails(&format!("bench {DECLARED} --logits"), &["`First` declares no routing"]);
+    scratch.fails(&format!("tune {DECLARED}"), &["--output"]);
+    assert_eq!(scratch.list("."), ["a.moe", "mxfp4_gpt_oss"]);
+}
+
+fn run_reads_a_tuning_file(scratch: &Scratch) {
+    scratch.link("mxfp4_gpt_oss");
+    scratch.link("tuning-v1.toml");
+    scratch.write("newer.toml", "version = 2");
+    let run = "run mxfp4_gpt_oss --block model.layers.0.mlp --device cpu --output out --tuning";
+    scratch.fails(&format!("{run} newer.toml"), &["newer.toml", "version 2", "upgrade"]);
+    scratch.fails(&format!("{run} absent.toml"), &["cannot read the tuning file absent.toml"]);
+    scratch.succeeds(&format!("{run} tuning-v1.toml"));
+}
+
+fn bench(scratch: &Scratch, arguments: &str) -> Value {
+    let printed = scratch.succeeds(&format!("bench --json {arguments}"));
+    serde_json::from_str::<Value>(&printed).unwrap()["layers"][0].take()
+}
+
+fn a_tuned_file_is_used_and_verified(scratch: &Scratch) {
+    scratch.write("a.moe", LAYER);
+    let said = scratch.succeeds(&format!("tune {DECLARED} --tokens 1 --output t.toml"));
+    assert!(said.contains("First at") && said.contains("wrote t.toml"), "{said}");
+    let written = std::fs::read_to_string(scratch.path("t.toml")).unwrap();
+    let tile = "'tile_tokens: 24'";
+    let bucket = format!("[[layer.bucket]]\ntokens = 40\ngate_up = {tile}\ndown = {tile}\n");
+    scratch.write("t.toml", written + &bucket);
+
+    let layer = bench(scratch, &format!("{DECLARED} --tokens 40 --tuning t.toml"));
+    assert!(layer["cells"][0]["schedule"].as_str().unwrap().contains("x24x"), "{layer}");
+    let said = scratch.succeeds(&format!("verify {DECLARED} --tuning t.toml"));
+    assert!(said.contains(" 27  top-k"), "the bucket's first count is not tried: {said}");
+}
+
+fn bench_times_a_checkpoint(scratch: &Scratch) {
+    scratch.link("mxfp4_gpt_oss");
+    let arguments = "mxfp4_gpt_oss --block model.layers.0.mlp --tokens 1,300 --logits";
+    let layer = bench(scratch, arguments);
+    let number = |value: &Value| value.as_f64().unwrap_or_else(|| panic!("{layer}"));
+    assert!(
+        number(&layer["memory"]["packed_bytes"]) >= number(&layer["memory"]["tensor_bytes"]) / 2.0
+    );
+    let cells = layer["cells"].as_array().unwrap();
+    assert_eq!(cells.len(), 2);
+    for cell in cells {
+        let kernels = cell["kernels"].as_array().unwrap();
+        let total: f64 = kernels.iter().map(|kernel| number(&kernel["us"])).sum();
+        assert!((total / number(&cell["us"]) - 1.0).abs() < 1e-9, "{cell}");
+        assert!((0.0..1.0).contains(&number(&cell["share_of_floor"])), "{cell}");
+        assert!(number(&cell["host_us"]) > 0.0 && cell["routing_us"].is_number(), "{cell}");
+    }
+    let table = scratch.succeeds(&format!("bench {arguments}"));
+    assert!(table.contains("T=300") && table.contains("nibble_down"), "{table}");
+}

@@ -1,0 +1,13 @@
+// Streams memory in. It measures the read bandwidth, and empties L2 before a timed replay.
+
+extern "C" __global__ void __launch_bounds__(THREADS) nibble_probe_read(uint4* data) {
+  const uint4* own = data + u64(blockIdx.x) * (THREADS * CHUNKS_PER_THREAD) + threadIdx.x;
+  u32 folded = 0;
+#pragma unroll
+  for (u32 i = 0; i < CHUNKS_PER_THREAD; ++i) {
+    const uint4 chunk = own[i * THREADS];
+    folded ^= chunk.x ^ chunk.y ^ chunk.z ^ chunk.w;
+  }
+  // The store keeps the loads alive. Equal words cancel, so on a filled buffer it never happens.
+  if (folded != 0) data->x = folded;
+}

@@ -1,0 +1,79 @@
+//! Two kernels that do one thing each as fast as the card can: read memory, and multiply.
+
+use super::{wgmma, writer::Writer};
+use crate::{
+    Target,
+    kernel::{Arguments, Kernel, Launch},
+};
+
+const THREADS: u32 = 256;
+const CHUNKS_PER_THREAD: u32 = 4;
+const READ_BLOCK_BYTES: u64 = 16 * (THREADS * CHUNKS_PER_THREAD) as u64;
+/// The widest wgmma, over the columns that fill a swizzled row.
+const TOKENS: u32 = 256;
+const COLUMNS: u32 = 64;
+/// About a millisecond.
+const ROUNDS: u32 = 2048;
+
+/// The kernels that measure a card's ceilings. Their launches index [`Self::kernels`].
+#[derive(Debug, Clone, Copy)]
+pub struct Probes(pub Target);
+
+impl Probes {
+    /// The reading one, then the multiplying one.
+    pub fn kernels(self) -> [Kernel; 2] {
+        let read = kernel("read", include_str!("../../cuda/probe_read.cuh"), 0, |out| {
+            out.constant("u32", "CHUNKS_PER_THREAD", CHUNKS_PER_THREAD);
+        });
+        let text = include_str!("../../cuda/probe_wgmma.cuh");
+        let multiply = kernel("wgmma", text, TOKENS * COLUMNS * 2, |out| {
+            out.constant("u32", "TOKENS", TOKENS);
+            out.constant("u32", "COLUMNS", COLUMNS);
+            out.constant("u32", "ROUNDS", ROUNDS);
+            wgmma::wrapper(out, TOKENS, COLUMNS / 16);
+        });
+        [read, multiply]
+    }
+
+    /// Reads `bytes`, a multiple of 16 KiB, from an address aligned to 16. It may write the first
+    /// word.
+    pub fn read(self, address: u64, bytes: u64) -> Launch {
+        let blocks = (bytes / READ_BLOCK_BYTES) as u32;
+        Launch { kernel: 0, blocks, arguments: Arguments::new(&address) }
+    }
+
+    /// Multiplies on every SM, and may write the word at `address`. Also gives the FLOPs.
+    pub fn multiply(self, address: u64) -> (Launch, f64) {
+        let blocks = self.0.sm_count;
+        let rows = THREADS / 32 * 16;
+        let factors = [2, rows, TOKENS, COLUMNS, ROUNDS, blocks].map(f64::from);
+        (
+            Launch { kernel: 1, blocks, arguments: Arguments::new(&address) },
+            factors.iter().product(),
+        )
+    }
+}
+
+fn kernel(
+    name: &str,
+    text: &str,
+    shared_bytes: u32,
+    parameters: impl FnOnce(&mut Writer),
+) -> Kernel {
+    let mut out = Writer::default();
+    for header in ["ptx_memory", "ptx_mma", "ptx_sync"] {
+        out.lines(format_args!("#include \"{header}.cuh\""));
+    }
+    out.constant("u32", "THREADS", THREADS);
+    parameters(&mut out);
+    out.blank();
+    out.lines(text);
+    Kernel {
+        name: format!("nibble_probe_{name}"),
+        source: out.finish(),
+        layer_header: "".into(),
+        threads: THREADS,
+        shared_bytes,
+        waits: false,
+    }
+}

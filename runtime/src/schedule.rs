@@ -1,0 +1,80 @@
+//! One way to run a layer, as hosts see it.
+
+use std::{fmt, ops::RangeInclusive};
+
+use nibble_moe_codegen::{
+    Shape, Spec, Target,
+    spec::{Definition, Gemm, Knobs, Scheduler, Tile},
+};
+
+use crate::Result;
+
+/// The kernels that run a call: the tiles of both matrix products, and how they are dealt out.
+///
+/// [`Layer::schedules`](crate::Layer::schedules) lists them. Schedules differ in speed and in the
+/// order of their sums. Their text is for people, and may change in any release.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Schedule(pub(crate) [Knobs; 2]);
+
+impl Schedule {
+    /// Those worth timing, the heuristic's first.
+    pub(crate) fn candidates(
+        spec: &Spec,
+        shape: &Shape,
+        target: Target,
+        tokens: usize,
+    ) -> Result<Vec<Self>> {
+        let listed = nibble_moe_codegen::candidates(spec, shape, target, tokens as u32)?;
+        Ok(listed.into_iter().map(Self).collect())
+    }
+
+    pub(crate) fn is_per_slot(&self) -> bool {
+        self.0[0].scheduler == Some(Scheduler::PerSlot)
+    }
+
+    /// The tiles of a plan that is only run at its most tokens, and so should compile little else.
+    /// Per-slot kernels differ between the smallest counts, where tiled ones are the same for all.
+    pub(crate) fn trial_tiles(&self, tokens: usize) -> [Tile; 2] {
+        let last = tokens as u32;
+        self.tiles(if self.is_per_slot() { last..=last } else { 1..=last })
+    }
+
+    /// The tiles that choose it for these token counts.
+    pub(crate) fn tiles(&self, batch: RangeInclusive<u32>) -> [Tile; 2] {
+        [Gemm::GateUp, Gemm::Down].map(|gemm| Tile {
+            arch: None,
+            batch: batch.clone(),
+            gemm: Some(gemm),
+            knobs: self.0[gemm as usize],
+        })
+    }
+}
+
+/// The same layer with these tiles in place of its declared ones.
+pub(crate) fn with_tiling(spec: &Spec, tiling: Vec<Tile>) -> Spec {
+    Definition { tiling, ..Definition::of(spec).clone() }.into_spec()
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [first, second] = self.0.map(|knobs| {
+            let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, scheduler } = knobs;
+            let sizes = [tile_rows, tile_tokens, tile_k].into_iter().flatten();
+            let sizes = sizes.map(|size| size.to_string()).collect::<Vec<_>>().join("x");
+            let dealt = match scheduler {
+                Some(Scheduler::PerSlot) => " rows per slot",
+                Some(Scheduler::PerTile) => " per tile",
+                Some(Scheduler::Persistent) | None => "",
+            };
+            let [stages, warps] = [stages, warps].map(Option::unwrap_or_default);
+            format!("{sizes}{dealt}, {stages} stages, {warps} warps")
+        });
+        f.pad(&format!("GateUp {first}; Down {second}"))
+    }
+}
+
+impl fmt::Debug for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Schedule({self})")
+    }
+}

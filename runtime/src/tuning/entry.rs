@@ -1,0 +1,170 @@
+//! What a tuning file says about one layer on one GPU, and the tiles that follow from it.
+
+use std::ops::RangeInclusive;
+
+use nibble_moe_codegen::{
+    Shape, Spec, Target, check_tiles,
+    spec::{Definition, Element, Format, Knobs, ScaleType, Tile},
+};
+use serde::{Deserialize, Serialize};
+
+use super::knobs;
+use crate::{Result, Schedule, cuda::Context};
+
+/// A bucket says nothing about token counts that are further than this factor from its own.
+const REACH: f64 = 1.5;
+
+/// The card that a layer is tuned or built for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Gpu<'a> {
+    pub name: &'a str,
+    pub target: Target,
+}
+
+impl<'a> Gpu<'a> {
+    pub fn of(context: &'a Context) -> Result<Self> {
+        Ok(Self { name: &context.name, target: context.target()? })
+    }
+}
+
+/// What a file chooses for a layer, and what in it was passed over.
+#[derive(Debug, Default)]
+pub(crate) struct Tuned {
+    pub tiles: Vec<Tile>,
+    pub warnings: Vec<String>,
+}
+
+/// Whatever a later release may add to is a string, so that its entries are kept and only differ.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Entry {
+    gpu: Card,
+    shape: Sizes,
+    weights: Weights,
+    #[serde(default, rename = "bucket")]
+    pub buckets: Vec<Bucket>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Card {
+    name: String,
+    arch: String,
+    sm_count: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Sizes {
+    hidden: usize,
+    intermediate: usize,
+    experts: usize,
+    local_experts: usize,
+    top_k: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Weights {
+    gate_up: String,
+    down: String,
+    gated: bool,
+}
+
+/// The outcome at one token count. With no schedule, the heuristic's choice stood.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Bucket {
+    pub tokens: u32,
+    pub gate_up: Option<String>,
+    pub down: Option<String>,
+    pub us: Option<f64>,
+    pub default_us: Option<f64>,
+}
+
+impl Entry {
+    /// An entry with no buckets.
+    pub fn new(gpu: Gpu<'_>, spec: &Spec, shape: &Shape) -> Self {
+        let (definition, Target { arch, sm_count }) = (Definition::of(spec), gpu.target);
+        Self {
+            gpu: Card { name: gpu.name.into(), arch: arch.to_string(), sm_count },
+            shape: Sizes {
+                hidden: shape.hidden(),
+                intermediate: shape.intermediate(),
+                experts: shape.experts(),
+                local_experts: shape.local_experts().len(),
+                top_k: shape.top_k(),
+            },
+            weights: Weights {
+                gate_up: describe(definition.gate_up.format),
+                down: describe(definition.down.format),
+                gated: definition.epilogue.gated,
+            },
+            buckets: Vec::new(),
+        }
+    }
+
+    pub fn has_key_of(&self, other: &Self) -> bool {
+        (&self.gpu, &self.shape, &self.weights) == (&other.gpu, &other.shape, &other.weights)
+    }
+
+    /// The tiles of the buckets that still apply. The buckets are in rising order.
+    pub fn tuned(&self, spec: &Spec, shape: &Shape, target: Target) -> Tuned {
+        let mut tuned = Tuned::default();
+        for (bucket, batch) in self.buckets.iter().zip(self.ranges()) {
+            let checked = |knobs| {
+                let tiles = Schedule(knobs).tiles(batch);
+                check_tiles(spec, shape, target, &tiles).map(|()| tiles).map_err(|e| e.to_string())
+            };
+            match bucket.knobs().map(|knobs| knobs.and_then(checked)) {
+                Some(Ok(tiles)) => tuned.tiles.extend(tiles),
+                Some(Err(problem)) => tuned.warnings.push(format!(
+                    "the schedule for {} tokens does not apply: {problem}",
+                    bucket.tokens
+                )),
+                None => (),
+            }
+        }
+        tuned
+    }
+
+    /// Each bucket serves the token counts within its reach to which it is the nearest by ratio.
+    fn ranges(&self) -> Vec<RangeInclusive<u32>> {
+        let tokens = |index| self.buckets.get(index).map(|it: &Bucket| f64::from(it.tokens));
+        let range = |(index, bucket): (usize, &Bucket)| {
+            let own = f64::from(bucket.tokens);
+            let between = |other| tokens(other).map(|other| (own * other).sqrt().floor());
+            let below = index.checked_sub(1).and_then(between).unwrap_or(0.0);
+            let above = between(index + 1).unwrap_or(f64::INFINITY);
+            (below + 1.0).max((own / REACH).ceil()) as u32..=above.min(own * REACH) as u32
+        };
+        self.buckets.iter().enumerate().map(range).collect()
+    }
+}
+
+impl Bucket {
+    fn knobs(&self) -> Option<Result<[Knobs; 2], String>> {
+        match (&self.gate_up, &self.down) {
+            (Some(gate_up), Some(down)) => {
+                Some(knobs::parse(gate_up).and_then(|first| Ok([first, knobs::parse(down)?])))
+            }
+            (None, None) => None,
+            _ => Some(Err("it must have both `gate_up` and `down`, or neither".into())),
+        }
+    }
+}
+
+/// The part of a format that decides the cast. A global scale costs one multiplication per sum.
+fn describe(format: Format) -> String {
+    let element = match format.element {
+        Element::Int4 => "Int4",
+        Element::Int4Offset8 => "Int4Offset8",
+        Element::E2m1 => "E2m1",
+    };
+    let scale = match format.scale {
+        ScaleType::Bf16 => "Bf16",
+        ScaleType::E4m3 => "E4m3",
+        ScaleType::Ue8m0 => "Ue8m0",
+    };
+    format!("element: {element}, scale: {scale} per {}", format.block)
+}

@@ -1,0 +1,168 @@
+//! Reading and updating a tuning file.
+
+use std::{
+    fmt::Display,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use nibble_moe_codegen::{MAX_TOKENS, Shape, Spec};
+use serde::{Deserialize, Serialize};
+
+use super::entry::{Entry, Gpu, Tuned};
+use crate::{Error, Result, files::Draft};
+
+const VERSION: u32 = 1;
+const MOST_BYTES: usize = 1 << 20;
+/// Each bucket can cost a layer two more kernels to compile.
+const MOST_BUCKETS: usize = 256;
+const HEADING: &str = "# Schedules for nibble-moe, written by `nibble-moe tune`.\n";
+
+pub(crate) struct TuningFile {
+    path: PathBuf,
+    contents: Contents,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Contents {
+    version: u32,
+    #[serde(default, rename = "layer")]
+    entries: Vec<Entry>,
+}
+
+/// All that every version has in common.
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+impl TuningFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let contents = read(path).and_then(|text| Contents::parse(&text));
+        let contents = contents.map_err(|problem| failure("read", path, problem))?;
+        Ok(Self { path: path.into(), contents })
+    }
+
+    /// What it chooses for a layer. The warnings are logged too.
+    pub fn tuned(&self, gpu: Gpu<'_>, spec: &Spec, shape: &Shape) -> Tuned {
+        let key = Entry::new(gpu, spec, shape);
+        let mut tuned = match self.contents.entries.iter().find(|entry| entry.has_key_of(&key)) {
+            Some(entry) => entry.tuned(spec, shape, gpu.target),
+            None => {
+                let (name, sm_count) = (gpu.name, gpu.target.sm_count);
+                let absent =
+                    format!("no entry has its sizes and formats on {name} ({sm_count} SMs)");
+                Tuned { tiles: Vec::new(), warnings: vec![absent] }
+            }
+        };
+        for warning in &mut tuned.warnings {
+            let (path, name) = (self.path.display(), spec.name());
+            *warning = format!(
+                "in {path}, for `{name}`, {warning}; the heuristic is used until it is tuned again"
+            );
+            tracing::warn!("{warning}");
+        }
+        tuned
+    }
+
+    /// Fails now if [`Self::update`] is bound to fail later.
+    pub(super) fn check_updatable(path: &Path) -> Result<()> {
+        Draft::beside(path).map_err(|error| failure("write", path, error))?;
+        Self::contents_so_far(path).map(drop)
+    }
+
+    /// Adds an entry's buckets, which replace those of the same key and token count.
+    pub(super) fn update(path: &Path, entry: Entry) -> Result<()> {
+        let draft = Draft::beside(path).map_err(|error| failure("write", path, error))?;
+        // Tuners on several GPUs may share the file. Where there are no locks, the last one wins.
+        let _turn = File::open(&draft.folder).and_then(|folder| folder.lock().map(|()| folder));
+        let mut contents = Self::contents_so_far(path)?;
+        contents.merge(entry);
+        let text = contents.text().map_err(|problem| failure("write", path, problem))?;
+        draft.finish(text.as_bytes()).map_err(|error| failure("write", path, error))
+    }
+
+    fn contents_so_far(path: &Path) -> Result<Contents> {
+        if path.exists() && path.metadata().is_ok_and(|metadata| metadata.len() > 0) {
+            return Ok(Self::open(path)?.contents);
+        }
+        Ok(Contents { version: VERSION, entries: Vec::new() })
+    }
+}
+
+impl Contents {
+    fn parse(text: &str) -> Result<Self, String> {
+        // The error's own text quotes the line, however long that is.
+        let malformed = |error: toml::de::Error| {
+            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = 1 + before.filter(|&byte| byte == b'\n').count();
+            format!("line {line}: {:.300}", error.message())
+        };
+        let Versioned { version } = toml::from_str(text).map_err(malformed)?;
+        if version != VERSION {
+            return Err(format!(
+                "it has version {version}, and this release reads version {VERSION}; \
+                 upgrade nibble-moe, or tune into another file"
+            ));
+        }
+        let mut contents: Self = toml::from_str(text).map_err(malformed)?;
+        contents.sort_and_check()?;
+        Ok(contents)
+    }
+
+    fn text(mut self) -> Result<String, String> {
+        self.sort_and_check()?;
+        let text = HEADING.to_owned() + &toml::to_string(&self).map_err(|e| e.to_string())?;
+        check_size(text.len()).map(|()| text)
+    }
+
+    fn merge(&mut self, new: Entry) {
+        let Some(old) = self.entries.iter_mut().find(|old| old.has_key_of(&new)) else {
+            return self.entries.push(new);
+        };
+        old.buckets.retain(|old| new.buckets.iter().all(|new| new.tokens != old.tokens));
+        old.buckets.extend(new.buckets);
+    }
+
+    fn sort_and_check(&mut self) -> Result<(), String> {
+        self.entries.iter_mut().for_each(|entry| entry.buckets.sort_by_key(|it| it.tokens));
+        for (index, entry) in self.entries.iter().enumerate() {
+            let twin = self.entries[..index].iter().position(|other| other.has_key_of(entry));
+            let tokens: Vec<_> = entry.buckets.iter().map(|it| it.tokens as usize).collect();
+            let problem = if let Some(twin) = twin {
+                format!("has the GPU, shape and weights of number {}; keep one", twin + 1)
+            } else if tokens.len() > MOST_BUCKETS {
+                format!("has {} buckets, and the limit is {MOST_BUCKETS}", tokens.len())
+            } else if let Some(count) = tokens.iter().find(|it| !(1..=MAX_TOKENS).contains(it)) {
+                format!("has a bucket of {count} tokens, but each must be of 1 to {MAX_TOKENS}")
+            } else if let Some(pair) = tokens.windows(2).find(|pair| pair[0] == pair[1]) {
+                format!("has two buckets of {} tokens; keep one", pair[0])
+            } else {
+                continue;
+            };
+            return Err(format!("`[[layer]]` number {} {problem}", index + 1));
+        }
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let bounded = File::open(path).map(|file| file.take(MOST_BYTES as u64 + 1));
+    bounded.and_then(|mut file| file.read_to_end(&mut bytes)).map_err(|error| error.to_string())?;
+    check_size(bytes.len())?;
+    String::from_utf8(bytes).map_err(|_| "it is not UTF-8; save it in that encoding".into())
+}
+
+fn check_size(bytes: usize) -> Result<(), String> {
+    if bytes > MOST_BYTES {
+        return Err(format!("the limit is {} MiB; spread the layers over files", MOST_BYTES >> 20));
+    }
+    Ok(())
+}
+
+fn failure(action: &str, path: &Path, problem: impl Display) -> Error {
+    Error::Tuning(format!("cannot {action} the tuning file {}: {problem}", path.display()))
+}

@@ -1,0 +1,174 @@
+//! The steps of tuning one layer.
+
+use std::{collections::HashSet, fmt, panic, path::Path, sync::mpsc, thread};
+
+use nibble_moe_codegen::{Kernel, Packing, Plan, Shape, Spec, Target, spec::Definition};
+
+use super::{Gpu, TuningFile, TuningReport, entry::Entry, search::search, trials::Rig};
+use crate::{
+    Device, Result, Schedule,
+    cuda::Context,
+    jit::{self, Loaded, Shared},
+    layer::DEFAULT_MAX_TOKENS,
+    measure,
+    schedule::with_tiling,
+};
+
+/// Times a layer's schedules on a GPU, and records the fastest in a tuning file for
+/// [`LayerBuilder::tuning`](crate::LayerBuilder::tuning).
+#[must_use = "a tuner does nothing until `tune` is called"]
+pub struct Tuner<'a> {
+    spec: Spec,
+    shape: Shape,
+    tokens: Vec<usize>,
+    progress: Box<dyn FnMut(&Progress) + Send + 'a>,
+}
+
+/// How far a [`Tuner`] has come. It displays as what is being done.
+#[derive(Debug, Clone)]
+pub struct Progress {
+    done: usize,
+    total: usize,
+    activity: String,
+}
+
+/// Each token count with its candidates.
+type Buckets = Vec<(usize, Vec<Schedule>)>;
+
+impl<'a> Tuner<'a> {
+    /// Needs no weights. Declared tiles play no part, so the result suits every declaration of the
+    /// same formats.
+    pub fn new(spec: Spec, shape: &Shape) -> Self {
+        Self {
+            spec: with_tiling(&spec, Vec::new()),
+            shape: shape.clone(),
+            tokens: (0..=DEFAULT_MAX_TOKENS.ilog2()).map(|power| 1 << power).collect(),
+            progress: Box::new(|_| ()),
+        }
+    }
+
+    /// The token counts to time: at most 64, of up to 32,768 each. If left out, the powers of two
+    /// up to 8192. A result also serves the counts near its own, within a factor of 1.5.
+    pub fn tokens(self, tokens: impl IntoIterator<Item = usize>) -> Self {
+        Self { tokens: tokens.into_iter().collect(), ..self }
+    }
+
+    /// Calls `progress` at every step, on the thread that tunes.
+    pub fn progress(self, progress: impl FnMut(&Progress) + Send + 'a) -> Self {
+        Self { progress: Box::new(progress), ..self }
+    }
+
+    /// Compiles, checks and times the schedules, then creates `file` or adds to it. The file is
+    /// replaced whole, and keeps what it says about other layers, GPUs and token counts.
+    pub fn tune(self, device: &Device, file: impl AsRef<Path>) -> Result<TuningReport> {
+        let Self { spec, shape, tokens, progress: mut listener } = self;
+        let counts = measure::checked_counts(&tokens)?;
+        Definition::of(&spec).check(&shape)?;
+        TuningFile::check_updatable(file.as_ref())?;
+        let context = measure::gpu(device)?;
+        let gpu = Gpu::of(context)?;
+
+        let bucket =
+            |tokens| Ok((tokens, Schedule::candidates(&spec, &shape, gpu.target, tokens)?));
+        let buckets: Buckets = counts.into_iter().map(bucket).collect::<Result<_>>()?;
+        let kernels = kernels(&spec, &shape, gpu.target, &buckets)?;
+        let total = kernels.len() + buckets.iter().map(|bucket| bucket.1.len()).sum::<usize>();
+        let mut tell = |done, activity: &str| {
+            listener(&Progress { done, total, activity: activity.into() });
+        };
+
+        let _modules = compile(context, &kernels, |done| tell(done, "compiling"));
+        let mut done = kernels.len();
+        tell(done, "making weights and their expected outputs");
+        let mut rig = Rig::new(&spec, &shape, device)?;
+        let mut outcomes = Vec::new();
+        for (tokens, candidates) in buckets {
+            let starting = &mut |schedule: &Schedule| {
+                tell(done, &format!("{tokens} tokens: {schedule}"));
+                done += usize::from(candidates.contains(schedule));
+            };
+            let outcome = search(&candidates, &mut rig.bucket(tokens, starting)?)?;
+            for (schedule, fault) in &outcome.faults {
+                tracing::error!(tokens, %schedule, "a schedule fails its check: {fault}");
+            }
+            outcomes.push((tokens, outcome));
+        }
+
+        let (h, i, e, k) = (shape.hidden(), shape.intermediate(), shape.experts(), shape.top_k());
+        let subject = format!("{} at H={h}, I={i}, E={e}, k={k} on {device}", spec.name());
+        let report = TuningReport { subject, outcomes };
+        let mut entry = Entry::new(gpu, &spec, &shape);
+        entry.buckets = report.buckets();
+        TuningFile::update(file.as_ref(), entry)?;
+        tell(total, "done");
+        Ok(report)
+    }
+}
+
+/// Every kernel that tuning needs. Those of wide tiles take longest to compile, and come first.
+fn kernels(spec: &Spec, shape: &Shape, target: Target, buckets: &Buckets) -> Result<Vec<Kernel>> {
+    let mut planned = HashSet::new();
+    let mut kernels = Packing::new(spec, shape).kernels().to_vec();
+    for (tokens, candidates) in buckets.iter().rev() {
+        for schedule in candidates.iter().rev() {
+            if schedule.is_per_slot() || planned.insert(schedule) {
+                let plan = Plan::new(spec, shape, target, *tokens, &schedule.trial_tiles(*tokens))?;
+                kernels.extend_from_slice(plan.kernels());
+            }
+        }
+    }
+    let mut sources = HashSet::new();
+    kernels.retain(|kernel| sources.insert(kernel.source.clone()));
+    Ok(kernels)
+}
+
+/// Loads kernels on all cores, and tells this thread how many are done. Holding the modules lets
+/// layers find them. A failure is left to the layer that needs the kernel.
+fn compile(
+    context: &'static Context,
+    kernels: &[Kernel],
+    mut tell: impl FnMut(usize),
+) -> Vec<Shared<Loaded>> {
+    let (sender, finished) = mpsc::channel();
+    thread::scope(|scope| {
+        let loader = scope.spawn(move || {
+            jit::map_on_all_cores(kernels, |kernel| {
+                let modules = jit::load(context, &[kernel]).unwrap_or_default();
+                let _ = sender.send(());
+                Ok(modules)
+            })
+        });
+        tell(0);
+        finished.into_iter().enumerate().for_each(|(index, ())| tell(index + 1));
+        let loaded = loader.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+        loaded.into_iter().flatten().flatten().collect()
+    })
+}
+
+impl fmt::Debug for Tuner<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tuner")
+            .field("name", &self.spec.name())
+            .field("shape", &self.shape)
+            .field("tokens", &self.tokens)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Progress {
+    /// The steps that are finished. It never falls, and ends at the total.
+    pub fn done(&self) -> usize {
+        self.done
+    }
+
+    /// The steps in all.
+    pub fn total(&self) -> usize {
+        self.total
+    }
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.activity)
+    }
+}
