@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
+import warnings
 from collections.abc import Collection, Mapping
 
 import torch
@@ -32,6 +34,8 @@ class Layer:
         local_experts: The ids of those that it holds. Any other id adds nothing.
         device: Where to run. By default, where `down.weight` is.
         pdl: Whether kernels overlap by programmatic dependent launch. It changes no result.
+        tuning: A file from `nibble-moe tune` to take schedules from. Whatever in it does not
+            apply to this layer and GPU is passed over with a `RuntimeWarning`.
     """
 
     def __init__(
@@ -46,11 +50,14 @@ class Layer:
         local_experts: range | None = None,
         device: torch.device | str | None = None,
         pdl: bool = True,
+        tuning: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(declaration, str):
             raise TypeError(f"`declaration` must be a str, not {type(declaration).__name__}")
         if not isinstance(tensors, Mapping):
             raise TypeError(f"`tensors` must map names to tensors, not {type(tensors).__name__}")
+        if not isinstance(tuning, str | os.PathLike | None):
+            raise TypeError(f"`tuning` must be a path, not {type(tuning).__name__}")
         tensors = {key: typed(key, value, DTYPES).contiguous() for key, value in tensors.items()}
         described = [describe(key, tensor) for key, tensor in tensors.items()]
         down = tensors.get("down.weight")
@@ -75,10 +82,13 @@ class Layer:
             "local_experts": _bounds(local_experts, held, self._experts),
             "max_tokens": self._max_tokens,
             "pdl": bool(pdl),
+            "tuning": None if tuning is None else os.fsdecode(tuning),
         }
         # This waits for all work queued on the GPU, so torch has filled the tensors by then.
         self._layer = _native.Layer(declaration, described, options)
         self._workspace_bytes = self._layer.workspace_bytes
+        for warning in self._layer.tuning_warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     def __call__(
         self,

@@ -1,5 +1,7 @@
 //! A prepared layer.
 
+use std::path::PathBuf;
+
 use nibble_moe::{Device, Route, Shape, Spec, Stream, Tensor, Workspace};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
@@ -24,6 +26,7 @@ struct Options {
     local_experts: (usize, usize),
     max_tokens: usize,
     pdl: bool,
+    tuning: Option<PathBuf>,
 }
 
 #[pyclass(frozen, module = "nibble_moe._native")]
@@ -53,7 +56,11 @@ impl Layer {
             check_types(&spec, &shape, &tensors)?;
 
             let device = tensor::device(options.ordinal)?;
-            let layer = nibble_moe::Layer::builder(spec, &shape)
+            let mut builder = nibble_moe::Layer::builder(spec, &shape);
+            if let Some(file) = options.tuning {
+                builder = builder.tuning(file);
+            }
+            let layer = builder
                 .tensors(tensors)
                 .max_tokens(options.max_tokens)
                 .pdl(options.pdl)
@@ -66,6 +73,11 @@ impl Layer {
     #[getter]
     fn workspace_bytes(&self) -> usize {
         self.layer.workspace_bytes()
+    }
+
+    #[getter]
+    fn tuning_warnings(&self) -> Vec<String> {
+        nibble_moe_runtime::internal::tuning_warnings(&self.layer).to_vec()
     }
 
     /// `route` is the logits, or the ids and the weights.

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -214,3 +215,16 @@ def test_a_wrong_weight_is_named(name, change, kind):
 def test_a_wrong_option_is_named(options, kind, message):
     with pytest.raises(kind, match=message):
         build(weights(), **options)
+
+
+def test_a_tuning_file_is_read_and_a_gpu_warns_if_it_is_for_another_layer(device, tmp_path):
+    sample = FIXTURE.parent / "tuning-v1.toml"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        build(weights(device), tuning=sample)
+    assert sum("no entry" in str(warning.message) for warning in caught) == (device != "cpu")
+    (tmp_path / "newer.toml").write_text("version = 2")
+    with pytest.raises(ValueError, match=r"newer\.toml: it has version 2"):
+        build(weights(device), tuning=str(tmp_path / "newer.toml"))
+    with pytest.raises(TypeError, match="`tuning` must be a path"):
+        build(weights(device), tuning=True)
