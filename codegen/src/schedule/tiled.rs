@@ -249,11 +249,8 @@ impl Tiled {
     pub fn widths(&self) -> Vec<u32> {
         let granule = self.token_granule();
         let most = self.tile_tokens;
-        let wanted = |&width: &u32| {
-            2 * width > most
-                || width.is_multiple_of(32)
-                || (width.is_power_of_two() && 8 * width > most)
-        };
+        let sparse_step = most.div_ceil(5).next_power_of_two();
+        let wanted = |&width: &u32| 2 * width > most || width.is_multiple_of(sparse_step);
         (granule..=self.tile_tokens).step_by(granule as usize).filter(wanted).collect()
     }
 
