@@ -3,6 +3,8 @@
 pub(crate) mod candidates;
 mod heuristic;
 mod slot;
+#[cfg(test)]
+mod tests;
 mod tiled;
 
 pub(crate) use slot::Slot;

@@ -14,7 +14,7 @@ const USUAL_WARPS: u32 = 16;
 const MOST_WARPS: u32 = 32;
 const MOST_STAGES: u32 = 16;
 /// Weights in flight per SM, by GEMM. More only delays the first results.
-const RING_BYTES: [u32; 2] = [56 << 10, 80 << 10];
+const RING_BYTES: [u32; 2] = [40 << 10, 72 << 10];
 
 /// A per-slot GEMM with every choice made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

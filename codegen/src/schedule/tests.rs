@@ -1,0 +1,107 @@
+use super::*;
+
+fn problem(
+    gated: bool,
+    [hidden, intermediate, experts, top_k]: [u32; 4],
+    scale_words: u32,
+) -> Problem {
+    let (hidden_units, intermediate_units) = (hidden.div_ceil(64), intermediate.div_ceil(64));
+    let gate_up_slabs = intermediate_units << u32::from(gated);
+    Problem {
+        gate_up: PackedMatrix {
+            gemm: Gemm::GateUp,
+            gated,
+            slabs: gate_up_slabs,
+            units: hidden_units,
+            scale_words,
+        },
+        down: PackedMatrix {
+            gemm: Gemm::Down,
+            gated: false,
+            slabs: hidden_units,
+            units: intermediate_units,
+            scale_words,
+        },
+        hidden,
+        experts,
+        local_experts: experts,
+        top_k,
+    }
+}
+
+fn chooser<'a>(problem: &'a Problem, declared: &'a [Tile], tuned: &'a [Tile]) -> Chooser<'a> {
+    Chooser { problem, target: Target::reference(Arch::Sm90a), declared, tuned }
+}
+
+fn tile(gemm: Option<Gemm>, knobs: Knobs) -> Tile {
+    Tile { arch: None, batch: 10..=20, gemm, knobs }
+}
+
+fn rows(tile_rows: u32) -> Knobs {
+    Knobs { tile_rows: Some(tile_rows), ..Knobs::default() }
+}
+
+#[test]
+fn every_size_within_the_limits_has_schedules_that_fit_and_survive_being_written_down() {
+    let widths = [16, 80, 2880, 14336, 131072];
+    for (hidden, intermediate) in widths.into_iter().flat_map(|h| widths.map(|i| (h, i))) {
+        for (experts, top_k) in [(1, 1), (8, 2), (32, 32), (512, 22), (1024, 1), (1024, 32)] {
+            for (gated, scale_words) in [(true, 1), (false, 2), (true, 4), (false, 4)] {
+                let problem = problem(gated, [hidden, intermediate, experts, top_k], scale_words);
+                let chooser = chooser(&problem, &[], &[]);
+                let bands = chooser.bands(300_000).unwrap();
+                assert_eq!(bands.last().unwrap().0, 300_000);
+                for (tokens, schedule) in bands {
+                    let again = chooser.complete(schedule.knobs().map(Some), tokens);
+                    assert_eq!(again, Ok(schedule), "{problem:?} at {tokens}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_declared_tile_beats_a_tuned_one_for_its_own_gemm_and_tokens_only() {
+    let problem = problem(true, [2048, 512, 256, 8], 2);
+    let (declared, tuned) = ([tile(Some(Gemm::Down), rows(64))], [tile(None, rows(256))]);
+    let chosen = |tokens| chooser(&problem, &declared, &tuned).choose(tokens).unwrap().knobs();
+    assert_eq!(chosen(10).map(|knobs| knobs.tile_rows), [Some(256), Some(64)]);
+    for outside in [9, 21] {
+        assert_eq!(chosen(outside), chooser(&problem, &[], &[]).choose(outside).unwrap().knobs());
+    }
+}
+
+#[test]
+fn one_token_skips_the_sort_unless_most_experts_are_elsewhere() {
+    let whole = problem(true, [7168, 2048, 384, 8], 2);
+    let shard = Problem { local_experts: 48, ..whole };
+    assert!(matches!(chooser(&whole, &[], &[]).choose(1), Ok(Schedule::PerSlot(_))));
+    assert!(matches!(chooser(&shard, &[], &[]).choose(1), Ok(Schedule::Tiled(_))));
+}
+
+#[test]
+fn a_tile_that_cannot_fit_is_told_what_it_lacks() {
+    let complaint = |tile_tokens, stages| {
+        let knobs = Knobs { tile_tokens: Some(tile_tokens), stages: Some(stages), ..rows(256) };
+        tile(None, knobs).check().unwrap_err().to_string()
+    };
+    assert!(complaint(256, 2).contains("registers"));
+    assert!(complaint(128, 8).contains("shared memory"));
+}
+
+#[test]
+fn the_widths_of_a_tile_reach_its_token_count() {
+    for tile_tokens in (8..=256).step_by(8) {
+        let tiled = Tiled {
+            tile_rows: 128,
+            tile_tokens,
+            tile_k: 64,
+            stages: 2,
+            math_warps: 8,
+            persistent: true,
+        };
+        assert_eq!(tiled.widths().last(), Some(&tile_tokens));
+        // The sort has 32 classes of width.
+        assert!(tile_tokens / tiled.token_granule() <= 32);
+    }
+}
