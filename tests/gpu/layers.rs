@@ -187,6 +187,24 @@ const TILINGS: &[Case] = &[
             Tile { batch: 17.., gemm: Down, scheduler: Persistent, tile_rows: 256, tile_tokens: 96 }]",
         ..TILED
     },
+    Case {
+        name: "tiles_tallest_and_deepest",
+        fields: "weights: NvFp4 as Bf16, bias: true, epilogue: Relu2, tiling: [
+            Tile { batch: 1..=16, tile_rows: 512, tile_tokens: 16, tile_k: 192 },
+            Tile { batch: 17..=60, tile_rows: 384, tile_tokens: 24, tile_k: 128 },
+            Tile { batch: 61.., gemm: GateUp, tile_rows: 128, tile_tokens: 16, tile_k: 384 },
+            Tile { batch: 61.., gemm: Down, tile_rows: 64, tile_tokens: 8, tile_k: 512 }]",
+        ..TILED
+    },
+    Case {
+        name: "tiles_per_slot_on_a_local_range",
+        fields: "weights: MxInt4 as Bf16, bias: true, epilogue: Product, tiling: [
+            Tile { batch: 1, scheduler: PerSlot, tile_rows: 64, stages: 1 },
+            Tile { batch: 2.., scheduler: PerSlot, tile_rows: 64, stages: 16, warps: 4 }]",
+        local: Some(7..19),
+        tokens: &[1, 5, 61],
+        ..TILED
+    },
 ];
 
 pub fn tests() -> Vec<Test> {

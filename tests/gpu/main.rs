@@ -5,6 +5,7 @@
 
 mod casts;
 mod layers;
+mod load;
 mod patterns;
 mod repeatability;
 mod rig;
@@ -36,9 +37,10 @@ impl Test {
 }
 
 fn main() -> ExitCode {
-    let tests = [tuning::tests(), layers::tests(), repeatability::tests(), casts::tests()]
-        .into_iter()
-        .flatten();
+    let tests =
+        [tuning::tests(), layers::tests(), load::tests(), repeatability::tests(), casts::tests()]
+            .into_iter()
+            .flatten();
     let device = match env::var("NIBBLE_MOE_TEST_DEVICE").as_deref() {
         Ok("cpu") => Ok(Device::cpu()),
         _ => Device::cuda(0),
