@@ -55,6 +55,11 @@ impl Run {
             let same = fs::canonicalize(input).is_ok_and(|input| input == output);
             ensure!(!same, "--output would replace the input, {}; name another", input.display());
         }
+        ensure!(
+            !is_part_of(&self.checkpoint, &self.output),
+            "--output would replace {}, a file of the checkpoint; name another",
+            self.output.display()
+        );
         let (block, experts) = crate::subject::open_block(&self.checkpoint, self.block.as_deref())?;
         let shape = experts.shape();
         let x = self.input.as_deref().map_or_else(|| random_tokens(shape), read_tokens)?;
@@ -107,6 +112,14 @@ impl Run {
         writeln!(out, "device: {device}")?;
         Ok((device, layer))
     }
+}
+
+/// Whether the checkpoint's folder holds or links to this file, and it is no earlier output.
+fn is_part_of(checkpoint: &Path, file: &Path) -> bool {
+    let Ok(file) = fs::canonicalize(file) else { return false };
+    let mut entries = fs::read_dir(checkpoint).into_iter().flatten().flatten();
+    entries.any(|entry| fs::canonicalize(entry.path()).is_ok_and(|path| path == file))
+        && TensorFile::open(&file).and_then(|it| it.tensor("routed_output")).is_err()
 }
 
 fn read_tokens(path: &Path) -> Result<Tensor> {

@@ -12,6 +12,7 @@ pub const TESTS: &[Test] = tests![
     no_tokens_and_more_than_one_launch_holds,
     several_blocks_are_listed,
     bad_input_is_named_and_an_older_output_stays,
+    the_output_never_replaces_the_checkpoint,
 ];
 pub const GPU_TESTS: &[Test] = tests![auto_takes_the_gpu_and_matches_the_models];
 
@@ -144,4 +145,24 @@ fn bad_input_is_named_and_an_older_output_stays(scratch: &Scratch) {
     scratch.fails("run absent --output y", &["cannot read absent"]);
     assert_eq!(fs::read(scratch.path("y")).unwrap(), b"older");
     assert_eq!(scratch.list(""), ["ct_mxfp4_qwen3", "x", "y"]);
+}
+
+fn the_output_never_replaces_the_checkpoint(scratch: &Scratch) {
+    scratch.link("ct_mxfp4_qwen3");
+    fs::create_dir(scratch.path("copy")).unwrap();
+    let run = "run copy --device cpu --output";
+    let originals = ["config.json", "model.safetensors"].map(|name| {
+        let (copy, bytes) =
+            (format!("copy/{name}"), fs::read(scratch.path("ct_mxfp4_qwen3").join(name)).unwrap());
+        scratch.write(&copy, &bytes);
+        (copy, bytes)
+    });
+    for (file, bytes) in originals {
+        scratch.fails(&format!("{run} {file}"), &[&file, "a file of the checkpoint"]);
+        assert!(fs::read(scratch.path(&file)).unwrap() == bytes);
+    }
+    // An earlier output may lie there, and is replaced.
+    for _ in 0..2 {
+        scratch.succeeds(&format!("{run} copy/y"));
+    }
 }
