@@ -19,7 +19,7 @@ use std::collections::BTreeSet;
 pub use batch::Batch;
 pub use expected::{Expected, Mismatch};
 use nibble_moe_codegen::spec::Definition;
-use nibble_moe_codegen::{DType, Shape, Spec};
+use nibble_moe_codegen::{Arch, DType, Plan, Shape, Spec, Target};
 pub use oracle::Oracle;
 pub use report::Report;
 use report::Run;
@@ -43,11 +43,10 @@ pub fn verify(spec: &Spec, shape: &Shape, device: &Device) -> Result<Report> {
     let work_per_token =
         shape.top_k() * definition.projections().len() * shape.hidden() * shape.intermediate();
     let distinct = (ORACLE_WORK / work_per_token).clamp(32, 1024);
-    let counts = token_counts(
-        definition,
-        shape,
-        if device.is_cuda() { MOST_TOKENS } else { MOST_CPU_TOKENS },
-    );
+    let counts = match device.0 {
+        Some(context) => token_counts(spec, shape, context.target()?, MOST_TOKENS),
+        None => token_counts(spec, shape, Target::reference(Arch::Sm90a), MOST_CPU_TOKENS),
+    }?;
     let most_tokens = counts[counts.len() - 1];
 
     let tensors = synthetic_tensors(spec, shape, Kind::Varied, SEED)?;
@@ -81,19 +80,16 @@ pub fn verify(spec: &Spec, shape: &Shape, device: &Device) -> Result<Report> {
     })
 }
 
-/// Rising counts that reach every schedule: each of the smallest, one past each power of two until
-/// tiles are at their widest, and the start of each declared tile.
-fn token_counts(definition: &Definition, shape: &Shape, limit: usize) -> Vec<usize> {
+/// Rising counts: each of the smallest, one past each power of two until tiles are at their widest,
+/// and the first of each schedule.
+fn token_counts(spec: &Spec, shape: &Shape, target: Target, limit: usize) -> Result<Vec<usize>> {
     let widest = 2 * WIDEST_TILE * shape.experts() / shape.top_k();
     let doubling =
         (1..).map(|power| (1 << power) + 1).take_while(|&count| count <= widest.min(limit));
-    let declared = definition.tiling.iter().map(|tile| *tile.batch.start() as usize);
-    let counts = [1, 2, 4].into_iter().chain(doubling).chain(declared);
-    counts
-        .filter(|count| (1..=limit).contains(count))
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect()
+    let plan = Plan::new(spec, shape, target, limit, &[])?;
+    let firsts = plan.schedules().map(|(range, _)| *range.start() as usize);
+    let counts: BTreeSet<_> = [1, 2, 4].into_iter().chain(doubling).chain(firsts).collect();
+    Ok(counts.into_iter().collect())
 }
 
 /// Runs a batch. From logits, its ids and weights become those that the layer chose.
@@ -126,4 +122,20 @@ fn launch(
     stream.synchronize()?;
     (batch.ids, batch.weights) = (ids.to_vec()?, weights.to_vec()?);
     Ok(output)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tuning::tests::{shape, spec};
+
+    #[test]
+    fn a_schedule_that_lies_between_two_powers_of_two_is_reached() {
+        let spec = spec("weights: MxFp4 as Bf16, epilogue: SwiGlu");
+        let (shape, target) = (shape([2880, 2880, 128, 4]), Target::reference(Arch::Sm90a));
+        let counts = token_counts(&spec, &shape, target, MOST_TOKENS).unwrap();
+        for (range, _) in Plan::new(&spec, &shape, target, MOST_TOKENS, &[]).unwrap().schedules() {
+            assert!(counts.iter().any(|&count| range.contains(&(count as u32))), "{range:?}");
+        }
+    }
 }
