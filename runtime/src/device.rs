@@ -10,9 +10,10 @@ pub struct Device(pub(crate) Option<&'static Context>);
 
 impl Device {
     /// The GPU with this number. Its primary context is used, which PyTorch and the CUDA runtime
-    /// share. Nothing starts CUDA before this call.
+    /// share. Nothing starts CUDA before this call. It fails if there are no kernels for the GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Context::get(ordinal).map(|context| Self(Some(context)))
+        let context = Context::get(ordinal)?;
+        context.target().map(|_| Self(Some(context)))
     }
 
     /// The CPU, which needs no driver and no NVRTC. It is a reference, not a fast path.
