@@ -6,16 +6,19 @@
 
 static_assert(THREADS == (MATH_WARPGROUPS + 1) * 128);
 
-// Multiplies at the narrowest width that holds `tokens`. Each width has its own sums and its own
-// copy of the epilogue: where they meet in shared registers, ptxas serialises the wgmmas.
-template <int WIDTH, int... WIDER>
-DEVICE void compute_tile(Widths<WIDTH, WIDER...>, u32 tokens, const Results& results, Stage& stage, u32 own_weights) {
-  if constexpr (sizeof...(WIDER) > 0) {
-    if (tokens > WIDTH) return compute_tile(Widths<WIDER...>(), tokens, results, stage, own_weights);
-  }
+// Each width has its own sums and its own copy of the epilogue: where they meet in shared
+// registers, ptxas serialises the wgmmas.
+template <int WIDTH>
+DEVICE void compute_tile(const Results& results, Stage& stage, u32 own_weights) {
   Sums<WIDTH> sums;
   multiply_tile<WIDTH>(sums, stage, own_weights);
   results.stage<WIDTH>(sums);
+}
+
+// Takes the narrowest width that holds `tokens`.
+template <int... WIDTH>
+DEVICE void compute_tile(Widths<WIDTH...>, u32 tokens, const Results& results, Stage& stage, u32 own_weights) {
+  (void)(((tokens <= WIDTH || WIDTH == TILE_TOKENS) && (compute_tile<WIDTH>(results, stage, own_weights), true)) || ...);
 }
 
 DEVICE void multiply_tiles(const Call& call, u32 warpgroup) {

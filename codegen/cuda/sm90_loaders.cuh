@@ -65,8 +65,9 @@ DEVICE void gather_input(const Call& call, u32 thread) {
       const u32 row = tile.first_row() + min(pass * ROWS_PER_PASS + first_row, tile.count() - 1);
       row_starts[pass] = load_produced(call.token_of_row + row);
     }
+    // The limit keeps a row that the sort left unwritten, after a race on the ids, within the input.
 #pragma unroll
-    for (u32& start : row_starts) start *= call.input_stride / 8;
+    for (u32& start : row_starts) start = min(start, call.tokens - 1) * (call.input_stride / 8);
 
     fill_stages(stage, [&](u32 first_unit, u32 units) {
 #pragma unroll 1

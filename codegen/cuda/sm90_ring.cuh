@@ -71,6 +71,7 @@ DEVICE void fill_stages(Stage& stage, Fill fill) {
   for (u32 unit = 0, units = FIRST_STAGE_UNITS; unit < Matrix::UNITS; unit += units, units = STAGE_UNITS) {
     stage.wait_until_empty();
     fill(unit, units);
+    __syncwarp();  // a lane with nothing to copy must not fall a whole ring behind
     stage.advance();
   }
 }

@@ -154,8 +154,12 @@ DEVICE void sort(const Call& call) {
     ResultPlace place = {};
     if (is_local) {
       const u32 index = memory.earlier_slots[expert] + memory.count_in_lower_warps(expert) + lower_peers;
-      call.token_of_row[memory.first_row[expert] + index] = slot / TOP_K;
-      place = {memory.first_row[expert] * call.partial_panels + index, memory.other_slots[expert] * 8 + index % 8};
+      const u32 experts_first_row = memory.first_row[expert], experts_rows = memory.other_slots[expert];
+      // Always so, unless another stream changed the ids after they were counted.
+      if (index < experts_rows) {
+        call.token_of_row[experts_first_row + index] = slot / TOP_K;
+        place = {experts_first_row * call.partial_panels + index, experts_rows * 8 + index % 8};
+      }
     }
     if (slot < slots) call.place_of_slot[slot] = {place.in_first_panel, place.panel_rows_and_swizzle};
     if (placed >= run) break;
