@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-GPU_TESTS = ("gpu", "checkpoints", "command", "host_contract")
+GPU_TESTS = ("gpu", "checkpoints", "command", "host_contract", "gpu_contract")
 SCRIPT = """#!/usr/bin/env bash
 here=$(cd "$(dirname "$0")" && pwd)
 status=0

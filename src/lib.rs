@@ -4,6 +4,7 @@ mod checkpoint;
 mod moe;
 
 pub use checkpoint::{Checkpoint, RoutedExperts};
+pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use moe::__private;
 pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};

@@ -47,7 +47,14 @@ pub enum RouteAddresses {
     },
 }
 
-/// Byte offsets within the workspace. They do not depend on the schedule.
+impl RouteAddresses {
+    /// Whether the call starts with the top-k kernel.
+    pub fn has_logits(&self) -> bool {
+        matches!(self, Self::Logits { .. })
+    }
+}
+
+/// Byte offsets within the workspace. They depend on the token count, and not on the schedule.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct WorkspaceLayout {
     ids: u64,
@@ -63,8 +70,8 @@ pub(crate) struct WorkspaceLayout {
 }
 
 impl WorkspaceLayout {
-    pub fn new(problem: &Problem, max_tokens: u32) -> Self {
-        let slots = max_tokens * problem.top_k;
+    pub fn new(problem: &Problem, tokens: u32) -> Self {
+        let slots = tokens * problem.top_k;
         let list_bytes = 16 + 16 * u64::from(problem.most_token_tiles(slots, 8));
         let slots = u64::from(slots);
         // A warpgroup stores up to two slabs as one panel.
@@ -161,5 +168,41 @@ impl CallArguments {
             arguments.partial_panels = layout.partial_slabs.div_ceil(second.warpgroup_slabs());
         }
         arguments
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{problem::PackedMatrix, spec::Gemm};
+
+    #[test]
+    fn a_workspace_grows_with_the_tokens_and_is_little_more_than_the_two_products_results() {
+        let widths = [16, 80, 528, 2880, 7184];
+        for (hidden, intermediate) in widths.into_iter().flat_map(|h| widths.map(|i| (h, i))) {
+            let [slabs, units] = [hidden, intermediate].map(|width: u32| width.div_ceil(64));
+            let down =
+                PackedMatrix { gemm: Gemm::Down, gated: false, slabs, units, scale_words: 1 };
+            let problem = Problem {
+                gate_up: down,
+                down,
+                hidden,
+                experts: 1024,
+                local_experts: 1024,
+                top_k: 32,
+            };
+            let counts = [0, 1, 100, 8192, 100_000];
+            let sizes = counts.map(|tokens| WorkspaceLayout::new(&problem, tokens).bytes);
+            assert!(sizes.is_sorted());
+            // Padding weighs more in a narrower layer.
+            let width = u64::from(hidden + intermediate).max(768);
+            for (tokens, bytes) in counts.into_iter().zip(sizes) {
+                let results = u64::from(tokens) * 32 * width * 2;
+                assert!(
+                    bytes <= results * 5 / 4 + (16 << 20),
+                    "{hidden}, {intermediate}, {tokens}"
+                );
+            }
+        }
     }
 }

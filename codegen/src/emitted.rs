@@ -20,9 +20,10 @@ impl Spec {
         let (definition, target) = (Definition::of(self), Target::reference(arch));
         let problem = &Problem::new(definition, shape);
         let chooser = Chooser { problem, target, declared: &definition.tiling, tuned: &[] };
-        let changes = chooser.limits().map(|limit| limit as usize + 1);
-        let last_change = changes.filter(|&tokens| tokens <= MAX_TOKENS).max().unwrap_or(1);
-        let plan = Plan::new(self, shape, target, last_change, &[])?;
+        let changes = chooser.limits().map(|limit| limit.saturating_add(1));
+        let last_change =
+            changes.filter(|&tokens| tokens as usize <= MAX_TOKENS).max().unwrap_or(1);
+        let plan = Plan::unlimited(self, shape, target, last_change, &[])?;
         let packing = Packing::new(self, shape);
         Ok(Emitted { kernels: [plan.kernels(), packing.kernels()].concat() })
     }

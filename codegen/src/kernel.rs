@@ -95,6 +95,12 @@ impl Arguments {
     }
 }
 
+impl AsRef<[u8]> for Arguments {
+    fn as_ref(&self) -> &[u8] {
+        self.as_bytes()
+    }
+}
+
 /// One launch of one kernel.
 #[derive(Debug, Clone, Copy)]
 pub struct Launch {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::{
     Error, Shape, Spec, Target,
-    call::{CallAddresses, CallArguments, RouteAddresses, WorkspaceLayout},
+    call::{CallAddresses, CallArguments, WorkspaceLayout},
     emit::{Emitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS},
     kernel::{Arguments, Kernel, Launch},
     problem::Problem,
@@ -50,7 +50,6 @@ struct Band {
 #[derive(Debug, Clone)]
 pub struct Plan {
     problem: Problem,
-    workspace: WorkspaceLayout,
     kernels: Vec<Kernel>,
     top_k: Option<(usize, Grid)>,
     bands: Vec<Band>,
@@ -70,35 +69,40 @@ impl Plan {
                 "`max_tokens` is {max_tokens}, but must be 1 to {MAX_TOKENS}"
             )));
         }
+        let plan = Self::unlimited(spec, shape, target, max_tokens as u32, tuning)?;
+        let workspace_bytes = plan.workspace_bytes(max_tokens);
+        if workspace_bytes as u64 > MAX_WORKSPACE_BYTES {
+            return Err(Error::Shape(format!(
+                "{max_tokens} tokens need a workspace of {workspace_bytes} bytes, and the limit is \
+                 {MAX_WORKSPACE_BYTES}; lower `max_tokens`"
+            )));
+        }
+        plan.bands.iter().try_for_each(|band| plan.check_grids(band))?;
+        Ok(plan)
+    }
+
+    /// A plan to take the kernels from, whose largest calls may be impossible to launch.
+    pub(crate) fn unlimited(
+        spec: &Spec,
+        shape: &Shape,
+        target: Target,
+        max_tokens: u32,
+        tuning: &[Tile],
+    ) -> Result<Self, Error> {
         let definition = Definition::of(spec);
         definition.check(shape)?;
         let emitter = Emitter::new(definition, shape);
         let problem = emitter.problem;
-        let mut plan = Self {
-            problem,
-            workspace: WorkspaceLayout::new(&problem, max_tokens as u32),
-            kernels: Vec::new(),
-            top_k: None,
-            bands: Vec::new(),
-        };
-        if plan.workspace.bytes > MAX_WORKSPACE_BYTES {
-            return Err(Error::Shape(format!(
-                "{max_tokens} tokens need a workspace of {} bytes, and the limit is \
-                 {MAX_WORKSPACE_BYTES}; lower `max_tokens`",
-                plan.workspace.bytes
-            )));
-        }
+        let mut plan = Self { problem, kernels: Vec::new(), top_k: None, bands: Vec::new() };
         if let Some(routing) = &definition.routing {
             let grid = Grid::TokensPerBlock(TOP_K_THREADS / 32);
             plan.top_k = Some((plan.add(emitter.top_k(routing)), grid));
         }
         let chooser =
             Chooser { problem: &problem, target, declared: &definition.tiling, tuned: tuning };
-        for (most_tokens, schedule) in chooser.bands(max_tokens as u32)? {
+        for (most_tokens, schedule) in chooser.bands(max_tokens)? {
             let steps = plan.add_steps(&emitter, &schedule, target);
-            let band = Band { most_tokens, schedule, steps };
-            plan.check_grids(&band)?;
-            plan.bands.push(band);
+            plan.bands.push(Band { most_tokens, schedule, steps });
         }
         Ok(plan)
     }
@@ -176,9 +180,14 @@ impl Plan {
         &self.kernels
     }
 
-    /// The size of a workspace for any call.
-    pub fn workspace_bytes(&self) -> usize {
-        self.workspace.bytes as usize
+    /// The size of a workspace for calls of up to this many tokens, at most [`MAX_TOKENS`].
+    pub fn workspace_bytes(&self, tokens: usize) -> usize {
+        WorkspaceLayout::new(&self.problem, tokens as u32).bytes as usize
+    }
+
+    /// Whether the layer has a routing.
+    pub fn takes_logits(&self) -> bool {
+        self.top_k.is_some()
     }
 
     /// Each range of token counts, with the choices made for its two GEMMs.
@@ -193,11 +202,11 @@ impl Plan {
     /// plan's, and that a layer called with logits has a routing.
     pub fn launches(&self, call: &CallAddresses) -> impl Iterator<Item = Launch> {
         let tokens = call.tokens;
-        let top_k = self.top_k.filter(|_| matches!(call.route, RouteAddresses::Logits { .. }));
+        let top_k = self.top_k.filter(|_| call.route.has_logits());
         let band = self.bands.iter().find(|band| (1..=band.most_tokens).contains(&tokens));
         band.into_iter().flat_map(move |band| {
-            let arguments =
-                Arguments::new(&CallArguments::new(call, &self.workspace, &band.schedule));
+            let workspace = WorkspaceLayout::new(&self.problem, tokens);
+            let arguments = Arguments::new(&CallArguments::new(call, &workspace, &band.schedule));
             top_k.into_iter().chain(band.steps.iter().copied()).map(move |(kernel, grid)| {
                 let (work, most) = self.work(grid, &band.schedule, tokens);
                 Launch { kernel, blocks: (work as u32).min(most), arguments }

@@ -5,8 +5,7 @@
 mod declaration;
 
 use declaration::SoftCapped;
-use half::bf16;
-use nibble_moe::{DType, Device, Layer, Result, Route, Tensor};
+use nibble_moe::{DType, Device, Layer, Result, Route, Tensor, bf16};
 
 const TOKENS: usize = 3;
 

@@ -86,7 +86,6 @@ class Layer:
         }
         # This waits for all work queued on the GPU, so torch has filled the tensors by then.
         self._layer = _native.Layer(declaration, described, options)
-        self._workspace_bytes = self._layer.workspace_bytes
         for warning in self._layer.tuning_warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
@@ -142,7 +141,7 @@ class Layer:
         target = matrix("out", out, _ACTIVATIONS, self._hidden)
 
         # From torch's allocator, each stream and each graph gets a workspace of its own.
-        workspace = x.new_empty(self._workspace_bytes, dtype=torch.uint8)
+        workspace = x.new_empty(self._layer.workspace_bytes(len(x)), dtype=torch.uint8)
         stream = torch.cuda.current_stream(self._device).cuda_stream if x.is_cuda else 0
         self._layer.launch(source, route, target, describe("workspace", workspace), stream)
         return out

@@ -70,9 +70,8 @@ impl Layer {
         })
     }
 
-    #[getter]
-    fn workspace_bytes(&self) -> usize {
-        self.layer.workspace_bytes()
+    fn workspace_bytes(&self, tokens: usize) -> usize {
+        self.layer.workspace_bytes_for(tokens)
     }
 
     #[getter]

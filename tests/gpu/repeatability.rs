@@ -25,6 +25,7 @@ pub fn tests() -> Vec<Test> {
             let mut checks = Checks::default();
             setup.tensor_sources(&mut checks, device)?;
             setup.chains(&mut checks, device)?;
+            setup.neighbours(&mut checks, device)?;
             checks.outcome()
         }),
         Test::new(SECOND_PROCESS, second_process),
@@ -79,6 +80,18 @@ impl Setup {
             })?;
         }
         Ok(())
+    }
+
+    /// Past the per-slot kernels, a token's bits depend on neither its tile nor its neighbours.
+    fn neighbours(&self, checks: &mut Checks, device: &Device) -> Outcome {
+        let rig = self.rig(device, &self.tensors, true)?;
+        let mut all = Batch::synthetic(&self.shape, Kind::Varied, MOST, 2);
+        let together = rig.run(&mut all, Routed::TopK)?;
+        checks.line("the last tokens alone, T", [5, 65, 100], |tokens| {
+            let mut last = all.select(&(MOST - tokens..MOST).collect::<Vec<_>>());
+            let expected = &together[(MOST - tokens) * self.shape.hidden()..];
+            same_bits(&rig.run(&mut last, Routed::TopK)?, expected, &self.shape)
+        })
     }
 
     /// A chain that shares one workspace and is never waited for gives a missing wait its chance.

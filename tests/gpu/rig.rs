@@ -66,7 +66,8 @@ impl Rig {
         let x = self.strided(&batch.x, tokens, hidden)?;
         let frame = poisoned(device, DType::Bf16, &[tokens + GUARD, hidden + 2 * GUARD])?;
         let mut output = frame.rows(0..tokens)?.columns(GUARD..GUARD + hidden)?;
-        let (scratch, used) = (self.poisoned_workspace.to(device)?, self.layer.workspace_bytes());
+        let (scratch, used) =
+            (self.poisoned_workspace.to(device)?, self.layer.workspace_bytes_for(tokens));
         let mut workspace = Workspace::from_tensor(scratch.rows(0..used)?)?;
 
         let slots = [tokens, self.shape.top_k()];

@@ -1,5 +1,6 @@
 //! Owned handles over the CUDA driver API. No other module calls the driver.
 
+mod chain;
 mod context;
 mod graph;
 mod memory;
@@ -8,6 +9,7 @@ mod stream;
 
 use std::ffi::CStr;
 
+pub(crate) use chain::Chain;
 pub(crate) use context::{Context, Current};
 use cudarc::driver::{DriverError, sys::CUresult};
 pub(crate) use graph::GraphExec;

@@ -1,6 +1,9 @@
 //! A loaded kernel, and launching it.
 
-use std::{ffi::CString, ptr};
+use std::{
+    ffi::{CString, c_void},
+    ptr,
+};
 
 use cudarc::driver::sys;
 
@@ -60,6 +63,28 @@ impl Module {
             }
         }
         Ok(module)
+    }
+
+    /// The same launch as a node of a graph.
+    pub(super) fn node_settings(
+        &self,
+        blocks: u32,
+        parameters: &mut [*mut c_void; 1],
+    ) -> sys::CUDA_KERNEL_NODE_PARAMS {
+        sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.function,
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            kernelParams: parameters.as_mut_ptr(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        }
     }
 
     /// Queues the kernel. With `start_early` it may start before its predecessor has finished.

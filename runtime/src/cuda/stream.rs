@@ -41,6 +41,15 @@ impl Queue {
         self.progress.is_none()
     }
 
+    pub fn is_capturing(&self, _: &Current) -> Result<bool> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is valid, and the driver writes one of the enum's values.
+        check("ask about a capture", unsafe {
+            sys::cuStreamIsCapturing(self.handle, &mut status)
+        })?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     pub fn synchronize(&self, _: &Current) -> Result<()> {
         // SAFETY: the stream is valid, and its context is current.
         check("finish the stream's work", unsafe { sys::cuStreamSynchronize(self.handle) })

@@ -2,27 +2,34 @@
 
 use std::{
     collections::BTreeMap,
+    ops::RangeInclusive,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use nibble_moe_codegen::{CallAddresses, Packing, Plan, Shape, Spec, spec::Tile};
+use nibble_moe_codegen::{
+    CallAddresses, DType, Packing, Plan, RouteAddresses, Shape, Spec, spec::Tile,
+};
 
 use super::{Selection, pack::pack};
 use crate::{
     Result, Tensor,
-    cuda::{Context, Current, Queue},
+    cuda::{Chain, Context, Current, Queue},
     jit::{self, Loaded, Shared},
     tuning::Tuned,
 };
 
+/// Fewer launches than this are cheap enough one by one, and then overlap with the host's kernels.
+const LEAST_CHAINED_LAUNCHES: usize = 3;
+
 pub(crate) struct GpuLayer {
     pub context: &'static Context,
     pub plan: Plan,
+    /// By token counts, and by whether the call brings logits. Dropped before their modules.
+    chains: Vec<(RangeInclusive<u32>, bool, Chain)>,
     /// One for each of the plan's kernels.
     pub modules: Vec<Shared<Loaded>>,
     pub weights: Arc<Weights>,
-    pub workspace_bytes: usize,
     pdl: bool,
     /// What the tuning file offered that did not apply.
     pub tuning_warnings: Vec<String>,
@@ -66,17 +73,9 @@ impl GpuLayer {
         let memory = pack(context, &packing, &packers, tensors, shape.local_experts().len())?;
         let weights = Arc::new(Weights { memory, _packers: packers });
         let build_times = BuildTimes { modules: loaded - started, packing: loaded.elapsed() };
-        let (workspace_bytes, tuning_warnings) = (plan.workspace_bytes(), tuned.warnings);
-        Ok(Self {
-            context,
-            plan,
-            modules,
-            weights,
-            workspace_bytes,
-            pdl,
-            tuning_warnings,
-            build_times,
-        })
+        let (chains, tuning_warnings) = (Vec::new(), tuned.warnings);
+        Self { context, plan, chains, modules, weights, pdl, tuning_warnings, build_times }
+            .with_chains()
     }
 
     pub(super) fn retuned(
@@ -88,13 +87,75 @@ impl GpuLayer {
     ) -> Result<Self> {
         let plan = Plan::new(spec, shape, self.context.target()?, max_tokens, tuning)?;
         let modules = jit::load(self.context, &plan.kernels().iter().collect::<Vec<_>>())?;
-        let (weights, workspace_bytes) = (self.weights.clone(), plan.workspace_bytes());
-        Ok(Self { plan, modules, weights, workspace_bytes, tuning_warnings: Vec::new(), ..*self })
+        let (chains, weights) = (Vec::new(), self.weights.clone());
+        Self { plan, chains, modules, weights, tuning_warnings: Vec::new(), ..*self }.with_chains()
+    }
+
+    fn with_chains(mut self) -> Result<Self> {
+        let current = self.context.enter()?;
+        let top_k = RouteAddresses::TopK { ids: 0, weights: 0 };
+        let logits =
+            RouteAddresses::Logits { logits: 0, dtype: DType::F32, stride: 0, record: None };
+        let routes = [Some(top_k), self.plan.takes_logits().then_some(logits)];
+        let mut chains = Vec::new();
+        for (tokens, _) in self.plan.schedules() {
+            for route in routes.into_iter().flatten() {
+                let nowhere = CallAddresses {
+                    tokens: *tokens.end(),
+                    packed: 0,
+                    workspace: 0,
+                    input: 0,
+                    input_stride: 0,
+                    output: 0,
+                    output_stride: 0,
+                    route,
+                };
+                if self.plan.launches(&nowhere).count() < LEAST_CHAINED_LAUNCHES {
+                    continue;
+                }
+                // SAFETY: the launches are only captured, and get real addresses before each run.
+                let enqueue = |queue: &Queue| unsafe {
+                    self.launch_each(&current, queue, &nowhere, Selection::ALL)
+                };
+                match Chain::new(&current, enqueue) {
+                    Ok(chain) => chains.push((tokens.clone(), route.has_logits(), chain)),
+                    // Drivers before 12.3 cannot capture overlapping kernels.
+                    Err(error) => tracing::warn!(%error, "kernels will be launched one by one"),
+                }
+            }
+        }
+        self.chains = chains;
+        Ok(self)
     }
 
     /// # Safety
     /// The addresses are of checked tensors on this GPU, which outlive the kernels.
     pub(super) unsafe fn enqueue(
+        &self,
+        current: &Current,
+        queue: &Queue,
+        addresses: &CallAddresses,
+        selection: Selection,
+    ) -> Result<()> {
+        let chain = self.chains.iter().find(|(tokens, logits, _)| {
+            tokens.contains(&addresses.tokens) && *logits == addresses.route.has_logits()
+        });
+        if let Some((.., chain)) = chain.filter(|_| selection == Selection::ALL) {
+            let launches = self.plan.launches(addresses);
+            let launches =
+                launches.map(|it| (&self.modules[it.kernel].module, it.blocks, it.arguments));
+            // SAFETY: the chain was captured from the launches of this band and route.
+            if unsafe { chain.try_launch(current, queue, launches) }? {
+                return Ok(());
+            }
+        }
+        // SAFETY: by the caller's terms.
+        unsafe { self.launch_each(current, queue, addresses, selection) }
+    }
+
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    unsafe fn launch_each(
         &self,
         current: &Current,
         queue: &Queue,

@@ -33,7 +33,7 @@ pub(super) enum Routing {
 }
 
 /// Which of a call's launches are queued, one bit for each position.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Selection(u64);
 
 impl Selection {
@@ -111,7 +111,7 @@ impl Job {
     }
 
     fn check(&self, stream: &Stream) -> Result<()> {
-        let Prepared { spec, shape, device, max_tokens, engine } = &*self.layer;
+        let Prepared { spec, shape, device, max_tokens, .. } = &*self.layer;
         if stream.device() != *device {
             return Err(Error::Usage(format!(
                 "the stream is on {}, but the layer is on {device}; use a stream of that device",
@@ -162,15 +162,12 @@ impl Job {
                 )));
             }
         }
-        if let Engine::Gpu(gpu) = engine
-            && self.workspace.extent().bytes() < gpu.workspace_bytes
-        {
+        let (held, needed) = (self.workspace.extent().bytes(), self.layer.workspace_bytes(tokens));
+        if held < needed {
             return Err(Error::Tensor(format!(
-                "the workspace has {} bytes, but `{}` needs {}; size a shared one for the largest \
-                 `workspace_bytes`",
-                self.workspace.extent().bytes(),
-                spec.name(),
-                gpu.workspace_bytes
+                "the workspace has {held} bytes, but `{}` needs {needed} for {tokens} tokens; size \
+                 a shared one for the largest `workspace_bytes`",
+                spec.name()
             )));
         }
         Ok(())

@@ -35,6 +35,15 @@ enum Engine {
     Gpu(Box<GpuLayer>),
 }
 
+impl Prepared {
+    fn workspace_bytes(&self, tokens: usize) -> usize {
+        match &self.engine {
+            Engine::Gpu(gpu) => gpu.plan.workspace_bytes(tokens.min(self.max_tokens)),
+            Engine::Cpu(_) => 0,
+        }
+    }
+}
+
 impl Layer {
     /// Starts a layer from its declaration and sizes.
     pub fn builder(spec: Spec, shape: &Shape) -> LayerBuilder {
@@ -61,12 +70,17 @@ impl Layer {
         self.0.max_tokens
     }
 
-    /// The size of the workspace that its calls need.
+    /// The size of a workspace that serves all its calls.
     pub fn workspace_bytes(&self) -> usize {
-        self.gpu().map_or(0, |gpu| gpu.workspace_bytes)
+        self.workspace_bytes_for(self.max_tokens())
     }
 
-    /// Allocates a workspace of that size.
+    /// The size of a workspace that serves its calls of up to this many tokens.
+    pub fn workspace_bytes_for(&self, tokens: usize) -> usize {
+        self.0.workspace_bytes(tokens)
+    }
+
+    /// Allocates a workspace that serves all its calls.
     pub fn workspace(&self) -> Result<Workspace> {
         Tensor::allocate(self.device(), DType::U8, &[self.workspace_bytes()]).map(Workspace)
     }

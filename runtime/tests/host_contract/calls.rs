@@ -1,10 +1,6 @@
 //! Launching a layer.
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-    thread,
-};
+use std::thread;
 
 use half::{bf16, f16};
 use nibble_moe_codegen::DType;
@@ -129,18 +125,6 @@ fn a_workspace_must_be_dense_aligned_bytes() {
 }
 
 #[test]
-fn a_gpu_layer_refuses_what_is_elsewhere_or_too_small() {
-    let Some(device) = gpu() else { return };
-    let mut setup = Setup::new(&device);
-    assert_refused(setup.launch(&Device::cpu().stream().unwrap()), &["the stream is on cpu"]);
-    let short = Tensor::zeros(&device, DType::U8, &[setup.layer.workspace_bytes() - 1]).unwrap();
-    setup.workspace = Workspace::from_tensor(short).unwrap();
-    assert_refused(setup.run(), &[&format!("needs {}", setup.layer.workspace_bytes())]);
-    setup.ids = setup.ids.to(&Device::cpu()).unwrap();
-    assert_refused(setup.run(), &["`ids` is on cpu"]);
-}
-
-#[test]
 fn threads_may_share_a_layer_and_even_a_workspace() {
     for device in devices() {
         let Setup { layer, ids, weights, .. } = &Setup::new(&device);
@@ -161,39 +145,5 @@ fn threads_may_share_a_layer_and_even_a_workspace() {
                 scope.spawn(move || work(value));
             }
         });
-    }
-}
-
-#[test]
-fn a_launch_on_a_gpu_does_not_touch_the_heap() {
-    let Some(device) = gpu() else { return };
-    let (mut setup, stream) = (Setup::new(&device), device.stream().unwrap());
-    // The first use of each driver call looks up its symbol.
-    setup.launch(&stream).unwrap();
-    let before = ALLOCATIONS.get();
-    setup.launch(&stream).unwrap();
-    assert_eq!(ALLOCATIONS.get(), before);
-}
-
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: the system's allocator does the work, and the counter allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the terms are the caller's.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the terms are the caller's.
-        unsafe { System.dealloc(pointer, layout) }
     }
 }

@@ -1,9 +1,7 @@
 //! Building a layer.
 
-use std::{env, fs, process::Command};
-
 use nibble_moe_codegen::DType;
-use nibble_moe_runtime::{Device, Tensor, internal};
+use nibble_moe_runtime::{Device, Tensor};
 
 use crate::support::*;
 
@@ -88,49 +86,5 @@ fn later_changes_to_the_tensors_do_not_reach_the_layer() {
             tensor.copy_from(&zeros).unwrap();
         }
         assert_eq!(Setup::of(layer).run().unwrap(), EXPECTED);
-    }
-}
-
-#[test]
-fn a_retuned_layer_keeps_the_weights_that_it_shares() {
-    let Some(device) = gpu() else { return };
-    let retuned = internal::retuned(&Setup::new(&device).layer, &[], 2).unwrap();
-    assert_eq!(retuned.max_tokens(), 2);
-    assert_eq!(Setup::of(retuned).run().unwrap(), EXPECTED);
-}
-
-#[test]
-fn a_cpu_layer_refuses_tensors_on_a_gpu() {
-    let Some(device) = gpu() else { return };
-    let tensors = weights().into_iter().map(|(name, it)| (name, it.to(&device).unwrap()));
-    assert_refused(builder().tensors(tensors).build(&Device::cpu()), &["`up.weight` is on cuda:0"]);
-}
-
-#[test]
-fn a_second_process_compiles_nothing() {
-    const ROLE: &str = "HOST_CONTRACT_PROCESS";
-    let Some(device) = gpu() else { return };
-    if let Ok(role) = env::var(ROLE) {
-        let _first = Setup::new(&device);
-        let compiled = internal::kernels_compiled();
-        assert_eq!(compiled > 0, role == "cold", "a {role} process compiled {compiled} kernels");
-        // With the disk cache gone, only the first layer's modules can serve the next.
-        if role == "warm" {
-            fs::remove_dir_all(env::var_os("NIBBLE_MOE_CACHE").unwrap()).unwrap();
-            let _second = Setup::new(&device);
-            assert_eq!(internal::kernels_compiled(), 0);
-        }
-        return;
-    }
-    let cache = tempfile::tempdir().unwrap();
-    for role in ["cold", "warm"] {
-        let output = Command::new(env::current_exe().unwrap())
-            .args(["--exact", "prepare::a_second_process_compiles_nothing"])
-            .env(ROLE, role)
-            .env("NIBBLE_MOE_CACHE", cache.path())
-            .output()
-            .unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        assert!(report.contains("ok. 1 passed"), "{report}");
     }
 }

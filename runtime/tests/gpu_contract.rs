@@ -1,0 +1,119 @@
+//! What a host can rely on that only a GPU shows. Reported as ignored when there is none.
+
+#[allow(dead_code)]
+#[path = "host_contract/support.rs"]
+mod support;
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+    env, fs,
+    process::{Command, ExitCode},
+};
+
+use libtest_mimic::{Arguments, Trial};
+use nibble_moe_codegen::DType;
+use nibble_moe_runtime::{Device, Tensor, Workspace, internal};
+use support::*;
+
+macro_rules! trials {
+    ($($test:ident),* $(,)?) => {
+        vec![$(Trial::test(stringify!($test), || {
+            $test(gpu().ok_or("there is no GPU")?);
+            Ok(())
+        })
+        .with_ignored_flag(gpu().is_none())),*]
+    };
+}
+
+fn main() -> ExitCode {
+    let trials = trials![
+        a_gpu_layer_refuses_what_is_elsewhere_or_too_small,
+        a_launch_on_a_gpu_does_not_touch_the_heap,
+        a_retuned_layer_keeps_the_weights_that_it_shares,
+        a_cpu_layer_refuses_tensors_on_a_gpu,
+        a_second_process_compiles_nothing,
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn a_gpu_layer_refuses_what_is_elsewhere_or_too_small(device: Device) {
+    let mut setup = Setup::new(&device);
+    assert_refused(setup.launch(&Device::cpu().stream().unwrap()), &["the stream is on cpu"]);
+    let needed = setup.layer.workspace_bytes_for(setup.ids.shape()[0]);
+    let short = Tensor::zeros(&device, DType::U8, &[needed - 1]).unwrap();
+    setup.workspace = Workspace::from_tensor(short).unwrap();
+    assert_refused(setup.run(), &[&format!("needs {needed}")]);
+    setup.ids = setup.ids.to(&Device::cpu()).unwrap();
+    assert_refused(setup.run(), &["`ids` is on cpu"]);
+}
+
+fn a_launch_on_a_gpu_does_not_touch_the_heap(device: Device) {
+    let (mut setup, stream) = (Setup::new(&device), device.stream().unwrap());
+    // The first use of each driver call looks up its symbol.
+    setup.launch(&stream).unwrap();
+    let before = ALLOCATIONS.get();
+    setup.launch(&stream).unwrap();
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+fn a_retuned_layer_keeps_the_weights_that_it_shares(device: Device) {
+    let retuned = internal::retuned(&Setup::new(&device).layer, &[], 2).unwrap();
+    assert_eq!(retuned.max_tokens(), 2);
+    assert_eq!(Setup::of(retuned).run().unwrap(), EXPECTED);
+}
+
+fn a_cpu_layer_refuses_tensors_on_a_gpu(device: Device) {
+    let tensors = weights().into_iter().map(|(name, it)| (name, it.to(&device).unwrap()));
+    assert_refused(builder().tensors(tensors).build(&Device::cpu()), &["`up.weight` is on cuda:0"]);
+}
+
+fn a_second_process_compiles_nothing(device: Device) {
+    const ROLE: &str = "HOST_CONTRACT_PROCESS";
+    if let Ok(role) = env::var(ROLE) {
+        let _first = Setup::new(&device);
+        let compiled = internal::kernels_compiled();
+        assert_eq!(compiled > 0, role == "cold", "a {role} process compiled {compiled} kernels");
+        // With the disk cache gone, only the first layer's modules can serve the next.
+        if role == "warm" {
+            fs::remove_dir_all(env::var_os("NIBBLE_MOE_CACHE").unwrap()).unwrap();
+            let _second = Setup::new(&device);
+            assert_eq!(internal::kernels_compiled(), 0);
+        }
+        return;
+    }
+    let cache = tempfile::tempdir().unwrap();
+    for role in ["cold", "warm"] {
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", "a_second_process_compiles_nothing"])
+            .env(ROLE, role)
+            .env("NIBBLE_MOE_CACHE", cache.path())
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does the work, and the counter allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the terms are the caller's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the terms are the caller's.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
