@@ -13,7 +13,7 @@ PEERS := .tools/staged/versions.json
 # The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
 export VIRTUAL_ENV := $(abspath $(VENV))
 
-.PHONY: demo test lint test-python snapshots bench-stage gpu-stage
+.PHONY: demo test lint test-kernels test-python snapshots bench-stage gpu-stage
 .DELETE_ON_ERROR:
 
 # Declares a layer, compiles its kernels, and runs a checkpoint's block through it.
@@ -34,6 +34,11 @@ lint: $(TOOLS)
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
+
+# Runs the generated kernels on the CPU, and checks their machine code. Needs no GPU.
+test-kernels: $(TOOLS)
+	NVDISASM="$$(echo "$(VIRTUAL_ENV)"/lib/*/site-packages/nvidia/cu13/bin/nvdisasm)" \
+		cargo test --locked -p nibble-moe-kernel-checks
 
 # The Python package's types and tests. Apart from `test`, since torch is a 5 GB install.
 test-python: $(TORCH)

@@ -1,0 +1,101 @@
+//! Whole calls against the oracle.
+
+use nibble_moe_codegen::{
+    DType,
+    spec::{Definition, Knobs, Scheduler, Tile},
+};
+use nibble_moe_kernels_generated::VARIANTS;
+use nibble_moe_runtime::verify::Batch;
+
+use crate::{
+    SEEDS,
+    layer::{Layer, Route},
+    sizes, spec,
+};
+
+const FROM_IDS: [Route; 3] = [Route::TopK; 3];
+const FROM_LOGITS: [Route; 3] =
+    [Route::Logits(DType::F32), Route::Logits(DType::Bf16), Route::Logits(DType::F16)];
+
+/// Checks a call in every order, and that a kernel with `kernel` in its name took part.
+fn check(layer: &mut Layer, batch: &Batch, routes: [Route; 3], kernel: &str) {
+    for (seed, route) in SEEDS.into_iter().zip(routes) {
+        let names = layer.check(batch, route, seed).unwrap_or_else(|problem| {
+            panic!("{} tokens, {route:?}, seed {seed}: {problem}", batch.tokens)
+        });
+        assert!(names.iter().any(|name| name.contains(kernel)), "no `{kernel}` in {names:?}");
+    }
+}
+
+/// Both matrices have five units of columns or three, the last half empty, so first stages are
+/// short. They have five slabs of rows or three, so last row tiles are short too.
+#[test]
+fn shipped_variants_at_odd_sizes() {
+    // With twelve experts and top-3, these reach each tile size of the heuristic.
+    let tiled = [(37, "128x32x256"), (150, "256x64x128"), (401, "256x144x64"), (700, "128x224x64")];
+    let knobs = Knobs { scheduler: Some(Scheduler::PerSlot), ..Knobs::default() };
+    let per_slot = [Tile { arch: None, batch: 1..=2, gemm: None, knobs }];
+    for (variant, (tokens, tile)) in VARIANTS.iter().zip(tiled.into_iter().cycle()) {
+        println!("{}", variant.folder);
+        let spec = variant.spec();
+        let definition = Definition::of(&spec);
+        let routes = if definition.routing.is_some() { FROM_LOGITS } else { FROM_IDS };
+        let mut layer = Layer::new(&spec, &sizes([288, 160, 12, 3]).build().unwrap(), &per_slot);
+        let smallest = if definition.tiling.is_empty() { "per_slot" } else { "128x8x256" };
+        for (tokens, kernel) in [(tokens, tile), (2, smallest)] {
+            let batch = layer.batch(tokens);
+            check(&mut layer, &batch, routes, kernel);
+        }
+    }
+}
+
+/// The sort of 800 tokens takes each block two rounds, and lists tiles for each GEMM apart.
+#[test]
+fn a_local_range_with_ids_that_are_invalid_or_repeated() {
+    let spec = spec(
+        "weights: MxInt4 as Bf16, gate_up: UpFirst, bias: true, epilogue: SwiGlu,
+         tiling: [
+             Tile { batch: 1..=5, scheduler: PerSlot, tile_rows: 16 },
+             Tile { batch: 6.., gemm: GateUp, tile_rows: 64, tile_tokens: 24, scheduler: PerTile },
+             Tile { batch: 6.., gemm: Down, tile_rows: 192, tile_tokens: 80, warps: 12, stages: 2 },
+         ]",
+    );
+    let shape = sizes([224, 96, 16, 4]).local_experts(5..11).build().unwrap();
+    let mut layer = Layer::new(&spec, &shape, &[]);
+    for (tokens, kernel) in [(800, "per_tile"), (5, "per_slot_16")] {
+        let mut batch = layer.batch(tokens);
+        batch.ids[..12].copy_from_slice(&[-1, 7, 16, i32::MIN, 6, 6, 6, 10, 0, 4, 11, 15]);
+        for slot in [0, 2, 3, 8, 9, 10, 11] {
+            batch.weights[slot] = f32::NAN;
+        }
+        check(&mut layer, &batch, FROM_IDS, kernel);
+    }
+}
+
+/// Rings wrap within a tile, weights are prefetched, and many experts get no token.
+#[test]
+fn long_rows_and_grouped_routing() {
+    let spec = spec(
+        "weights: MxInt4 { scale: Bf16 per 128 } as Bf16, scales: Swizzled8x4, epilogue: SwiGlu,
+         routing: DeepSeekV3 { scale: 2.5, groups: { count: 5, keep: 2, best: 2 } },
+         tiling: [Tile { batch: 1..=1, scheduler: PerSlot, stages: 3 }]",
+    );
+    let mut layer = Layer::new(&spec, &sizes([1152, 128, 40, 3]).build().unwrap(), &[]);
+    for (tokens, kernel) in [(7, "128x32x256"), (1, "per_slot")] {
+        let batch = layer.batch(tokens);
+        check(&mut layer, &batch, FROM_LOGITS, kernel);
+    }
+}
+
+#[test]
+fn the_smallest_layer_with_more_slots_than_the_sum_loads_at_once() {
+    let spec = spec(
+        "weights: NvFp4 { global: Divisor } as Bf16, epilogue: SwiGlu, routing: SoftmaxTopK,
+         tiling: [Tile { batch: 1..=1, scheduler: PerSlot }]",
+    );
+    let mut layer = Layer::new(&spec, &sizes([32, 32, 70, 11]).build().unwrap(), &[]);
+    for (tokens, kernel) in [(19, "sum"), (1, "per_slot")] {
+        let batch = layer.batch(tokens);
+        check(&mut layer, &batch, FROM_LOGITS, kernel);
+    }
+}

@@ -1,0 +1,23 @@
+//! The generated kernels, compiled for the host and run on a model of a GPU.
+
+mod compile;
+mod layer;
+mod layers;
+mod memory;
+mod mistakes;
+
+use nibble_moe_codegen::{Shape, ShapeBuilder, Spec};
+
+/// The orders of warps, blocks and completions that each call is run in.
+const SEEDS: [u64; 3] = [1, 2, 3];
+
+/// The layer with these fields.
+fn spec(fields: &str) -> Spec {
+    let declared = nibble_moe_dsl::parse(&format!("pub layer Tested {{ {fields} }}"));
+    declared.unwrap_or_else(|error| panic!("{error}")).layers()[0].clone()
+}
+
+/// From H, I, E and k.
+fn sizes([hidden, intermediate, experts, top_k]: [usize; 4]) -> ShapeBuilder {
+    Shape::builder().hidden(hidden).intermediate(intermediate).experts(experts).top_k(top_k)
+}

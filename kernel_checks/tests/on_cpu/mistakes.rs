@@ -1,0 +1,110 @@
+//! Mistakes made on purpose in the device code, each of which must be caught.
+
+use std::sync::{LazyLock, Mutex};
+
+use nibble_moe_codegen::Kernel;
+use nibble_moe_kernel_checks::with_mistake;
+
+use crate::{
+    SEEDS,
+    compile::host_source,
+    layer::{Layer, Route},
+    sizes, spec,
+};
+
+const PER_SLOT_TOKENS: usize = 1;
+const TILED_TOKENS: usize = 40;
+
+/// It passes as it is, so a failure is the mistake's doing.
+static LAYER: LazyLock<Mutex<Layer>> = LazyLock::new(|| {
+    let spec = spec(
+        "weights: MxFp4 as Bf16, epilogue: SwiGlu,
+         tiling: [
+             Tile { batch: 1..=1, scheduler: PerSlot, stages: 2, warps: 4 },
+             Tile { batch: 2.., tile_rows: 128, tile_tokens: 16, tile_k: 64, stages: 2 },
+         ]",
+    );
+    let mut layer = Layer::new(&spec, &sizes([320, 192, 4, 2]).build().unwrap(), &[]);
+    for tokens in [PER_SLOT_TOKENS, TILED_TOKENS] {
+        for seed in SEEDS {
+            layer.check(&layer.batch(tokens), Route::TopK, seed).unwrap();
+        }
+    }
+    Mutex::new(layer)
+});
+
+/// The first failure with `right` made `wrong` in the kernel whose name starts with `kernel`.
+fn failure(kernel: &str, right: &str, wrong: &str) -> Option<String> {
+    let source = |candidate: &Kernel| {
+        let text = host_source(candidate);
+        let is_meant = candidate.name.starts_with(&format!("nibble_{kernel}"));
+        if is_meant { with_mistake(&text, right, wrong) } else { text }
+    };
+    // One test's panic leaves the layer as it was.
+    let mut layer = LAYER.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let tokens = if kernel.contains("per_slot") { PER_SLOT_TOKENS } else { TILED_TOKENS };
+    let batch = layer.batch(tokens);
+    SEEDS.into_iter().find_map(|seed| layer.check_sources(&batch, Route::TopK, seed, &source).err())
+}
+
+macro_rules! caught {
+    ($($name:ident in $kernel:literal: $right:literal => $wrong:literal, $report:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            let report = failure($kernel, $right, $wrong).expect("the mistake went unnoticed");
+            assert!(report.contains($report), "{report}");
+        }
+    )*};
+}
+
+caught! {
+    a_copy_group_too_many_in_flight in "gate_up_per_slot":
+        "wait_for_copies<STAGES - 1>();"
+            => "wait_for_copies<STAGES>(); if (unit + 1 == units) wait_for_copies<0>();",
+        "wrong output";
+    a_wgmma_group_too_many_in_flight in "down_128":
+        "wgmma_wait<1>();" => "wgmma_wait<2>();",
+        "overwritten while a wgmma was reading";
+    sums_read_before_the_last_wgmma_retires in "down_128":
+        "wgmma_wait<0>();"
+            => "const float early = sums[0][0]; wgmma_wait<0>(); sums[0][0] = early;",
+        "wrong output";
+    no_wait_for_a_stage_to_fill in "down_128":
+        "stage.wait_until_full();\n  if constexpr"
+            => "if (IS_FIRST_STAGE) stage.wait_until_full();\n  if constexpr",
+        "too many arrivals";
+    an_arrival_that_never_comes in "gate_up_128":
+        "empty_barrier(), MATH_WARPS);" => "empty_barrier(), MATH_WARPS + 1);",
+        "deadlock: warp 0 waits at an mbarrier";
+
+    no_block_barrier_before_the_partial_sums_are_read in "down_per_slot":
+        "__syncthreads();\n  if ((Matrix::IS_FIRST" => "if ((Matrix::IS_FIRST",
+        "wrong output";
+    no_warp_barrier_after_the_weights_land in "gate_up_per_slot":
+        "__syncwarp();\n      const SharedAddress weights" => "const SharedAddress weights",
+        "wrong output";
+    no_warpgroup_barrier_before_results_are_rewritten in "down_128":
+        "sync_warpgroup(warpgroup);\n    write_to_buffer" => "write_to_buffer",
+        "overwritten while a bulk store was reading";
+    no_proxy_fence_after_the_gather in "gate_up_128":
+        "if constexpr (Matrix::IS_FIRST) fence_async_proxy();" => "",
+        "no proxy fence";
+
+    a_wrong_swizzle_in_the_gather in "gate_up_128":
+        "row / 2 % 4 : row % 8" => "row / 2 % 4 : row % 4",
+        "wrong output";
+    a_wrong_swizzle_in_the_descriptor in "down_128":
+        "ROW_BYTES == 128 ? 1 : 2;" => "ROW_BYTES == 128 ? 1 : 3;",
+        "wrong output";
+
+    no_wait_for_the_previous_kernel in "down_128":
+        "TileQueue queue(call);\n  before_loading_activations();" => "TileQueue queue(call);",
+        "wrong output";
+    a_read_only_load_of_the_previous_kernels_results in "gate_up_128":
+        "load_produced(call.token_of_row + row)"
+            => "load_constant((const u8*)(call.token_of_row + row))",
+        "illegal access";
+    a_store_past_a_row in "sum":
+        "if (chunk < CHUNKS) {" => "if (chunk <= CHUNKS) {",
+        "illegal access";
+}

@@ -1,0 +1,37 @@
+// The host's twin of codegen/cuda/ptx_arithmetic.cuh.
+#pragma once
+#include "types.cuh"
+
+// To nearest even, subnormals included: the addition pushes out the bits that BF16 lacks.
+inline u32 round_to_bf16(double value) {
+  if (value != value) return 0x7FFF;
+  const u64 exponent = min(max(__builtin_bit_cast(u64, value) >> 52 & 0x7FF, 1023u - 126), 1023u + 128);
+  const double shifter = 1.5 * __builtin_bit_cast(double, (exponent + 52 - 7) << 52);
+  return __float_as_uint(__builtin_copysign(value + shifter - shifter, value)) >> 16;
+}
+
+inline float flush_subnormal(float value) { return fabsf(value) < 0x1p-126f ? 0.0f * value : value; }
+
+// Not inlined: a main loop has hundreds.
+__attribute__((noinline)) DEVICE bf16x2 fma_bf16x2(bf16x2 a, bf16x2 b, bf16x2 c) {
+  return round_to_bf16(double(low_half(a)) * low_half(b) + low_half(c)) |
+         round_to_bf16(double(high_half(a)) * high_half(b) + high_half(c)) << 16;
+}
+
+// Adding -0 changes nothing, not even the sign of a zero.
+DEVICE bf16x2 mul_bf16x2(bf16x2 a, bf16x2 b) { return fma_bf16x2(a, b, 0x80008000); }
+
+DEVICE bf16x2 repeat_low(bf16x2 pair) { return (pair & 0xFFFF) * 0x10001; }
+DEVICE bf16x2 repeat_high(bf16x2 pair) { return (pair >> 16) * 0x10001; }
+DEVICE bf16x2 round_to_bf16x2(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+
+DEVICE float f16_to_float(u16 bits) {
+  const u32 moved = u32(bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
+  return (bits & 0x7C00) == 0x7C00 ? __uint_as_float(moved | 0x7F800000) : __uint_as_float(moved) * 0x1p112f;
+}
+
+DEVICE float min_or_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
+DEVICE float max_or_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+DEVICE float approximate_exp2(float x) { return flush_subnormal(exp2f(x)); }
+DEVICE float approximate_reciprocal(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
+DEVICE const u8* offset_by_chunks(const u8* base, u32 chunks) { return base + u64(chunks) * 16; }

@@ -1,0 +1,55 @@
+// The host's twin of codegen/cuda/ptx_memory.cuh.
+#pragma once
+#include "types.cuh"
+
+DEVICE SharedAddress dynamic_shared_memory() { return model::SHARED_START; }
+DEVICE u8* dynamic_shared_bytes() { return model::shared_bytes(model::SHARED_START, 0, 1); }
+
+template <int WORDS>
+DEVICE void load_shared(u32 (&words)[WORDS], SharedAddress source) {
+  __builtin_memcpy(words, model::shared_bytes(source, sizeof(words), sizeof(words)), sizeof(words));
+}
+
+DEVICE void store_shared(SharedAddress target, float first, float second) {
+  const float values[] = {first, second};
+  model::store_shared(target, values, sizeof(values));
+}
+
+template <class T>
+DEVICE T load_produced(const T* source) {
+  return *reinterpret_cast<const T*>(model::visible_bytes(source, sizeof(T)));
+}
+
+// A read-only load may be moved ahead of the dependency wait, wherever it stands.
+DEVICE u32 load_constant(const u8* source) { return *reinterpret_cast<const u32*>(model::settled_bytes(source, 4)); }
+
+DEVICE u64 evict_first_policy() { return 0; }
+DEVICE u64 evict_normal_policy() { return 0; }
+
+DEVICE void copy_16_async(SharedAddress target, const u8* source) { model::copy_16(target, source, true); }
+DEVICE void copy_16_or_zeros_async(SharedAddress target, const u8* source, bool present) {
+  model::copy_16(target, source, present);
+}
+
+template <int PENDING_GROUPS>
+DEVICE void wait_for_copies() { model::wait_for_copies(PENDING_GROUPS); }
+
+DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedAddress barrier, u64 /* policy */ = 0) {
+  model::bulk_load(target, source, bytes, barrier);
+}
+
+DEVICE void wait_until_bulk_stores_have_read() { model::wait_for_bulk_stores(false); }
+DEVICE void wait_for_bulk_stores() { model::wait_for_bulk_stores(true); }
+
+// Touches both ends, so that a range outside its buffer faults.
+DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
+  const volatile u8* range = model::visible_bytes(source, 16);
+  (void)(range[0] + range[bytes - 1]);
+}
+
+template <int COUNT>
+DEVICE void store_matrices_transposed(SharedAddress row, const bf16x2 (&matrices)[COUNT]) {
+  model::store_matrices_transposed(row, matrices, COUNT);
+}
+
+using model::bulk_store, model::commit_bulk_stores, model::commit_copies, model::load_matrices;

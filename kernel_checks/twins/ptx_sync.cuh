@@ -1,0 +1,19 @@
+// The host's twin of codegen/cuda/ptx_sync.cuh.
+#pragma once
+#include "types.cuh"
+
+using model::arrive_after_copies, model::fence_async_proxy, model::init_barrier, model::wait_for_phase,
+    model::wait_for_previous_kernel;
+
+// The model takes each kernel to start as soon as the one before it has waited.
+DEVICE void let_next_kernel_start() {}
+
+DEVICE void arrive(SharedAddress barrier) { model::arrive(barrier, 0); }
+DEVICE void arrive_expecting(SharedAddress barrier, u32 bytes) { model::arrive(barrier, bytes); }
+DEVICE void sync_warpgroup(u32 warpgroup) { model::sync_threads(warpgroup + 1, 128); }
+
+// Registers are not modelled.
+template <int REGISTERS>
+DEVICE void release_registers_down_to() {}
+template <int REGISTERS>
+DEVICE void take_registers_up_to() {}
