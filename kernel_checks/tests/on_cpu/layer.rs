@@ -69,16 +69,16 @@ impl Layer {
         seed: u64,
         source: &dyn Fn(&Kernel) -> String,
     ) -> Result<Vec<String>, String> {
-        // A plan for just this many tokens has no slack in its workspace to hide an overrun in.
         let plan = Plan::new(&self.spec, &self.shape, TARGET, batch.tokens, &self.tuning).unwrap();
         let (mut batch, mut memory) = (batch.clone(), self.memory.clone());
         let hidden = self.shape.hidden();
         let stride = hidden + ROW_GAP;
         let output = with_gaps(&vec![POISON; 2 * batch.x.len()], hidden, 2);
+        let workspace = vec![POISON; plan.workspace_bytes(batch.tokens)];
         let call = CallAddresses {
             tokens: batch.tokens as u32,
             packed: self.packed,
-            workspace: memory.add(&vec![POISON; plan.workspace_bytes()], 256, Access::Write),
+            workspace: memory.add(&workspace, 256, Access::Write),
             input: memory.add(&with_gaps(cast_slice(&batch.x), hidden, 2), 16, Access::Read),
             input_stride: stride as u64,
             output: memory.add(&output, 16, Access::Write),

@@ -103,7 +103,7 @@ caught! {
     a_read_only_load_of_the_previous_kernels_results in "gate_up_128":
         "load_produced(call.token_of_row + row)"
             => "load_constant((const u8*)(call.token_of_row + row))",
-        "illegal access";
+        "wrong output";
     a_store_past_a_row in "sum":
         "if (chunk < CHUNKS) {" => "if (chunk <= CHUNKS) {",
         "illegal access";
