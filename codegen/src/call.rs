@@ -28,6 +28,25 @@ impl CallAddresses {
     pub const MAX_STRIDE: u64 = 1 << 30;
     /// The most that tokens times stride may come to: the gather holds a row's place in 32 bits.
     pub const MAX_SPAN: u64 = 1 << 35;
+
+    /// A call with no memory, to learn which kernels such a call launches.
+    pub fn nowhere(tokens: u32, has_logits: bool) -> Self {
+        let route = if has_logits {
+            RouteAddresses::Logits { logits: 0, dtype: DType::F32, stride: 0, record: None }
+        } else {
+            RouteAddresses::TopK { ids: 0, weights: 0 }
+        };
+        Self {
+            tokens,
+            packed: 0,
+            workspace: 0,
+            input: 0,
+            input_stride: 0,
+            output: 0,
+            output_stride: 0,
+            route,
+        }
+    }
 }
 
 /// Where a call's routing comes from. Ids and weights are dense.

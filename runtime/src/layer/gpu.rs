@@ -7,9 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nibble_moe_codegen::{
-    CallAddresses, DType, Packing, Plan, RouteAddresses, Shape, Spec, spec::Tile,
-};
+use nibble_moe_codegen::{CallAddresses, Packing, Plan, Shape, Spec, spec::Tile};
 
 use super::{Selection, pack::pack};
 use crate::{
@@ -93,23 +91,11 @@ impl GpuLayer {
 
     fn with_chains(mut self) -> Result<Self> {
         let current = self.context.enter()?;
-        let top_k = RouteAddresses::TopK { ids: 0, weights: 0 };
-        let logits =
-            RouteAddresses::Logits { logits: 0, dtype: DType::F32, stride: 0, record: None };
-        let routes = [Some(top_k), self.plan.takes_logits().then_some(logits)];
+        let routes: &[bool] = if self.plan.takes_logits() { &[false, true] } else { &[false] };
         let mut chains = Vec::new();
         for (tokens, _) in self.plan.schedules() {
-            for route in routes.into_iter().flatten() {
-                let nowhere = CallAddresses {
-                    tokens: *tokens.end(),
-                    packed: 0,
-                    workspace: 0,
-                    input: 0,
-                    input_stride: 0,
-                    output: 0,
-                    output_stride: 0,
-                    route,
-                };
+            for &has_logits in routes {
+                let nowhere = CallAddresses::nowhere(*tokens.end(), has_logits);
                 if self.plan.launches(&nowhere).count() < LEAST_CHAINED_LAUNCHES {
                     continue;
                 }
@@ -118,7 +104,7 @@ impl GpuLayer {
                     self.launch_each(&current, queue, &nowhere, Selection::ALL)
                 };
                 match Chain::new(&current, enqueue) {
-                    Ok(chain) => chains.push((tokens.clone(), route.has_logits(), chain)),
+                    Ok(chain) => chains.push((tokens.clone(), has_logits, chain)),
                     // Drivers before 12.3 cannot capture overlapping kernels.
                     Err(error) => tracing::warn!(%error, "kernels will be launched one by one"),
                 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Instant};
 
 use fastrand::Rng;
 use half::bf16;
-use nibble_moe_codegen::{CallAddresses, DType, RouteAddresses, Shape, Spec};
+use nibble_moe_codegen::{CallAddresses, DType, Shape, Spec};
 
 use super::{Samples, stopwatch::rest_after};
 use crate::{Call, Element, Graph, Layer, Result, Route, Stream, Tensor, Workspace, internal};
@@ -84,22 +84,7 @@ impl Workload {
 
     /// The names of the kernels that a batch launches, in order.
     pub fn kernels<'a>(&self, layer: &'a Layer) -> Vec<&'a str> {
-        let route = match self.batches[0].logits {
-            Some(_) => {
-                RouteAddresses::Logits { logits: 0, dtype: DType::F32, stride: 0, record: None }
-            }
-            None => RouteAddresses::TopK { ids: 0, weights: 0 },
-        };
-        let call = CallAddresses {
-            tokens: self.tokens as u32,
-            packed: 0,
-            workspace: 0,
-            input: 0,
-            input_stride: 0,
-            output: 0,
-            output_stride: 0,
-            route,
-        };
+        let call = CallAddresses::nowhere(self.tokens as u32, self.batches[0].logits.is_some());
         let plan = internal::plan(layer).expect("a timed layer is on a GPU");
         plan.launches(&call).map(|launch| plan.kernels()[launch.kernel].name.as_str()).collect()
     }
