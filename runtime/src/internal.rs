@@ -48,17 +48,6 @@ pub fn packed_bytes(layer: &Layer) -> Option<usize> {
     layer.gpu().map(|gpu| gpu.weights.memory.extent().bytes())
 }
 
-/// Each spill or serialised `wgmma` in a layer's kernels, after the kernel's name.
-pub fn performance_faults(layer: &Layer) -> Vec<String> {
-    let kernels =
-        layer.gpu().into_iter().flat_map(|gpu| gpu.plan.kernels().iter().zip(&gpu.modules));
-    kernels
-        .flat_map(|(kernel, loaded)| {
-            loaded.performance_faults.iter().map(|fault| format!("{}: {fault}", kernel.name))
-        })
-        .collect()
-}
-
 /// Has a call on a GPU queue only the launches at these positions of `Plan::launches`.
 ///
 /// # Safety

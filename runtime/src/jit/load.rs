@@ -23,17 +23,11 @@ use crate::{
 /// NVRTC recurses deeply on templates, and expects at least a main thread's stack.
 const STACK_BYTES: usize = 32 << 20;
 
-/// A kernel that is ready to launch.
-pub(crate) struct Loaded {
-    pub module: Module,
-    pub performance_faults: Vec<String>,
-}
-
 /// By GPU, source, threads and shared memory.
-static MODULES: Registry<(usize, Key, u32, u32), Loaded> = Registry::new();
+static MODULES: Registry<(usize, Key, u32, u32), Module> = Registry::new();
 
 /// The kernels' modules, in the same order.
-pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec<Shared<Loaded>>> {
+pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec<Shared<Module>>> {
     let arch = context.target()?.arch;
     let compiler = Compiler::for_driver(Some(context.driver_major))?;
     let disk = DiskCache::from_environment();
@@ -44,11 +38,7 @@ pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec
             let compiled = disk.get(&unit, arch, &key, || compiler.compile(kernel, arch))?;
             let current = context.enter()?;
             // SAFETY: the cubin comes straight from NVRTC, or matches the checksum taken then.
-            let module = unsafe {
-                Module::load(&current, &compiled.cubin, unit.name, threads, shared_bytes)
-            }?;
-            let performance_faults = compiled.performance_faults().map(String::from).collect();
-            Ok(Loaded { module, performance_faults })
+            unsafe { Module::load(&current, &compiled.cubin, unit.name, threads, shared_bytes) }
         })
     })
 }

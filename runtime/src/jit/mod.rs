@@ -8,6 +8,6 @@ mod registry;
 mod search;
 
 pub use compiler::{Compiled, Compiler, kernels_compiled};
-pub(crate) use load::{Loaded, load, map_on_all_cores};
+pub(crate) use load::{load, map_on_all_cores};
 pub(crate) use registry::Shared;
 pub use search::add_site_packages;

@@ -12,8 +12,8 @@ use nibble_moe_codegen::{CallAddresses, Packing, Plan, Shape, Spec, spec::Tile};
 use super::{Selection, pack::pack};
 use crate::{
     Result, Tensor,
-    cuda::{Chain, Context, Current, Queue},
-    jit::{self, Loaded, Shared},
+    cuda::{Chain, Context, Current, Module, Queue},
+    jit::{self, Shared},
     tuning::Tuned,
 };
 
@@ -26,7 +26,7 @@ pub(crate) struct GpuLayer {
     /// By token counts, and by whether the call brings logits. Dropped before their modules.
     chains: Vec<(RangeInclusive<u32>, bool, Chain)>,
     /// One for each of the plan's kernels.
-    pub modules: Vec<Shared<Loaded>>,
+    pub modules: Vec<Shared<Module>>,
     pub weights: Arc<Weights>,
     pdl: bool,
     /// What the tuning file offered that did not apply.
@@ -46,7 +46,7 @@ pub(crate) struct BuildTimes {
 pub(crate) struct Weights {
     pub memory: Tensor,
     /// Kept loaded for the model's other layers.
-    _packers: Vec<Shared<Loaded>>,
+    _packers: Vec<Shared<Module>>,
 }
 
 impl GpuLayer {
@@ -128,8 +128,7 @@ impl GpuLayer {
         });
         if let Some((.., chain)) = chain.filter(|_| selection == Selection::ALL) {
             let launches = self.plan.launches(addresses);
-            let launches =
-                launches.map(|it| (&self.modules[it.kernel].module, it.blocks, it.arguments));
+            let launches = launches.map(|it| (&*self.modules[it.kernel], it.blocks, it.arguments));
             // SAFETY: the chain was captured from the launches of this band and route.
             if unsafe { chain.try_launch(current, queue, launches) }? {
                 return Ok(());
@@ -150,7 +149,7 @@ impl GpuLayer {
     ) -> Result<()> {
         for (position, launch) in self.plan.launches(addresses).enumerate() {
             if selection.contains(position) {
-                let module = &self.modules[launch.kernel].module;
+                let module = &*self.modules[launch.kernel];
                 let start_early = self.pdl && self.plan.kernels()[launch.kernel].waits;
                 let arguments = launch.arguments.as_bytes();
                 // SAFETY: the plan made the arguments for this kernel, from the caller's addresses.

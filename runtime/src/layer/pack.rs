@@ -6,8 +6,8 @@ use nibble_moe_codegen::{DType, Packing};
 
 use crate::{
     Device, Result, Tensor,
-    cuda::{Context, Transfer},
-    jit::{Loaded, Shared},
+    cuda::{Context, Module, Transfer},
+    jit::Shared,
 };
 
 /// The staging buffer's size, unless one expert is larger.
@@ -21,7 +21,7 @@ const ROUTING_BIAS: &str = "routing.bias";
 pub(super) fn pack(
     context: &'static Context,
     packing: &Packing,
-    packers: &[Shared<Loaded>],
+    packers: &[Shared<Module>],
     tensors: &BTreeMap<String, Tensor>,
     experts: usize,
 ) -> Result<Tensor> {
@@ -56,7 +56,7 @@ pub(super) fn pack(
                 sources.insert(name, (address, tensor.shape()));
             }
             for launch in packing.launches(packed_at, step, &|name| sources[name]) {
-                let (module, queue) = (&packers[launch.kernel].module, &transfer.queue);
+                let (module, queue) = (&*packers[launch.kernel], &transfer.queue);
                 let arguments = launch.arguments.as_bytes();
                 // SAFETY: the sources have the checked shapes, and outlive the transfer.
                 unsafe { module.launch(&current, queue, launch.blocks, arguments, false) }?;

@@ -7,8 +7,10 @@ use serde::Serialize;
 
 use super::{gpu, workload::Replay};
 use crate::{
-    Device, Result, Stream, Tensor, internal,
-    jit::{self, Loaded, Shared},
+    Device, Result, Stream, Tensor,
+    cuda::Module,
+    internal,
+    jit::{self, Shared},
 };
 
 /// Far more than L2 holds, and longer to read than a graph takes to launch.
@@ -54,7 +56,7 @@ pub struct Ceilings {
 pub(crate) struct Stopwatch {
     pub stream: Stream,
     probes: Probes,
-    modules: Vec<Shared<Loaded>>,
+    modules: Vec<Shared<Module>>,
     filler: Tensor,
 }
 
@@ -114,7 +116,7 @@ impl Stopwatch {
     /// The launch is a probe's, on memory that waits for queued work before it is freed.
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         let queue = self.stream.queue.as_ref().expect("the stream is a GPU's");
-        let (module, current) = (&self.modules[launch.kernel].module, queue.context.enter()?);
+        let (module, current) = (&*self.modules[launch.kernel], queue.context.enter()?);
         // SAFETY: by the caller's terms.
         unsafe { module.launch(&current, queue, launch.blocks, launch.arguments.as_bytes(), false) }
     }

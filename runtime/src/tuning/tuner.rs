@@ -7,8 +7,8 @@ use nibble_moe_codegen::{Kernel, Packing, Plan, Shape, Spec, Target, spec::Defin
 use super::{Gpu, TuningFile, TuningReport, entry::Entry, search::search, trials::Rig};
 use crate::{
     Device, Result, Schedule,
-    cuda::Context,
-    jit::{self, Loaded, Shared},
+    cuda::{Context, Module},
+    jit::{self, Shared},
     layer::DEFAULT_MAX_TOKENS,
     measure,
     schedule::with_tiling,
@@ -128,7 +128,7 @@ fn compile(
     context: &'static Context,
     kernels: &[Kernel],
     mut tell: impl FnMut(usize),
-) -> Vec<Shared<Loaded>> {
+) -> Vec<Shared<Module>> {
     let (sender, finished) = mpsc::channel();
     thread::scope(|scope| {
         let loader = scope.spawn(move || {
