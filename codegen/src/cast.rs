@@ -42,15 +42,17 @@ pub(crate) struct Cast {
 
 impl Cast {
     pub fn of(format: Format) -> Self {
-        let (codes, scales) = match (format.element, format.scale) {
+        let (codes, scales) = match (format.element, format.transitional_scale()) {
             (Element::E2m1, ScaleType::Ue8m0) => (Codes::E2m1, Scales::Exponent),
             (Element::E2m1, ScaleType::E4m3) => (Codes::E2m1, Scales::Minifloat),
             (Element::E2m1, ScaleType::Bf16) => (Codes::E2m1, Scales::Whole),
             (Element::Int4 | Element::Int4Offset8, _) => (Codes::Int4, Scales::Whole),
+            _ => unreachable!("the parser does not accept it"),
         };
         // A lane loads at least one word of scales per unit, so longer blocks repeat theirs.
         let most_slices = 4 / scales.pairs_per_word();
-        let slices_per_scale = (1 << (format.block / 16).trailing_zeros().min(2)).min(most_slices);
+        let slices_per_scale =
+            (1 << (format.transitional_block() / 16).trailing_zeros().min(2)).min(most_slices);
         Self { codes, scales, slices_per_scale }
     }
 
@@ -122,7 +124,9 @@ mod tests {
             (Element::E2m1, ScaleType::E4m3, 16),
             (Element::Int4, ScaleType::Bf16, 32),
         ] {
-            let cast = Cast::of(Format { element, scale, block, global: None });
+            let per = crate::spec::Span::Columns(block);
+            let scales = Some(crate::spec::BlockScale { of_type: scale, per, act_order: false });
+            let cast = Cast::of(Format { element, scale: scales, global: None });
             assert_eq!(cast.scale_words() as usize * 4, 2 * 64 / block * scale.dtype().size());
         }
     }

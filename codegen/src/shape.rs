@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use crate::Error;
 
-const MAX_WIDTH: usize = 1 << 17;
+/// Only a linear's output may be wider than this, which the definition checks.
+pub(crate) const MAX_WIDTH: usize = 1 << 17;
+const MAX_LINEAR_OUTPUT: usize = 1 << 20;
 const MAX_EXPERTS: usize = 1024;
 const MAX_TOP_K: usize = 32;
 
@@ -16,12 +18,21 @@ pub struct Shape {
     experts: usize,
     top_k: usize,
     local_experts: Range<usize>,
+    shared: usize,
+    latent: usize,
 }
 
 impl Shape {
-    /// Starts a shape. Every size but the local range is required.
+    /// Starts a shape. `hidden`, `intermediate`, `experts` and `top_k` are required.
     pub fn builder() -> ShapeBuilder {
         ShapeBuilder::default()
+    }
+
+    /// The shape of a linear. Its widths are read back as `hidden` and `intermediate`.
+    pub fn linear(input: usize, output: usize) -> Result<Self, Error> {
+        within("input", Some(input), MAX_WIDTH)?;
+        within("output", Some(output), MAX_LINEAR_OUTPUT)?;
+        Self::builder().hidden(input).intermediate(output).experts(1).top_k(1).build()
     }
 
     /// The width of the input and the output, H.
@@ -48,6 +59,30 @@ impl Shape {
     pub fn local_experts(&self) -> Range<usize> {
         self.local_experts.clone()
     }
+
+    /// In a block with shared experts, their combined intermediate width.
+    pub fn shared(&self) -> usize {
+        self.shared
+    }
+
+    /// In a block with latent projections, the width of the routed experts' input and output.
+    pub fn latent(&self) -> usize {
+        self.latent
+    }
+
+    /// The same sizes, to change some of them.
+    pub fn to_builder(&self) -> ShapeBuilder {
+        let all_local = self.local_experts == (0..self.experts);
+        ShapeBuilder {
+            hidden: Some(self.hidden),
+            intermediate: Some(self.intermediate),
+            experts: Some(self.experts),
+            top_k: Some(self.top_k),
+            local_experts: (!all_local).then(|| self.local_experts()),
+            shared: (self.shared != self.intermediate).then_some(self.shared),
+            latent: (self.latent != self.hidden).then_some(self.latent),
+        }
+    }
 }
 
 /// Collects the sizes of a [`Shape`].
@@ -59,6 +94,8 @@ pub struct ShapeBuilder {
     experts: Option<usize>,
     top_k: Option<usize>,
     local_experts: Option<Range<usize>>,
+    shared: Option<usize>,
+    latent: Option<usize>,
 }
 
 impl ShapeBuilder {
@@ -67,7 +104,8 @@ impl ShapeBuilder {
         Self { hidden: Some(hidden), ..self }
     }
 
-    /// The width between an expert's two matrices, at most 131,072.
+    /// The width between an expert's two matrices, at most 131,072; or a linear's output width, at
+    /// most 1,048,576.
     pub fn intermediate(self, intermediate: usize) -> Self {
         Self { intermediate: Some(intermediate), ..self }
     }
@@ -87,10 +125,23 @@ impl ShapeBuilder {
         Self { local_experts: Some(ids), ..self }
     }
 
+    /// The combined intermediate width of a block's shared experts; `intermediate` if left out.
+    pub fn shared(self, shared: usize) -> Self {
+        Self { shared: Some(shared), ..self }
+    }
+
+    /// The width of the routed experts in a block with latent projections; `hidden` if left out.
+    pub fn latent(self, latent: usize) -> Self {
+        Self { latent: Some(latent), ..self }
+    }
+
     /// Checks the sizes against their limits.
     pub fn build(self) -> Result<Shape, Error> {
         let hidden = within("hidden", self.hidden, MAX_WIDTH)?;
-        let intermediate = within("intermediate", self.intermediate, MAX_WIDTH)?;
+        let intermediate = within("intermediate", self.intermediate, MAX_LINEAR_OUTPUT)?;
+        let shared =
+            self.shared.map_or(Ok(intermediate), |it| within("shared", Some(it), MAX_WIDTH))?;
+        let latent = within("latent", self.latent.or(Some(hidden)), MAX_WIDTH)?;
         let experts = within("experts", self.experts, MAX_EXPERTS)?;
         let top_k = within("top_k", self.top_k, MAX_TOP_K.min(experts))?;
         let local_experts = self.local_experts.unwrap_or(0..experts);
@@ -99,7 +150,7 @@ impl ShapeBuilder {
                 "`local_experts` is {local_experts:?}, but must be a non-empty part of 0..{experts}"
             )));
         }
-        Ok(Shape { hidden, intermediate, experts, top_k, local_experts })
+        Ok(Shape { hidden, intermediate, experts, top_k, local_experts, shared, latent })
     }
 }
 

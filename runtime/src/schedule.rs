@@ -58,7 +58,7 @@ pub(crate) fn with_tiling(spec: &Spec, tiling: Vec<Tile>) -> Spec {
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [first, second] = self.0.map(|knobs| {
-            let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, scheduler } = knobs;
+            let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, split_k, scheduler } = knobs;
             let sizes = [tile_rows, tile_tokens, tile_k].into_iter().flatten();
             let sizes = sizes.map(|size| size.to_string()).collect::<Vec<_>>().join("x");
             let dealt = match scheduler {
@@ -67,7 +67,9 @@ impl fmt::Display for Schedule {
                 Some(Scheduler::Persistent) | None => "",
             };
             let [stages, warps] = [stages, warps].map(Option::unwrap_or_default);
-            format!("{sizes}{dealt}, {stages} stages, {warps} warps")
+            let split =
+                split_k.filter(|&ways| ways > 1).map(|ways| format!(", K split {ways} ways"));
+            format!("{sizes}{dealt}, {stages} stages, {warps} warps{}", split.unwrap_or_default())
         });
         f.pad(&format!("GateUp {first}; Down {second}"))
     }

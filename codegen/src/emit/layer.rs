@@ -61,7 +61,9 @@ fn matrix(
     let packed = problem.matrix(gemm);
     out.lines(format_args!(
         "// {:?} weights, with one {:?} scale per {}.",
-        format.element, format.scale, format.block
+        format.element,
+        format.transitional_scale(),
+        format.transitional_block()
     ));
     out.structure(format_args!("{gemm:?}"), |out| {
         out.constant("bool", "IS_FIRST", gemm == Gemm::GateUp);

@@ -32,26 +32,28 @@ fn host_matrix(out: &mut Writer, definition: &Definition, shape: &Shape, gemm: G
     let format = matrix.format;
     let cast = Cast::of(format);
     let [low, high] = halves(definition, gemm).map(|half| definition.source(half, shape));
-    let padded = matrix.scales.padded(low.tensor_rows, low.columns / format.block);
+    let padded = matrix.scales.padded(low.tensor_rows, low.columns / format.transitional_block());
     // Packed INT4 is offset by 8, which differs from two's complement in the top bit.
     let (flip, zero, sign) = match format.element {
         Element::Int4 => (8, 8, 0),
         Element::Int4Offset8 => (0, 8, 0),
         Element::E2m1 => (0, 0, 8),
+        _ => unreachable!("the parser does not accept it"),
     };
     // A minifloat's fixed bits assume the lift of E4M3's largest value, 448.
     let least_largest_exponent = if cast.scales == Scales::Minifloat { 127 + 8 } else { 1 };
-    let decoder = match format.scale {
+    let decoder = match format.transitional_scale() {
         ScaleType::Bf16 => "decode_bf16",
         ScaleType::E4m3 => "decode_e4m3",
         ScaleType::Ue8m0 => "decode_ue8m0",
+        _ => unreachable!("the parser does not accept it"),
     };
 
     out.constant("u32", "ROWS", low.rows);
     out.constant("u32", "COLUMNS", low.columns);
     out.constant("u32", "TENSOR_ROWS", low.tensor_rows);
     out.constant("u32", "ROW_STEP", low.row_step);
-    out.constant("u32", "BLOCK", format.block);
+    out.constant("u32", "BLOCK", format.transitional_block());
     out.constant("u64", "SCALES_PER_EXPERT", padded[0] * padded[1]);
     out.constant("u32", "LEAST_LARGEST_EXPONENT", least_largest_exponent);
     out.constant("bool", "HAS_GLOBAL_SCALE", format.global.is_some());

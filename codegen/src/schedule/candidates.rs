@@ -70,6 +70,7 @@ fn deepest(chooser: &Chooser, gemm: Gemm, tile: [u32; 5], tokens: u32) -> Option
         tile_k: Some(columns),
         stages: Some(stages),
         warps: Some(warps),
+        split_k: None,
         scheduler: Some(Scheduler::Persistent),
     };
     (2..=most_stages).rev().map(with_stages).find(|&knobs| {

@@ -106,6 +106,7 @@ impl Tiled {
             tile_k: Some(self.tile_k),
             stages: Some(self.stages),
             warps: Some(self.math_warps),
+            split_k: None,
             scheduler: Some(if self.persistent {
                 Scheduler::Persistent
             } else {

@@ -1,22 +1,29 @@
 //! The one statement of what a layer computes.
 
+mod block;
 mod expr;
 mod format;
 mod layout;
+mod pdl;
 mod routing;
+mod sizes;
+mod storage;
 mod tensors;
 mod tiling;
 
 use std::sync::Arc;
 
+pub use block::{Block, Shared};
 pub use expr::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
-pub use format::{Element, Format, GlobalScale, ScaleType};
+pub use format::{BlockScale, Element, Format, GlobalScale, Precision, ScaleType, Span};
 pub use layout::{IndexExpr, IndexOp, Layout};
-pub use routing::{Groups, Routing, Score};
+pub use pdl::{Pdl, Trigger};
+pub use routing::{ApplyWeights, Groups, Routing, Score};
+pub use storage::Storage;
 pub use tensors::{Projection, Source, TensorSpec};
 pub use tiling::{Gemm, Knobs, Scheduler, Tile};
 
-use crate::{Error, Shape};
+use crate::{DType, Error, Shape};
 
 /// A declared layer: its formats, layouts, epilogue, routing and tiling, but not its sizes.
 #[derive(Debug, Clone, PartialEq)]
@@ -41,20 +48,41 @@ impl Spec {
 pub struct Definition {
     /// A Rust identifier.
     pub name: String,
-    /// How the gate and up matrices are stored.
+    /// Which matrices there are, and which tokens they see.
+    pub kind: Kind,
+    /// The type after `as`.
+    pub precision: Precision,
+    /// Whether the output, and each expert's result on the way to it, is FP32.
+    pub f32_output: bool,
+    /// How the gate and up matrices are stored, or a linear's only one.
     pub gate_up: Matrix,
-    /// How the down matrix is stored.
+    /// How the down matrix is stored. In a linear it equals `gate_up`, and is unused.
     pub down: Matrix,
     /// `Separate` unless the epilogue is gated.
     pub order: GateUpOrder,
-    /// Whether each matrix has a bias per row.
+    /// Whether each matrix has a bias per row, of the layer's precision.
     pub bias: bool,
-    /// What lies between the two matrices.
+    /// What lies between the two matrices. In a linear it is [`Epilogue::identity`].
     pub epilogue: Epilogue,
-    /// How logits become ids and weights; without it the host brings them.
+    /// How logits become ids and weights; without it the host brings them. Only for `Routed`.
     pub routing: Option<Routing>,
     /// Tiles that do not overlap.
     pub tiling: Vec<Tile>,
+    /// How far its kernels overlap.
+    pub pdl: Pdl,
+    /// In a block, what surrounds these experts. The name is then the block's.
+    pub block: Option<Box<Block>>,
+}
+
+/// What a definition describes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Many experts, of which each token has k.
+    Routed,
+    /// One expert that sees every token. Its tensors have no expert axis.
+    Dense,
+    /// One matrix, from `hidden` values to `intermediate`. Its tensors have no expert axis.
+    Linear,
 }
 
 impl Definition {
@@ -76,31 +104,38 @@ impl Definition {
         }
     }
 
-    /// Checks that the sizes hold whole scale blocks and suit the router.
-    pub fn check_sizes(&self, shape: &Shape) -> Result<(), Error> {
-        for (name, size, block) in [
-            ("hidden", shape.hidden(), self.gate_up.format.block),
-            ("intermediate", shape.intermediate(), self.down.format.block),
-        ] {
-            if size % block != 0 {
-                return Err(Error::Shape(format!(
-                    "`{name}` is {size}, but `{}` has one scale per {block} weights; \
-                     use a multiple of {block}",
-                    self.name
-                )));
-            }
-        }
-        self.routing.as_ref().map_or(Ok(()), |routing| routing.check_sizes(shape))
+    /// The products that it computes, in order.
+    pub fn gemms(&self) -> &'static [Gemm] {
+        if self.kind == Kind::Linear { &[Gemm::GateUp] } else { &[Gemm::GateUp, Gemm::Down] }
     }
 
-    /// [`Self::check_sizes`], and that the layouts hold at these sizes, which visits every scale.
-    pub fn check(&self, shape: &Shape) -> Result<(), Error> {
-        self.check_sizes(shape)?;
-        [Projection::Up, Projection::Down].into_iter().try_for_each(|projection| {
-            let source = self.source(projection, shape);
-            let matrix = self.matrix(projection.gemm());
-            matrix.scales.check(source.tensor_rows, source.columns / matrix.format.block)
-        })
+    /// The type of the output.
+    pub fn output_dtype(&self) -> DType {
+        if self.f32_output { DType::F32 } else { self.precision.dtype() }
+    }
+
+    /// Whether a slot's routing weight multiplies the expert's input, and not its result.
+    pub fn weights_its_input(&self) -> bool {
+        self.routing.as_ref().is_some_and(|routing| routing.apply_weights == ApplyWeights::Input)
+    }
+
+    /// A linear with nothing but its matrix declared.
+    pub fn linear(name: &str, matrix: Matrix, precision: Precision) -> Self {
+        Self {
+            name: name.into(),
+            kind: Kind::Linear,
+            precision,
+            f32_output: false,
+            gate_up: matrix.clone(),
+            down: matrix,
+            order: GateUpOrder::Separate,
+            bias: false,
+            epilogue: Epilogue::identity(),
+            routing: None,
+            tiling: Vec::new(),
+            pdl: Pdl::default(),
+            block: None,
+        }
     }
 }
 
@@ -109,8 +144,10 @@ impl Definition {
 pub struct Matrix {
     /// Its elements and scales.
     pub format: Format,
-    /// Where each scale lies.
+    /// Where each scale lies, and each zero point.
     pub scales: Layout,
+    /// Where each weight lies.
+    pub storage: Storage,
 }
 
 /// How the rows of the gate and up matrices are arranged.
@@ -137,4 +174,12 @@ pub struct Epilogue {
     pub per_expert: Vec<String>,
     /// Its inputs are the gate (if gated), the up value, then the per-expert parameters.
     pub function: Function,
+}
+
+impl Epilogue {
+    /// No gate and no activation.
+    pub fn identity() -> Self {
+        let function = Function { bindings: Vec::new(), result: Expr::Input(0) };
+        Self { gated: false, per_expert: Vec::new(), function }
+    }
 }

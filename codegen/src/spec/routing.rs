@@ -18,6 +18,17 @@ pub struct Routing {
     pub normalize: bool,
     /// The last factor of every weight.
     pub scale: f32,
+    /// What the weights multiply, also where the host brings them.
+    pub apply_weights: ApplyWeights,
+}
+
+/// What a slot's weight multiplies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ApplyWeights {
+    /// The expert's result, bias included.
+    Output,
+    /// The expert's input. It is applied to the first product's FP32 sums, ahead of the bias.
+    Input,
 }
 
 /// The score of an expert.

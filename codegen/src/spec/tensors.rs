@@ -1,6 +1,6 @@
 //! The tensors that a layer is built from, and where each matrix's rows lie in them.
 
-use super::{Definition, GateUpOrder, Gemm};
+use super::{Definition, Element, GateUpOrder, Gemm, Kind};
 use crate::{DType, Shape};
 
 /// A tensor that a layer needs.
@@ -27,13 +27,14 @@ impl TensorSpec {
         self.dtype
     }
 
-    /// Its dimensions, experts first.
+    /// Its dimensions, experts first if there are several.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Whether such a tensor will do. One-byte scales may be plain `U8`, an expert's scales may
-    /// be flat, and a fused gate and up may share one global scale.
+    /// Whether such a tensor will do. One-byte types may be plain `U8`, an expert's scales may be
+    /// flat, blocked weights may keep their row-major shape, and a fused gate and up may share one
+    /// global scale.
     pub fn accepts(&self, dtype: DType, shape: &[usize]) -> bool {
         (dtype == self.dtype || (dtype == DType::U8 && self.dtype.size() == 1))
             && (shape == self.shape || Some(shape) == self.other_shape.as_deref())
@@ -60,7 +61,7 @@ impl Projection {
 /// `first_row + r * row_step`, in the weights, the scales and the bias alike.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Source {
-    /// What the tensors' names start with: `gate`, `up`, `gate_up` or `down`.
+    /// What the tensors' names start with: `gate`, `up`, `gate_up` or `down`; in a linear, nothing.
     pub prefix: &'static str,
     /// Rows per expert in those tensors.
     pub tensor_rows: usize,
@@ -76,11 +77,22 @@ pub struct Source {
     pub global_index: usize,
 }
 
+impl Source {
+    /// The name of one of its tensors, such as its `scale`.
+    pub fn tensor(&self, part: &str) -> String {
+        if self.prefix.is_empty() { part.into() } else { format!("{}.{part}", self.prefix) }
+    }
+}
+
 impl Definition {
     /// The matrices that each expert has.
     pub fn projections(&self) -> &'static [Projection] {
         let all = &[Projection::Gate, Projection::Up, Projection::Down];
-        if self.epilogue.gated { all } else { &all[1..] }
+        match self.kind {
+            Kind::Linear => &all[1..2],
+            _ if self.epilogue.gated => all,
+            _ => &all[1..],
+        }
     }
 
     /// Where a projection lies in the host's tensors.
@@ -97,6 +109,7 @@ impl Definition {
             global_index: 0,
         };
         match (projection, self.order) {
+            _ if self.kind == Kind::Linear => alone("", intermediate, hidden),
             (Projection::Down, _) => alone("down", hidden, intermediate),
             (Projection::Gate, Separate) => alone("gate", intermediate, hidden),
             (Projection::Up, Separate) => alone("up", intermediate, hidden),
@@ -116,41 +129,64 @@ impl Definition {
     }
 
     pub(super) fn tensors(&self, shape: &Shape) -> Vec<TensorSpec> {
-        let experts = shape.local_experts().len();
         let mut tensors = Vec::new();
         for &projection in self.projections() {
             let source = self.source(projection, shape);
-            let fused = source.tensor_rows != source.rows;
-            if fused && projection == Projection::Up {
-                continue;
-            }
-            let matrix = self.matrix(projection.gemm());
-            let part = |part: &str, dtype, shape: &[usize]| {
-                TensorSpec::new(format!("{}.{part}", source.prefix), dtype, shape)
-            };
-            let rows = source.tensor_rows;
-            tensors.push(part("weight", DType::U8, &[experts, rows, source.columns / 2]));
-            let padded = matrix.scales.padded(rows, source.columns / matrix.format.block);
-            tensors.push(TensorSpec {
-                other_shape: Some(vec![experts, padded[0].saturating_mul(padded[1])]),
-                ..part("scale", matrix.format.scale.dtype(), &[experts, padded[0], padded[1]])
-            });
-            if matrix.format.global.is_some() {
-                let full: &[usize] = if fused { &[experts, 2] } else { &[experts] };
-                tensors.push(TensorSpec {
-                    other_shape: Some(vec![experts]),
-                    ..part("global_scale", DType::F32, full)
-                });
-            }
-            if self.bias {
-                tensors.push(part("bias", DType::Bf16, &[experts, rows]));
+            if projection != Projection::Up || source.tensor_rows == source.rows {
+                tensors.extend(self.one_experts_tensors(projection, source));
             }
         }
         for name in &self.epilogue.per_expert {
-            tensors.push(TensorSpec::new(format!("epilogue.{name}"), DType::F32, &[experts]));
+            tensors.push(TensorSpec::new(format!("epilogue.{name}"), DType::F32, &[]));
+        }
+        if self.kind == Kind::Routed {
+            for tensor in &mut tensors {
+                for dimensions in [&mut tensor.shape].into_iter().chain(&mut tensor.other_shape) {
+                    dimensions.insert(0, shape.local_experts().len());
+                }
+            }
         }
         if self.routing.as_ref().is_some_and(|routing| routing.selection_bias) {
             tensors.push(TensorSpec::new("routing.bias".into(), DType::F32, &[shape.experts()]));
+        }
+        tensors
+    }
+
+    fn one_experts_tensors(&self, projection: Projection, source: Source) -> Vec<TensorSpec> {
+        let matrix = self.matrix(projection.gemm());
+        let (format, rows) = (matrix.format, source.tensor_rows);
+        let part =
+            |part, dtype, shape: &[usize]| TensorSpec::new(source.tensor(part), dtype, shape);
+        let or =
+            |tensor, other: &[usize]| TensorSpec { other_shape: Some(other.to_vec()), ..tensor };
+
+        let dtype = format.element.dtype();
+        let width = source.columns * format.element.bits() / 8 / dtype.size();
+        let mut tensors =
+            vec![match matrix.storage.block_bytes.map(|bytes| bytes / dtype.size()) {
+                Some(block) => {
+                    or(part("weight", dtype, &[width / block, rows, block]), &[rows, width])
+                }
+                None => part("weight", dtype, &[rows, width]),
+            }];
+        if let Some(scale) = format.scale {
+            let [scale_rows, scale_columns] = scale.per.grid(rows, source.columns);
+            let padded = matrix.scales.padded(scale_rows, scale_columns);
+            let flat = [padded[0].saturating_mul(padded[1])];
+            tensors.push(or(part("scale", scale.of_type.dtype(), &padded), &flat));
+            if format.element == Element::Uint4 {
+                tensors.push(or(part("zero_point", DType::U8, &padded), &flat));
+            }
+            if scale.act_order {
+                tensors.push(part("group_index", DType::I32, &[source.columns]));
+            }
+        }
+        if format.global.is_some() {
+            let halves: &[usize] = if rows == source.rows { &[] } else { &[2] };
+            tensors.push(or(part("global_scale", DType::F32, halves), &[]));
+        }
+        if self.bias {
+            tensors.push(part("bias", self.precision.dtype(), &[rows]));
         }
         tensors
     }

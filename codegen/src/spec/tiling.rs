@@ -37,6 +37,8 @@ pub struct Knobs {
     pub stages: Option<u32>,
     /// Warps that multiply.
     pub warps: Option<u32>,
+    /// Groups of warps that share a tile's columns, and add their sums in a fixed order.
+    pub split_k: Option<u32>,
     /// How tiles are dealt out.
     pub scheduler: Option<Scheduler>,
 }

@@ -1,6 +1,6 @@
 //! `format NvFp4 { element: E2m1, scale: E4m3 per 16, global: Multiplier }`
 
-use nibble_moe_codegen::spec::{Element, Format, GlobalScale, ScaleType};
+use nibble_moe_codegen::spec::{BlockScale, Element, Format, GlobalScale, ScaleType, Span};
 
 use crate::{
     limits,
@@ -23,11 +23,16 @@ pub fn reference(cursor: &mut Cursor, names: &Names) -> Parsed<Format> {
 
 fn read(fields: &Fields, base: Option<&Format>) -> Parsed<Format> {
     let element = fields.required("element", "Int4", base.map(|base| base.element), element);
-    let scale =
-        fields.required("scale", "Bf16 per 32", base.map(|base| (base.scale, base.block)), scale);
+    let scale = fields.required(
+        "scale",
+        "Bf16 per 32",
+        base.map(|base| (base.transitional_scale(), base.transitional_block())),
+        scale,
+    );
     let global = fields.or("global", base.and_then(|base| base.global), global);
     let (scale, block) = scale?;
-    Ok(Format { element: element?, scale, block, global: global? })
+    let scale = Some(BlockScale { of_type: scale, per: Span::Columns(block), act_order: false });
+    Ok(Format { element: element?, scale, global: global? })
 }
 
 fn element(cursor: &mut Cursor) -> Parsed<Element> {

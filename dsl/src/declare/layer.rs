@@ -1,6 +1,8 @@
 //! `layer Nemotron { weights: NvFp4 as Bf16, epilogue: Relu2, … }`
 
-use nibble_moe_codegen::spec::{Definition, Format, GateUpOrder, Layout, Matrix};
+use nibble_moe_codegen::spec::{
+    Definition, Format, GateUpOrder, Kind, Layout, Matrix, Pdl, Precision, Storage,
+};
 
 use super::{epilogue, format, layout, routing, tiling};
 use crate::{
@@ -51,8 +53,14 @@ pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
         down: Matrix {
             format: down_format.unwrap_or(format),
             scales: down_scales.unwrap_or_else(|| scales.clone()),
+            storage: Storage::default(),
         },
-        gate_up: Matrix { format, scales },
+        gate_up: Matrix { format, scales, storage: Storage::default() },
+        kind: Kind::Routed,
+        precision: Precision::Bf16,
+        f32_output: false,
+        pdl: Pdl::default(),
+        block: None,
         order,
         bias: bias?,
         epilogue,

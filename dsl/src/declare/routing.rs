@@ -39,6 +39,7 @@ fn read(fields: &Fields, base: Option<&Routing>) -> Parsed<Routing> {
         groups: groups?,
         normalize: normalize?,
         scale: scale?,
+        apply_weights: nibble_moe_codegen::spec::ApplyWeights::Output,
     })
 }
 

@@ -128,6 +128,7 @@ fn knobs(fields: &Fields, base: Knobs) -> Parsed<Knobs> {
         tile_k: tile_k?,
         stages: stages?,
         warps: warps?,
+        split_k: None,
         scheduler: scheduler?,
     })
 }

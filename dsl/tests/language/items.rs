@@ -20,7 +20,11 @@ fn fields_that_are_left_out_have_their_defaults() {
 
 #[test]
 fn formats_and_their_overrides() {
-    use {Element::*, GlobalScale::*, ScaleType::*};
+    use {
+        Element::{E2m1, Int4, Int4Offset8},
+        GlobalScale::*,
+        ScaleType::*,
+    };
     for (name, element, scale, block, global) in [
         ("MxInt4", Int4, Bf16, 32, None),
         ("MxFp4", E2m1, Ue8m0, 32, None),
@@ -31,7 +35,9 @@ fn formats_and_their_overrides() {
         ("MxInt4 { element: Int4Offset8 }", Int4Offset8, Bf16, 32, None),
     ] {
         let layer = layer(&format!("pub layer L {{ weights: {name} as Bf16, epilogue: Relu2 }}"));
-        assert_eq!(layer.gate_up.format, Format { element, scale, block, global }, "{name}");
+        let scale =
+            Some(BlockScale { of_type: scale, per: Span::Columns(block), act_order: false });
+        assert_eq!(layer.gate_up.format, Format { element, scale, global }, "{name}");
     }
 }
 
@@ -46,7 +52,10 @@ fn every_gate_and_up_order() {
 #[test]
 fn down_keeps_what_it_does_not_name() {
     let format = with("scales: Swizzled8x4, down: { weights: MxFp4 }");
-    assert_eq!((format.gate_up.format.block, format.down.format.block), (16, 32));
+    assert_eq!(
+        (format.gate_up.format.transitional_block(), format.down.format.transitional_block()),
+        (16, 32)
+    );
     assert_eq!(format.down.scales.pad, [8, 4]);
     let scales = with("scales: Swizzled8x4, down: { scales: Linear { pad: [2, 16] } }");
     assert_eq!((scales.gate_up.scales.pad, scales.down.scales.pad), ([8, 4], [2, 16]));
@@ -82,6 +91,7 @@ fn routings_and_their_overrides() {
     let of_logit = |result| Score::Function(Function { bindings: vec![], result });
     let apply = |op, value| Expr::Unary(op, Box::new(value));
     let softmax = Routing {
+        apply_weights: ApplyWeights::Output,
         score: Score::Softmax,
         selection_bias: false,
         groups: None,
@@ -134,6 +144,7 @@ fn tiles_keep_every_field() {
         ]",
     );
     let knobs = Knobs {
+        split_k: None,
         tile_rows: Some(128),
         tile_tokens: Some(8),
         tile_k: Some(256),
@@ -180,7 +191,7 @@ fn own_items_shadow_the_prelude_wherever_they_stand() {
          format NvFp4 { element: Int4, scale: Bf16 per 64 }
          layout Linear(row, col, cols, rows) { col * rows + row }",
     );
-    assert_eq!(shadowed.gate_up.format.block, 64);
+    assert_eq!(shadowed.gate_up.format.transitional_block(), 64);
     assert_eq!(shadowed.gate_up.scales, with("").gate_up.scales, "the default is not a name");
 }
 

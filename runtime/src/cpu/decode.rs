@@ -15,6 +15,7 @@ pub(crate) fn elements(element: Element) -> [f32; 16] {
         Element::Int4Offset8 => code as f32 - 8.0,
         Element::E2m1 if code < 8 => E2M1_MAGNITUDES[code],
         Element::E2m1 => -E2M1_MAGNITUDES[code - 8],
+        _ => unreachable!("the parser does not accept it"),
     })
 }
 
@@ -24,6 +25,7 @@ pub(crate) fn scale(kind: ScaleType, scales: &[u8], offset: usize) -> f32 {
         ScaleType::Bf16 => bf16_at(scales, offset),
         ScaleType::E4m3 => e4m3(scales[offset]),
         ScaleType::Ue8m0 => ue8m0(scales[offset]),
+        _ => unreachable!("the parser does not accept it"),
     }
 }
 

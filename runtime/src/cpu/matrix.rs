@@ -46,7 +46,7 @@ impl Matrix {
         let storage = definition.matrix(projection.gemm());
         let name = |part| format!("{}.{part}", source.prefix);
 
-        let blocks = source.columns / storage.format.block;
+        let blocks = source.columns / storage.format.transitional_block();
         let padded = storage.scales.padded(source.tensor_rows, blocks);
         let scale_offsets = (0..source.rows * blocks).into_par_iter().map(|index| {
             let row = tensor_row(&source, index / blocks);
@@ -85,10 +85,12 @@ impl Matrix {
             }
         }
         let scales = self.scales.outer(expert);
-        let values =
-            self.scale_offsets.iter().map(|&at| decode::scale(self.format.scale, scales, at as _));
+        let values = self
+            .scale_offsets
+            .iter()
+            .map(|&at| decode::scale(self.format.transitional_scale(), scales, at as _));
         let (index, value) = values.enumerate().find(|(_, value)| !value.is_finite())?;
-        let blocks = self.source.columns / self.format.block;
+        let blocks = self.source.columns / self.format.transitional_block();
         Some(format!(
             "`{prefix}.scale` is {value} for local expert {expert}, row {}, block {}; \
              every scale must be finite, so check the tensor and the declared scale layout",
@@ -133,7 +135,7 @@ impl Matrix {
     }
 
     fn dequantize(&self, expert: usize, rows: Range<usize>) -> Rows {
-        let (width, block) = (self.source.columns, self.format.block);
+        let (width, block) = (self.source.columns, self.format.transitional_block());
         let (codes, scales) = (self.codes.outer(expert), self.scales.outer(expert));
         let elements = decode::elements(self.format.element);
         let element_quantum =
@@ -147,11 +149,12 @@ impl Matrix {
             let blocks = weights.chunks_exact_mut(block).zip(codes.chunks_exact(block / 2));
             let mut scale_quantum = f64::INFINITY;
             for ((weights, codes), &offset) in blocks.zip(offsets) {
-                let scale = decode::scale(self.format.scale, scales, offset as usize);
+                let scale =
+                    decode::scale(self.format.transitional_scale(), scales, offset as usize);
                 scale_quantum = scale_quantum.min(decode::quantum(scale.into()));
                 let mut values = elements.map(|element| element * scale);
                 // With a one-byte scale the product already fits BF16's eight bits.
-                if self.format.scale == ScaleType::Bf16 {
+                if self.format.transitional_scale() == ScaleType::Bf16 {
                     values = values.map(Number::round_to_bf16);
                 }
                 for (pair, &byte) in weights.as_chunks_mut().0.iter_mut().zip(codes) {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use nibble_moe_codegen::{
     Shape, Spec, Target, check_tiles,
-    spec::{Definition, Element, Format, Knobs, ScaleType, Tile},
+    spec::{BlockScale, Definition, Element, Format, Knobs, Span, Tile},
 };
 use serde::{Deserialize, Serialize};
 
@@ -157,14 +157,17 @@ impl Bucket {
 /// The part of a format that decides the cast. A global scale costs one multiplication per sum.
 fn describe(format: Format) -> String {
     let element = match format.element {
-        Element::Int4 => "Int4",
-        Element::Int4Offset8 => "Int4Offset8",
-        Element::E2m1 => "E2m1",
+        Element::Table(_) => "Table".into(),
+        element => format!("{element:?}"),
     };
-    let scale = match format.scale {
-        ScaleType::Bf16 => "Bf16",
-        ScaleType::E4m3 => "E4m3",
-        ScaleType::Ue8m0 => "Ue8m0",
+    let Some(BlockScale { of_type, per, act_order }) = format.scale else {
+        return format!("element: {element}");
     };
-    format!("element: {element}, scale: {scale} per {}", format.block)
+    let per = match per {
+        Span::Columns(columns) => columns.to_string(),
+        Span::Row => "Row".into(),
+        Span::Tile(rows, columns) => format!("[{rows}, {columns}]"),
+    };
+    let order = if act_order { ", act_order: true" } else { "" };
+    format!("element: {element}, scale: {of_type:?} per {per}{order}")
 }

@@ -12,14 +12,15 @@ fn name_of(scheduler: Scheduler) -> &'static str {
     }
 }
 
-fn sizes(knobs: &mut Knobs) -> [(&'static str, &mut Option<u32>); 5] {
-    let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, scheduler: _ } = knobs;
+fn sizes(knobs: &mut Knobs) -> [(&'static str, &mut Option<u32>); 6] {
+    let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, split_k, scheduler: _ } = knobs;
     [
         ("tile_rows", tile_rows),
         ("tile_tokens", tile_tokens),
         ("tile_k", tile_k),
         ("stages", stages),
         ("warps", warps),
+        ("split_k", split_k),
     ]
 }
 

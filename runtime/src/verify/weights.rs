@@ -132,7 +132,7 @@ impl SyntheticMatrix<'_> {
     }
 
     fn scale_offsets(&self) -> Vec<usize> {
-        let blocks = self.columns / self.storage.format.block;
+        let blocks = self.columns / self.storage.format.transitional_block();
         let layout = &self.storage.scales;
         let padded = layout.padded(self.rows, blocks);
         let offset = |index| layout.offset(index / blocks, index % blocks, padded);
@@ -141,11 +141,12 @@ impl SyntheticMatrix<'_> {
 
     /// The spread is a few binades, so that the first product can be exact and its bound tight.
     fn scales(&self, offsets: &[usize], rng: &mut Rng, bytes: &mut [u8]) {
-        let scale = self.storage.format.scale;
+        let scale = self.storage.format.transitional_scale();
         let (exponent_bias, mantissa_bits) = match scale {
             ScaleType::Bf16 => (127, 7),
             ScaleType::E4m3 => (7, 3),
             ScaleType::Ue8m0 => (127, 0),
+            _ => unreachable!("the parser does not accept it"),
         };
         let bits_of_power = |exponent: i32| ((exponent + exponent_bias) as u16) << mantissa_bits;
         let lowest = self.lowest_exponent();
@@ -175,7 +176,7 @@ impl SyntheticMatrix<'_> {
     }
 
     fn binades(&self) -> i32 {
-        if self.storage.format.scale == ScaleType::Bf16 { 2 } else { 4 }
+        if self.storage.format.transitional_scale() == ScaleType::Bf16 { 2 } else { 4 }
     }
 
     /// The least block scale at which a row about keeps the size of its input.
@@ -190,7 +191,7 @@ impl SyntheticMatrix<'_> {
         match self.storage.format {
             // Exporters choose the global scale so that block scales are large.
             Format { global: Some(_), .. } => 4,
-            Format { scale: ScaleType::E4m3, .. } => ideal.max(-6),
+            format if format.transitional_scale() == ScaleType::E4m3 => ideal.max(-6),
             _ => ideal,
         }
     }
