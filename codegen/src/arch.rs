@@ -4,42 +4,138 @@ use std::{fmt, str::FromStr};
 
 use crate::Error;
 
-/// A GPU architecture that kernels are generated for.
+/// A GPU architecture that kernels are generated for. It parses from its name, such as `sm_120`,
+/// with or without the `a` or `f` that NVIDIA's compilers take after it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Arch {
+    /// Ampere: A100 and A30.
+    Sm80,
+    /// Ampere: RTX 30, A10 and A40.
+    Sm86,
+    /// Ada: RTX 40, L4 and L40S.
+    Sm89,
     /// Hopper: H100 and H200.
     Sm90a,
+    /// Blackwell: B200 and GB200.
+    Sm100,
+    /// Blackwell Ultra: B300 and GB300.
+    Sm103,
+    /// Blackwell: RTX 50 and RTX PRO.
+    Sm120,
+    /// Blackwell: DGX Spark.
+    Sm121,
 }
 
-pub(crate) struct Facts {
+/// What an architecture has.
+#[derive(Debug)]
+pub struct Facts {
+    /// What NVRTC calls it.
     pub name: &'static str,
+    /// Major and minor, as the driver reports them.
     pub compute_capability: (u32, u32),
     /// Of the family's reference card, for emitting with no device at hand.
     pub sm_count: u32,
+    /// The most dynamic shared memory that a block may ask for.
     pub shared_bytes_per_block: u32,
+    /// Shared by an SM's blocks, each of which takes 1 KiB more than it asks for.
     pub shared_bytes_per_sm: u32,
+    /// The most threads that an SM holds.
+    pub threads_per_sm: u32,
+    /// Of 32 bits.
     pub registers_per_sm: u32,
+    /// `wgmma` and `setmaxnreg`.
+    pub has_wgmma: bool,
+    /// `griddepcontrol`, and the launch attribute that goes with it.
+    pub has_pdl: bool,
+    /// `cp.async.bulk`, and the `mbarrier` operations that count its bytes.
+    pub has_bulk_copies: bool,
 }
 
-const ALL: [Arch; 1] = [Arch::Sm90a];
+const KIB: u32 = 1024;
+
+const A100: Facts = Facts {
+    name: "sm_80",
+    compute_capability: (8, 0),
+    sm_count: 108,
+    shared_bytes_per_block: 163 * KIB,
+    shared_bytes_per_sm: 164 * KIB,
+    threads_per_sm: 2048,
+    registers_per_sm: 65536,
+    has_wgmma: false,
+    has_pdl: false,
+    has_bulk_copies: false,
+};
+const RTX_3090: Facts = Facts {
+    name: "sm_86",
+    compute_capability: (8, 6),
+    sm_count: 82,
+    shared_bytes_per_block: 99 * KIB,
+    shared_bytes_per_sm: 100 * KIB,
+    threads_per_sm: 1536,
+    ..A100
+};
+const RTX_4090: Facts =
+    Facts { name: "sm_89", compute_capability: (8, 9), sm_count: 128, ..RTX_3090 };
+const H100: Facts = Facts {
+    name: "sm_90a",
+    compute_capability: (9, 0),
+    sm_count: 132,
+    shared_bytes_per_block: 227 * KIB,
+    shared_bytes_per_sm: 228 * KIB,
+    has_wgmma: true,
+    has_pdl: true,
+    has_bulk_copies: true,
+    ..A100
+};
+const B200: Facts =
+    Facts { name: "sm_100", compute_capability: (10, 0), sm_count: 148, has_wgmma: false, ..H100 };
+const B300: Facts = Facts { name: "sm_103", compute_capability: (10, 3), ..B200 };
+const RTX_5090: Facts = Facts {
+    name: "sm_120",
+    compute_capability: (12, 0),
+    sm_count: 170,
+    has_pdl: true,
+    has_bulk_copies: true,
+    ..RTX_3090
+};
+const GB10: Facts = Facts { name: "sm_121", compute_capability: (12, 1), sm_count: 48, ..RTX_5090 };
+
+impl Facts {
+    /// An architecture's row of the table.
+    pub const fn of(arch: Arch) -> &'static Self {
+        match arch {
+            Arch::Sm80 => &A100,
+            Arch::Sm86 => &RTX_3090,
+            Arch::Sm89 => &RTX_4090,
+            Arch::Sm90a => &H100,
+            Arch::Sm100 => &B200,
+            Arch::Sm103 => &B300,
+            Arch::Sm120 => &RTX_5090,
+            Arch::Sm121 => &GB10,
+        }
+    }
+}
 
 impl Arch {
-    pub(crate) fn facts(self) -> &'static Facts {
-        match self {
-            Self::Sm90a => &Facts {
-                name: "sm_90a",
-                compute_capability: (9, 0),
-                sm_count: 132,
-                shared_bytes_per_block: 227 * 1024,
-                shared_bytes_per_sm: 228 * 1024,
-                registers_per_sm: 65536,
-            },
-        }
+    /// Every architecture, from the oldest.
+    pub const ALL: &'static [Self] = &[
+        Self::Sm80,
+        Self::Sm86,
+        Self::Sm89,
+        Self::Sm90a,
+        Self::Sm100,
+        Self::Sm103,
+        Self::Sm120,
+        Self::Sm121,
+    ];
+
+    pub(crate) const fn facts(self) -> &'static Facts {
+        Facts::of(self)
     }
 
     fn known() -> String {
-        ALL.map(|arch| arch.facts().name).join(", ")
+        Self::ALL.iter().map(|arch| arch.facts().name).collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -53,7 +149,11 @@ impl FromStr for Arch {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        ALL.into_iter().find(|arch| arch.facts().name == name).ok_or_else(|| {
+        fn plain(name: &str) -> &str {
+            name.strip_suffix(['a', 'f']).unwrap_or(name)
+        }
+        let arch = Self::ALL.iter().find(|arch| plain(arch.facts().name) == plain(name));
+        arch.copied().ok_or_else(|| {
             Error::Arch(format!("unknown architecture `{name}`; use one of: {}", Self::known()))
         })
     }
@@ -62,7 +162,7 @@ impl FromStr for Arch {
 /// The card that a plan is made for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Target {
-    /// Its architecture.
+    /// The architecture whose source and schedules it takes.
     pub arch: Arch,
     /// Its number of streaming multiprocessors.
     pub sm_count: u32,
@@ -70,14 +170,14 @@ pub struct Target {
 
 impl Target {
     /// The architecture's reference card.
-    pub fn reference(arch: Arch) -> Self {
+    pub const fn reference(arch: Arch) -> Self {
         Self { arch, sm_count: arch.facts().sm_count }
     }
 
     /// A real device, from what its driver reports.
     pub fn of_device(major: u32, minor: u32, sm_count: u32) -> Result<Self, Error> {
-        let arch = ALL.into_iter().find(|arch| arch.facts().compute_capability == (major, minor));
-        arch.map(|arch| Self { arch, sm_count }).ok_or_else(|| {
+        let arch = Arch::ALL.iter().find(|arch| arch.facts().compute_capability == (major, minor));
+        arch.map(|&arch| Self { sm_count, ..Self::reference(arch) }).ok_or_else(|| {
             Error::Arch(format!(
                 "this GPU is sm_{major}{minor}, and kernels exist only for {}; use the CPU device",
                 Arch::known()

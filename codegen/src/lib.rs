@@ -18,7 +18,7 @@ mod schedule;
 mod shape;
 pub mod spec;
 
-pub use arch::{Arch, Target};
+pub use arch::{Arch, Facts, Target};
 pub use call::{CallAddresses, RouteAddresses};
 pub use dtype::DType;
 pub use emit::probe::Probes;
