@@ -43,8 +43,8 @@ struct TileList {
 
 struct Call {
   const u8* packed;
-  const bf16* input;
-  bf16* output;
+  const Value* input;
+  Value* output;
   const void* logits;
   u32* ids;
   float* weights;

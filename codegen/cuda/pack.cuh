@@ -155,7 +155,7 @@ DEVICE void pack_matrix(const PackCall& call) {
     if (threadIdx.x % 4 != 0) continue;
 #pragma unroll
     for (u32 i = 0; i < Matrix::SCALE_WORDS; ++i) {
-      reinterpret_cast<u32*>(target + UNIT_CODE_BYTES)[pair_in_slab * Matrix::SCALE_WORDS + i] = fragment.scales[i];
+      reinterpret_cast<u32*>(target + UNIT_CODE_BYTES<Matrix>)[pair_in_slab * Matrix::SCALE_WORDS + i] = fragment.scales[i];
     }
     if (HAS_BIAS && unit == 0) *reinterpret_cast<bf16x2*>(call.packed + bias_offset<Matrix>(expert, pair)) = biases;
   }

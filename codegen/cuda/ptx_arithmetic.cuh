@@ -34,6 +34,12 @@ DEVICE bf16x2 round_to_bf16x2(float low, float high) {
   return pair;
 }
 
+DEVICE u32 round_to_f16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 DEVICE float f16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

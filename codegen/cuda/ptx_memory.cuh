@@ -129,7 +129,7 @@ DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
 }
 
 // Four 8x8 matrices of BF16. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
-DEVICE void load_matrices(bf16x2 (&matrices)[4], SharedAddress row) {
+DEVICE void load_matrices(Pair (&matrices)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row)
@@ -138,7 +138,7 @@ DEVICE void load_matrices(bf16x2 (&matrices)[4], SharedAddress row) {
 
 // Lanes 8i to 8i + 7 give the addresses that the columns of matrix i are written to.
 template <int COUNT>
-DEVICE void store_matrices_transposed(SharedAddress row, const bf16x2 (&matrices)[COUNT]) {
+DEVICE void store_matrices_transposed(SharedAddress row, const Pair (&matrices)[COUNT]) {
   static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4);
   if constexpr (COUNT == 1) {
     asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(row), "r"(matrices[0]) : "memory");

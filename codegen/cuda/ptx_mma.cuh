@@ -8,10 +8,18 @@
 #pragma once
 #include "types.cuh"
 
-DEVICE void mma_16x8x16(float (&sums)[4], const bf16x2 (&a)[4], bf16x2 b0, bf16x2 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define MMA_16X8X16(types)                                                                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <bool F16>
+DEVICE void mma_16x8x16(float (&sums)[4], const Pair (&a)[4], Pair b0, Pair b1) {
+  if constexpr (F16) {
+    MMA_16X8X16("f32.f16.f16.f32");
+  } else {
+    MMA_16X8X16("f32.bf16.bf16.f32");
+  }
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

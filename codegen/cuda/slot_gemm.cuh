@@ -7,7 +7,7 @@
 // The intermediate is [slot][padded channel].
 #pragma once
 #include "call.cuh"
-#include "packed.cuh"
+#include "constants.cuh"
 
 constexpr u32 STRIPS = TILE_ROWS / STRIP_ROWS;
 constexpr u32 ROW_TILES = Matrix::SLABS * STRIPS_PER_SLAB / STRIPS;
@@ -17,13 +17,14 @@ constexpr u32 TEAM_WARPS = SLOTS_PER_TEAM * SPLITS;
 static_assert(STRIPS_PER_SLAB % STRIPS == 0 && THREADS == TEAMS * TEAM_WARPS * 32);
 static_assert(BLOCKS_PER_TOKEN * TEAMS >= TILES_PER_TOKEN);
 
-constexpr u32 UNIT_ACTIVATION_BYTES = UNIT_COLUMNS * sizeof(bf16);
+constexpr u32 WARP_COPY_BYTES = 32 * 16;
+constexpr u32 UNIT_ACTIVATION_BYTES = UNIT_COLUMNS * sizeof(Value);
 constexpr u32 SLOT_ACTIVATION_BYTES = Matrix::UNITS * UNIT_ACTIVATION_BYTES;
 constexpr u32 PADDED_INTERMEDIATE = Down::UNITS * UNIT_COLUMNS;
 
 // Shared memory: the token's activations, then each warp's ring and sums.
 constexpr u32 WARPS_AT = SLOTS_PER_TEAM * SLOT_ACTIVATION_BYTES;
-constexpr u32 STAGE_SCALES_AT = STRIPS * STRIP_CODE_BYTES;
+constexpr u32 STAGE_SCALES_AT = STRIPS * STRIP_CODE_BYTES<Matrix>;
 constexpr u32 STAGE_SCALE_BYTES = STRIPS * STRIP_SCALE_BYTES<Matrix>;
 constexpr u32 STAGE_BYTES = STAGE_SCALES_AT + STAGE_SCALE_BYTES;
 constexpr u32 SUMS_AT = STAGES * STAGE_BYTES;
@@ -53,18 +54,21 @@ struct Split {
     const u32 strip = first_strip % STRIPS_PER_SLAB;
     const u8* unit = packed + slab_offset<Matrix>(expert, first_strip / STRIPS_PER_SLAB) +
                      first_unit * UNIT_BYTES<Matrix> + lane_index() * 16;
-    codes = unit + strip * STRIP_CODE_BYTES;
-    scales = unit + UNIT_CODE_BYTES + strip * STRIP_SCALE_BYTES<Matrix>;
+    codes = unit + strip * STRIP_CODE_BYTES<Matrix>;
+    scales = unit + UNIT_CODE_BYTES<Matrix> + strip * STRIP_SCALE_BYTES<Matrix>;
   }
 
   // Always commits a group, so that the count of pending groups tells which unit has landed.
   DEVICE void load_weights(u32 unit, u32 stage) {
     const SharedAddress target = ring + stage * STAGE_BYTES + lane_index() * 16;
 #pragma unroll
-    for (u32 strip = 0; strip < STRIPS; ++strip) {
-      if (unit < units) copy_16_async(target + strip * STRIP_CODE_BYTES, codes + strip * STRIP_CODE_BYTES);
+    for (u32 byte = 0; byte < STAGE_SCALES_AT; byte += WARP_COPY_BYTES) {
+      if (unit < units) copy_16_async(target + byte, codes + byte);
     }
-    if (unit < units && lane_index() * 16 < STAGE_SCALE_BYTES) copy_16_async(target + STAGE_SCALES_AT, scales);
+#pragma unroll
+    for (u32 byte = 0; byte < STAGE_SCALE_BYTES; byte += WARP_COPY_BYTES) {
+      if (unit < units && byte + lane_index() * 16 < STAGE_SCALE_BYTES) copy_16_async(target + STAGE_SCALES_AT + byte, scales + byte);
+    }
     codes += UNIT_BYTES<Matrix>;
     scales += UNIT_BYTES<Matrix>;
     commit_copies();
@@ -82,10 +86,10 @@ struct Split {
       Fragment<Matrix> fragments[STRIPS];
 #pragma unroll
       for (u32 strip = 0; strip < STRIPS; ++strip) {
-        fragments[strip].load(weights + strip * STRIP_CODE_BYTES,
+        fragments[strip].load(weights + strip * STRIP_CODE_BYTES<Matrix>,
                               weights + STAGE_SCALES_AT + strip * STRIP_SCALE_BYTES<Matrix>);
       }
-      bf16x2 b[2][4];
+      Pair b[2][4];
       load_matrices(b[0], activations + unit * UNIT_ACTIVATION_BYTES);
       load_matrices(b[1], activations + unit * UNIT_ACTIVATION_BYTES + UNIT_ACTIVATION_BYTES / 2);
       __syncwarp();
@@ -96,9 +100,9 @@ struct Split {
       for (u32 slice = 0; slice < SLICES_PER_UNIT; ++slice) {
 #pragma unroll
         for (u32 strip = 0; strip < STRIPS; ++strip) {
-          bf16x2 a[4];
+          Pair a[4];
           fragments[strip].cast(slice, a);
-          mma_16x8x16(sums[strip], a, b[slice / 2][slice % 2 * 2], b[slice / 2][slice % 2 * 2 + 1]);
+          mma_16x8x16<IS_F16>(sums[strip], a, b[slice / 2][slice % 2 * 2], b[slice / 2][slice % 2 * 2 + 1]);
         }
       }
     }
@@ -106,7 +110,7 @@ struct Split {
 };
 
 // Lane p adds up its team's values for the tile's pair of rows p, in warp order, and stores them.
-DEVICE void finish(bf16* row, const ExpertConstants<Matrix>& constants, u32 first_warp, u32 first_pair) {
+DEVICE void finish(Value* row, const ExpertConstants<Matrix>& constants, u32 first_warp, u32 first_pair) {
   float low = 0.0f, high = 0.0f;
 #pragma unroll
   for (u32 warp = 0; warp < TEAM_WARPS; ++warp) {
@@ -119,7 +123,7 @@ DEVICE void finish(bf16* row, const ExpertConstants<Matrix>& constants, u32 firs
 #pragma unroll
   for (u32 half = 0; half < (Matrix::GATED ? 1 : 2); ++half) {
     const u32 channel = channel_of<Matrix>(pair, half);
-    if (Matrix::IS_FIRST || channel < HIDDEN) row[channel] = round_to_bf16x2(constants.output(pair, half, low, high), 0.0f);
+    if (Matrix::IS_FIRST || channel < HIDDEN) row[channel] = round_pair(constants.output(pair, half, low, high), 0.0f);
   }
 }
 
@@ -133,12 +137,12 @@ DEVICE void slot_gemm(const Call& call) {
   const u32 slot = token * TOP_K + tile / ROW_TILES + choice_in_team;
   const u32 first_strip = tile % ROW_TILES * STRIPS;
   const SharedAddress activations = dynamic_shared_memory() + choice_in_team * SLOT_ACTIVATION_BYTES;
-  bf16* intermediate = reinterpret_cast<bf16*>(call.intermediate) + u64(slot) * PADDED_INTERMEDIATE;
+  Value* intermediate = reinterpret_cast<Value*>(call.intermediate) + u64(slot) * PADDED_INTERMEDIATE;
 
   before_loading_weights();
   u32 expert = call.local_expert(slot);
   if constexpr (Matrix::IS_FIRST) {
-    load_activations<HIDDEN * sizeof(bf16)>(activations, call.input + u64(token) * call.input_stride, threadIdx.x, THREADS);
+    load_activations<HIDDEN * sizeof(Value)>(activations, call.input + u64(token) * call.input_stride, threadIdx.x, THREADS);
   }
   expert = warp_uniform(expert);
   const bool is_local = expert < LOCAL_EXPERTS, works = has_tile && is_local;
@@ -155,7 +159,7 @@ DEVICE void slot_gemm(const Call& call) {
   ExpertConstants<Matrix> constants;
   constants.load(call.packed, expert);
   const float weight = Matrix::IS_FIRST ? 1.0f : load_produced(call.weights + slot);
-  bf16x2 biases[STRIPS] = {};
+  Pair biases[STRIPS] = {};
 #pragma unroll
   for (u32 strip = 0; strip < STRIPS; ++strip) {
     if (split_index == 0) biases[strip] = load_biases<Matrix>(call.packed, expert, (first_strip + strip) * 8 + lane_index() / 4);

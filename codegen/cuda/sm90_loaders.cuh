@@ -49,7 +49,7 @@ DEVICE void load_weights(const Call& call) {
 DEVICE void gather_input(const Call& call, u32 thread) {
   constexpr u32 ROWS_PER_PASS = GATHER_THREADS / 8;
   constexpr u32 PASSES = ceil_div(TILE_TOKENS, ROWS_PER_PASS);
-  constexpr u32 INPUT_BYTES = HIDDEN * sizeof(bf16);
+  constexpr u32 INPUT_BYTES = HIDDEN * sizeof(Value);
   const u32 first_row = thread / 8, chunk = thread % 8;
   const u32 warps_first_row = warp_uniform(first_row);
 

@@ -23,7 +23,7 @@ DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& p
 #pragma unroll
     for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
       const SharedAddress at = stage.weights() + own_weights + slab * STAGE_SLAB_BYTES + unit * UNIT_BYTES<Matrix>;
-      fragments[unit][slab].load(at + strip * STRIP_CODE_BYTES, at + UNIT_CODE_BYTES + strip * STRIP_SCALE_BYTES<Matrix>);
+      fragments[unit][slab].load(at + strip * STRIP_CODE_BYTES<Matrix>, at + UNIT_CODE_BYTES<Matrix> + strip * STRIP_SCALE_BYTES<Matrix>);
     }
   };
 
@@ -35,18 +35,18 @@ DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& p
     const u32 unit = group / GROUPS_PER_UNIT;
     if ((group + 1) % GROUPS_PER_UNIT == 0 && unit + 1 < UNITS) load_unit(unit + 1);
 
-    bf16x2 a[WARPGROUP_SLABS][SLICES_PER_GROUP][4];
+    Pair a[WARPGROUP_SLABS][SLICES_PER_GROUP][4];
     u64 b[SLICES_PER_GROUP];
 #pragma unroll
     for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
       const u32 slice = group * SLICES_PER_GROUP + i;
-      const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(bf16);
+      const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(Value);
       b[i] = wgmma_descriptor<PANEL_ROW_BYTES>(activations + byte / 16);
 #pragma unroll
       for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
         fragments[unit][slab].cast(slice % SLICES_PER_UNIT, a[slab][i]);
 #pragma unroll
-        for (bf16x2& pair : a[slab][i]) pin(pair);
+        for (Pair& pair : a[slab][i]) pin(pair);
       }
     }
 

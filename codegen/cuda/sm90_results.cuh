@@ -3,7 +3,7 @@
 #pragma once
 #include "sm90_mainloop.cuh"
 
-constexpr u32 RESULT_ROW_BYTES = Matrix::IS_FIRST ? INTERMEDIATE_ROW_BYTES : WARPGROUP_SLABS * SLAB_ROWS * sizeof(bf16);
+constexpr u32 RESULT_ROW_BYTES = Matrix::IS_FIRST ? INTERMEDIATE_ROW_BYTES : WARPGROUP_SLABS * SLAB_ROWS * sizeof(Value);
 constexpr u32 RESULT_PANEL_BYTES = TILE_TOKENS * RESULT_ROW_BYTES;
 constexpr u32 RESULT_PANELS = WARPGROUP_RESULT_BYTES / RESULT_PANEL_BYTES;
 constexpr u32 RESULTS_PER_PAIR = Matrix::GATED ? 1 : 2;
@@ -51,7 +51,7 @@ class Results {
 
 #pragma unroll
     for (u32 first = 0; first < WIDTH; first += 8) {
-      bf16x2 matrices[MATRICES];
+      Pair matrices[MATRICES];
 #pragma unroll
       for (u32 i = 0; i < MATRICES; ++i) {
         const u32 slab = i / RESULTS_PER_PAIR;
@@ -60,14 +60,14 @@ class Results {
           const float high = constants.true_value(sums[slab][first / 2 + 2 + column], 1, biases[slab]);
           return constants.output(own_pair(slab), i % RESULTS_PER_PAIR, low, high);
         };
-        matrices[i] = round_to_bf16x2(result(0), result(1));
+        matrices[i] = round_pair(result(0), result(1));
       }
       store_matrices_transposed(target + first * RESULT_ROW_BYTES, matrices);
     }
   }
 
   DEVICE void copy_buffer_out() const {
-    constexpr u32 SLAB_BYTES = SLAB_CHANNELS * sizeof(bf16);
+    constexpr u32 SLAB_BYTES = SLAB_CHANNELS * sizeof(Value);
     constexpr u32 PANELS = ceil_div(Matrix::SLABS * SLAB_BYTES, RESULT_ROW_BYTES);
     u8* results = Matrix::IS_FIRST ? call.intermediate : call.partials;
 #pragma unroll
@@ -84,5 +84,5 @@ class Results {
   const Tile tile;
   const u32 warpgroup, first_slab;
   ExpertConstants<Matrix> constants;
-  bf16x2 biases[WARPGROUP_SLABS];
+  Pair biases[WARPGROUP_SLABS];
 };

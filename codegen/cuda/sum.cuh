@@ -42,18 +42,18 @@ DEVICE void sum(const Call& call) {
     for (u32 i = 0; i < SLOTS_IN_FLIGHT; ++i) {
       // The weight of a slot with no row may be anything, and 0 * NaN is not 0.
       const float weight = places[i].panel_rows_and_swizzle != 0 ? weights[i] : 0.0f;
-      const bf16x2 pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
+      const Pair pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        sums[2 * j] = fmaf(weight, low_half(pairs[j]), sums[2 * j]);
-        sums[2 * j + 1] = fmaf(weight, high_half(pairs[j]), sums[2 * j + 1]);
+        sums[2 * j] = fmaf(weight, low_value(pairs[j]), sums[2 * j]);
+        sums[2 * j + 1] = fmaf(weight, high_value(pairs[j]), sums[2 * j + 1]);
       }
     }
   }
 
   if (chunk < CHUNKS) {
     reinterpret_cast<uint4*>(call.output + u64(token) * call.output_stride)[chunk] = {
-        round_to_bf16x2(sums[0], sums[1]), round_to_bf16x2(sums[2], sums[3]), round_to_bf16x2(sums[4], sums[5]),
-        round_to_bf16x2(sums[6], sums[7])};
+        round_pair(sums[0], sums[1]), round_pair(sums[2], sums[3]), round_pair(sums[4], sums[5]),
+        round_pair(sums[6], sums[7])};
   }
 }

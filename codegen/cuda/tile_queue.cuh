@@ -2,7 +2,7 @@
 // dealt out in turn, so every warp derives the same sequence with no communication.
 #pragma once
 #include "call.cuh"
-#include "packed.cuh"
+#include "constants.cuh"
 
 constexpr u32 TILE_SLABS = TILE_ROWS / SLAB_ROWS;
 constexpr u32 ROW_TILES = ceil_div(Matrix::SLABS, TILE_SLABS);

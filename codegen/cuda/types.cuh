@@ -10,6 +10,8 @@ using u64 = unsigned long long;
 
 using bf16 = u16;
 using bf16x2 = u32;         // the first value is the low half
+using Value = u16;          // a BF16 or an F16, as the layer declares
+using Pair = u32;           // two of those
 using SharedAddress = u32;  // a byte address in the block's shared memory
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;

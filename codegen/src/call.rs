@@ -200,8 +200,14 @@ mod tests {
         let widths = [16, 80, 528, 2880, 7184];
         for (hidden, intermediate) in widths.into_iter().flat_map(|h| widths.map(|i| (h, i))) {
             let [slabs, units] = [hidden, intermediate].map(|width: u32| width.div_ceil(64));
-            let down =
-                PackedMatrix { gemm: Gemm::Down, gated: false, slabs, units, scale_words: 1 };
+            let down = PackedMatrix {
+                gemm: Gemm::Down,
+                gated: false,
+                slabs,
+                units,
+                is_last: true,
+                footprint: crate::cast::Footprint::LEAST,
+            };
             let problem = Problem {
                 gate_up: down,
                 down,

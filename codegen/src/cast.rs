@@ -5,7 +5,7 @@
 //! of BF16's range. One multiply gives a weight of ordinary size, rounded as `element × scale`
 //! would be, and the lift is undone on the FP32 sum.
 
-use crate::spec::{Element, Format, ScaleType};
+use crate::spec::{Element, Format, Precision, ScaleType};
 
 /// A block with weights may have a scale this many binades below its matrix's largest…
 pub(crate) const SCALE_SPREAD_LIMIT: i32 = 100;
@@ -40,8 +40,39 @@ pub(crate) struct Cast {
     pub slices_per_scale: u32,
 }
 
+/// What a cast asks of memory and of registers, which is all that schedules know of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Footprint {
+    /// The codes of 16 rows and 64 columns: a multiple of 512.
+    pub strip_code_bytes: u32,
+    /// Their scales: a multiple of 16, or none.
+    pub strip_scale_bytes: u32,
+    /// What a lane holds of those, until they are cast.
+    pub fragment_registers: u32,
+    /// What the cast itself needs besides, beyond what a shift and a multiply do.
+    pub working_registers: u32,
+}
+
+impl Footprint {
+    /// No format needs less of anything.
+    pub const LEAST: Self = Self {
+        strip_code_bytes: 512,
+        strip_scale_bytes: 0,
+        fragment_registers: 4,
+        working_registers: 0,
+    };
+}
+
 impl Cast {
-    pub fn of(format: Format) -> Self {
+    pub fn footprint(self) -> Footprint {
+        Footprint {
+            strip_scale_bytes: 32 * self.scale_words(),
+            fragment_registers: 6,
+            ..Footprint::LEAST
+        }
+    }
+
+    pub fn of(format: Format, _: Precision) -> Self {
         let (codes, scales) = match (format.element, format.transitional_scale()) {
             (Element::E2m1, ScaleType::Ue8m0) => (Codes::E2m1, Scales::Exponent),
             (Element::E2m1, ScaleType::E4m3) => (Codes::E2m1, Scales::Minifloat),
@@ -126,7 +157,7 @@ mod tests {
         ] {
             let per = crate::spec::Span::Columns(block);
             let scales = Some(crate::spec::BlockScale { of_type: scale, per, act_order: false });
-            let cast = Cast::of(Format { element, scale: scales, global: None });
+            let cast = Cast::of(Format { element, scale: scales, global: None }, Precision::Bf16);
             assert_eq!(cast.scale_words() as usize * 4, 2 * 64 / block * scale.dtype().size());
         }
     }

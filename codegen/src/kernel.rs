@@ -22,10 +22,12 @@ macro_rules! headers {
 /// The device code that generated files include.
 pub const HEADERS: &[Header] = headers![
     "call.cuh",
+    "constants.cuh",
     "functions.cuh",
     "host_scales.cuh",
     "pack.cuh",
     "packed.cuh",
+    "precision.cuh",
     "ptx_arithmetic.cuh",
     "ptx_memory.cuh",
     "ptx_mma.cuh",

@@ -2,13 +2,15 @@
 
 use crate::{
     Shape,
-    cast::Cast,
-    spec::{Definition, Gemm},
+    cast::{Cast, Footprint},
+    spec::{Definition, Gemm, Kind},
 };
 
 /// Rows that one wgmma multiplies.
 pub(crate) const SLAB_ROWS: u32 = 64;
-/// Columns for which a lane's codes fill one 16-byte load.
+/// Rows that one warp multiplies at a time.
+pub(crate) const STRIP_ROWS: u32 = 16;
+/// Columns for which a lane's 4-bit codes fill one 16-byte load.
 pub(crate) const UNIT_COLUMNS: u32 = 64;
 
 /// One GEMM's packed matrix.
@@ -17,15 +19,18 @@ pub(crate) struct PackedMatrix {
     pub gemm: Gemm,
     /// Whether half of its rows are gate rows.
     pub gated: bool,
+    /// Whether its results are the layer's, and not the intermediate.
+    pub is_last: bool,
     pub slabs: u32,
     pub units: u32,
-    pub scale_words: u32,
+    pub footprint: Footprint,
 }
 
 impl PackedMatrix {
     /// The codes and scales of 64 rows and 64 columns.
     pub fn unit_bytes(&self) -> u32 {
-        SLAB_ROWS * UNIT_COLUMNS / 2 + SLAB_ROWS / 2 * self.scale_words * 4
+        SLAB_ROWS / STRIP_ROWS
+            * (self.footprint.strip_code_bytes + self.footprint.strip_scale_bytes)
     }
 
     pub fn expert_bytes(&self) -> u64 {
@@ -41,6 +46,7 @@ impl PackedMatrix {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Problem {
     pub gate_up: PackedMatrix,
+    /// In a linear it has no rows.
     pub down: PackedMatrix,
     pub hidden: u32,
     pub experts: u32,
@@ -57,12 +63,14 @@ impl Problem {
             gated,
             slabs: output_units * if gated { 2 } else { 1 },
             units,
-            scale_words: Cast::of(definition.matrix(gemm).format).scale_words(),
+            is_last: definition.gemms().last() == Some(&gemm),
+            footprint: Cast::of(definition.matrix(gemm).format, definition.precision).footprint(),
         };
         let gated = definition.epilogue.gated;
+        let down_slabs = if definition.kind == Kind::Linear { 0 } else { hidden_units };
         Self {
             gate_up: matrix(Gemm::GateUp, gated, intermediate_units, hidden_units),
-            down: matrix(Gemm::Down, false, hidden_units, intermediate_units),
+            down: matrix(Gemm::Down, false, down_slabs, intermediate_units),
             hidden: shape.hidden() as u32,
             experts: shape.experts() as u32,
             local_experts: shape.local_experts().len() as u32,

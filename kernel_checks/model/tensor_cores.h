@@ -42,12 +42,12 @@ void store_matrices_transposed(u32 row, const u32* matrices, u32 count) {
 class Product {
  public:
   template <class Lane>
-  explicit Product(Lane* const* lanes) {
+  explicit Product(Lane* const* lanes) : f16(lanes[0]->f16) {
     for (u32 lane = 0; lane < 32; ++lane) {
       sums[lane] = lanes[lane]->sums;
       for (u32 i = 0; i < 8; ++i) {
         const u32 word = i / 2, k = 2 * (lane % 4) + 8 * (word / 2) + i % 2;
-        a[k][lane / 4 + 8 * (word % 2)] = bf16_value(lanes[lane]->a[word] >> 16 * (i % 2));
+        a[k][lane / 4 + 8 * (word % 2)] = value(lanes[lane]->a[word] >> 16 * (i % 2));
       }
     }
   }
@@ -55,7 +55,8 @@ class Product {
   void add_column(const u16 (&b)[16]) {
     std::array<double, 16> column = {};
     for (u32 k = 0; k < 16; ++k) {
-      for (u32 row = 0; row < 16; ++row) column[row] += a[k][row] * bf16_value(b[k]);
+      const double factor = value(b[k]);
+      for (u32 row = 0; row < 16; ++row) column[row] += a[k][row] * factor;
     }
     columns.push_back(column);
   }
@@ -70,17 +71,21 @@ class Product {
   }
 
  private:
+  double value(u16 bits) const { return f16 ? float(__builtin_bit_cast(_Float16, bits)) : bf16_value(bits); }
+
+  bool f16;
   float* sums[32];
   double a[16][16];  // [k][row]
   std::vector<std::array<double, 16>> columns;
 };
 
-void mma(float* sums, const u32* a, u32 b0, u32 b1) {
+void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16) {
   struct Lane {
     float* sums;
     const u32* a;
     u32 b[2];
-  } own = {sums, a, {b0, b1}};
+    bool f16;
+  } own = {sums, a, {b0, b1}, f16};
   as_warp("mma.sync", own, [](Lane* const* lanes) {
     Product product(lanes);
     for (u32 n = 0; n < 8; ++n) {
@@ -120,14 +125,14 @@ u32 chunk_address(u64 descriptor, u32 column, u32 chunk) {
   return address ^ (address / 128 % (row_bytes / 16) * 16);
 }
 
-void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate) {
+void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16) {
   struct Lane {
     float* sums;
     const u32* a;
     u64 descriptor;
     u32 width;
-    bool accumulate;
-  } own = {sums, a, descriptor, width, accumulate};
+    bool accumulate, f16;
+  } own = {sums, a, descriptor, width, accumulate, f16};
   as_warp("wgmma", own, [](Lane* const* lanes) {
     const Lane& first = *lanes[0];
     if (!own_wgmmas().is_fenced) fail("no wgmma.fence precedes a group with operands in registers");

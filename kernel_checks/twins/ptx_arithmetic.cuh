@@ -25,6 +25,9 @@ DEVICE bf16x2 repeat_low(bf16x2 pair) { return (pair & 0xFFFF) * 0x10001; }
 DEVICE bf16x2 repeat_high(bf16x2 pair) { return (pair >> 16) * 0x10001; }
 DEVICE bf16x2 round_to_bf16x2(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
+inline u32 round_to_f16(double value) { return value != value ? 0x7FFF : __builtin_bit_cast(u16, _Float16(value)); }
+DEVICE u32 round_to_f16x2(float low, float high) { return round_to_f16(low) | round_to_f16(high) << 16; }
+
 DEVICE float f16_to_float(u16 bits) {
   const u32 moved = u32(bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
   return (bits & 0x7C00) == 0x7C00 ? __uint_as_float(moved | 0x7F800000) : __uint_as_float(moved) * 0x1p112f;

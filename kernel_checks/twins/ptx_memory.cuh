@@ -48,7 +48,7 @@ DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
 }
 
 template <int COUNT>
-DEVICE void store_matrices_transposed(SharedAddress row, const bf16x2 (&matrices)[COUNT]) {
+DEVICE void store_matrices_transposed(SharedAddress row, const Pair (&matrices)[COUNT]) {
   model::store_matrices_transposed(row, matrices, COUNT);
 }
 

@@ -17,7 +17,8 @@
 #undef wgmma_commit
 #undef wgmma_wait
 
-DEVICE void mma_16x8x16(float (&sums)[4], const bf16x2 (&a)[4], bf16x2 b0, bf16x2 b1) { model::mma(sums, a, b0, b1); }
+template <bool F16>
+DEVICE void mma_16x8x16(float (&sums)[4], const Pair (&a)[4], Pair b0, Pair b1) { model::mma(sums, a, b0, b1, F16); }
 
 using model::wgmma_commit, model::wgmma_fence;
 
@@ -25,9 +26,9 @@ template <int PENDING_GROUPS>
 DEVICE void wgmma_wait() { model::wgmma_wait(PENDING_GROUPS); }
 
 template <int SUMS, int SLICES>
-void wgmma_slices(float (&sums)[SUMS], const bf16x2 (&a)[SLICES][4], const u64 (&b)[SLICES], bool accumulate) {
-  for (int slice = 0; slice < SLICES; ++slice) model::wgmma(sums, 2 * SUMS, a[slice], b[slice], accumulate || slice > 0);
+void wgmma_slices(float (&sums)[SUMS], const Pair (&a)[SLICES][4], const u64 (&b)[SLICES], bool accumulate, bool f16) {
+  for (int slice = 0; slice < SLICES; ++slice) model::wgmma(sums, 2 * SUMS, a[slice], b[slice], accumulate || slice > 0, f16);
 }
 
 // The only `asm volatile(...)` from here on is the body of a generated wgmma wrapper.
-#define volatile(...) (""); wgmma_slices(sums, a, b, ACCUMULATE)
+#define volatile(...) (""); wgmma_slices(sums, a, b, ACCUMULATE, IS_F16)

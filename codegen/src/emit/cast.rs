@@ -1,7 +1,10 @@
 //! A cast as CUDA: the main loop's half, and the packer's, which is its inverse.
 
 use super::writer::Writer;
-use crate::cast::{Cast, Codes, Scales};
+use crate::{
+    cast::{Cast, Codes, Scales},
+    spec::{Format, Precision},
+};
 
 const E2M1_CAST: &str = "\
 // An E2M1 code with its sign at bit 15 and its other bits at 8, 7 and 6 is a BF16 equal to its
@@ -35,7 +38,10 @@ fn word_and_position(cast: Cast) -> (String, String) {
 }
 
 /// `scale_pair` and `cast`, as members of a matrix.
-pub(super) fn forward(out: &mut Writer, cast: Cast) {
+pub(super) fn forward(out: &mut Writer, format: Format, precision: Precision) {
+    let cast = Cast::of(format, precision);
+    out.constant("u32", "CODE_BITS", format.element.bits());
+    out.constant("u32", "SCALE_WORDS", cast.scale_words());
     let (word, position) = word_and_position(cast);
     let (stored, fixed) = cast.scales.stored_and_fixed_bits();
     out.lines("// The lifted BF16 scales of rows g and g + 8, for one slice of 16 columns.");

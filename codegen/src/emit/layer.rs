@@ -7,11 +7,9 @@ use super::{
 };
 use crate::{
     Shape,
-    cast::Cast,
     packing::{PROJECTIONS, PackedLayout, halves},
     problem::Problem,
-    schedule::GEMMS,
-    spec::{Definition, Epilogue, Gemm},
+    spec::{Definition, Epilogue, Gemm, Precision},
 };
 
 pub(super) fn header(
@@ -22,7 +20,10 @@ pub(super) fn header(
 ) -> String {
     let out = &mut banner(definition, "what its kernels share");
     out.lines("#pragma once");
-    for header in ["functions", "ptx_memory", "ptx_mma", "ptx_sync"] {
+    out.blank();
+    out.constant("bool", "IS_F16", definition.precision == Precision::F16);
+    out.blank();
+    for header in ["functions", "precision", "ptx_memory", "ptx_mma", "ptx_sync"] {
         out.lines(format_args!("#include \"{header}.cuh\""));
     }
     out.blank();
@@ -41,7 +42,7 @@ pub(super) fn header(
     out.constant("u32", "RECORD_FIELDS", layout.record_fields);
     out.constant("u32", "FIRST_PARAMETER_FIELD", PROJECTIONS.len());
     out.constant("int", "EPILOGUE_PARAMETERS", definition.epilogue.per_expert.len());
-    for gemm in GEMMS {
+    for &gemm in definition.gemms() {
         out.blank();
         matrix(out, definition, problem, layout, gemm);
     }
@@ -57,25 +58,18 @@ fn matrix(
     layout: &PackedLayout,
     gemm: Gemm,
 ) {
-    let format = definition.matrix(gemm).format;
     let packed = problem.matrix(gemm);
-    out.lines(format_args!(
-        "// {:?} weights, with one {:?} scale per {}.",
-        format.element,
-        format.transitional_scale(),
-        format.transitional_block()
-    ));
     out.structure(format_args!("{gemm:?}"), |out| {
         out.constant("bool", "IS_FIRST", gemm == Gemm::GateUp);
+        out.constant("bool", "IS_LAST", packed.is_last);
         out.constant("bool", "GATED", packed.gated);
         out.constant("u32", "PROJECTION", halves(definition, gemm)[0] as u32);
         out.constant("u32", "SLABS", packed.slabs);
         out.constant("u32", "UNITS", packed.units);
-        out.constant("u32", "SCALE_WORDS", packed.scale_words);
         out.constant("u64", "UNITS_AT", layout.units[gemm as usize]);
         out.constant("u64", "BIASES_AT", layout.biases[gemm as usize]);
         out.blank();
-        cast::forward(out, Cast::of(format));
+        cast::forward(out, definition.matrix(gemm).format, definition.precision);
     });
 }
 

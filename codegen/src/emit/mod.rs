@@ -183,7 +183,7 @@ impl<'a> Emitter<'a> {
             out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
             for width in widths {
                 out.blank();
-                wgmma::wrapper(out, width, tiled.slices_per_group(arch));
+                wgmma::wrapper(out, width, tiled.slices_per_group(arch), self.definition.precision);
             }
         })
     }

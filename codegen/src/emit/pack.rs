@@ -30,7 +30,7 @@ pub(super) fn parameters(
 fn host_matrix(out: &mut Writer, definition: &Definition, shape: &Shape, gemm: Gemm) {
     let matrix = definition.matrix(gemm);
     let format = matrix.format;
-    let cast = Cast::of(format);
+    let cast = Cast::of(format, definition.precision);
     let [low, high] = halves(definition, gemm).map(|half| definition.source(half, shape));
     let padded = matrix.scales.padded(low.tensor_rows, low.columns / format.transitional_block());
     // Packed INT4 is offset by 8, which differs from two's complement in the top bit.

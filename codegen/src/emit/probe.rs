@@ -30,7 +30,7 @@ impl Probes {
             out.constant("u32", "TOKENS", TOKENS);
             out.constant("u32", "COLUMNS", COLUMNS);
             out.constant("u32", "ROUNDS", ROUNDS);
-            wgmma::wrapper(out, TOKENS, COLUMNS / 16);
+            wgmma::wrapper(out, TOKENS, COLUMNS / 16, crate::spec::Precision::Bf16);
         });
         [read, multiply]
     }

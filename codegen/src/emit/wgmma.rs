@@ -3,18 +3,20 @@
 use std::ops::Range;
 
 use super::writer::Writer;
+use crate::spec::Precision;
 
 /// A group's slices share one `asm`, since NVRTC's time grows with the operands of each.
-pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32) {
+pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32, precision: Precision) {
     let sums = width / 2;
+    let operand = if precision == Precision::F16 { "f16" } else { "bf16" };
     let numbered = |range: Range<u32>| range.map(|i| format!("%{i}")).collect::<Vec<_>>();
     out.lines(format_args!(
-        "#define WGMMA_{width} \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 \" \\\n  \"{{{}}}, \"",
+        "#define WGMMA_{width} \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{operand}.{operand} \" \\\n  \"{{{}}}, \"",
         wrapped(&numbered(0..sums), 16, ", \" \\\n  \"")
     ));
     out.lines("template <bool ACCUMULATE>");
     let parameters =
-        format!("float (&sums)[{sums}], const bf16x2 (&a)[{slices}][4], const u64 (&b)[{slices}]");
+        format!("float (&sums)[{sums}], const Pair (&a)[{slices}][4], const u64 (&b)[{slices}]");
     out.function(format_args!("DEVICE void wgmma({parameters})"), |out| {
         out.lines("asm volatile(");
         for slice in 0..slices {

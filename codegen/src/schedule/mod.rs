@@ -12,6 +12,7 @@ pub(crate) use tiled::{TileSize, Tiled};
 
 use crate::{
     Arch, Error, Target,
+    cast::Footprint,
     problem::{PackedMatrix, Problem},
     spec::{Gemm, Knobs, Scheduler, Tile},
 };
@@ -138,8 +139,14 @@ impl Tile {
     /// Rejects a tile that no format and no shape could make work.
     pub fn check(&self) -> Result<(), Error> {
         let gemm = self.gemm.unwrap_or(Gemm::Down);
-        let smallest =
-            PackedMatrix { gemm, gated: gemm == Gemm::GateUp, slabs: 1, units: 1, scale_words: 1 };
+        let smallest = PackedMatrix {
+            gemm,
+            gated: gemm == Gemm::GateUp,
+            slabs: 1,
+            units: 1,
+            is_last: gemm == Gemm::Down,
+            footprint: Footprint::LEAST,
+        };
         let arch = self.arch.unwrap_or(Arch::Sm90a);
         let completed = if is_per_slot(&self.knobs) {
             Slot::complete(&self.knobs, &smallest, 1, 1, Target::reference(arch)).map(drop)

@@ -7,20 +7,23 @@ fn problem(
 ) -> Problem {
     let (hidden_units, intermediate_units) = (hidden.div_ceil(64), intermediate.div_ceil(64));
     let gate_up_slabs = intermediate_units << u32::from(gated);
+    let footprint = Footprint { strip_scale_bytes: 32 * scale_words, ..Footprint::LEAST };
     Problem {
         gate_up: PackedMatrix {
             gemm: Gemm::GateUp,
             gated,
             slabs: gate_up_slabs,
             units: hidden_units,
-            scale_words,
+            is_last: false,
+            footprint,
         },
         down: PackedMatrix {
             gemm: Gemm::Down,
             gated: false,
             slabs: hidden_units,
             units: intermediate_units,
-            scale_words,
+            is_last: true,
+            footprint,
         },
         hidden,
         experts,

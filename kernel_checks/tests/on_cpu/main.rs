@@ -1,6 +1,7 @@
 //! The generated kernels, compiled for the host and run on a model of a GPU.
 
 mod compile;
+mod formats;
 mod layer;
 mod layers;
 mod memory;

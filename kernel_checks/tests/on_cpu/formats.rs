@@ -1,0 +1,1 @@
+//! Every kind of format through the packer and both casts.
