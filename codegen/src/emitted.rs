@@ -1,22 +1,43 @@
 //! A layer's source, for reading and for snapshots.
 
+use std::ops::Range;
+
 use crate::{
     Arch, Error, MAX_TOKENS, Packing, Plan, Shape, Spec, Target,
     kernel::{HEADERS, Kernel, LAYER_HEADER},
     problem::Problem,
     schedule::Chooser,
-    spec::Definition,
+    spec::{Definition, Role},
 };
 
-/// The CUDA source of every kernel of a layer. Its text may change in any release.
+/// The CUDA source of every kernel of a layer, linear or block. Its text may change in any release.
 #[derive(Debug, Clone)]
 pub struct Emitted {
     kernels: Vec<Kernel>,
+    /// What the paths of some kernels start with. Those of one folder share a `layer.cuh`.
+    folders: Vec<(String, Range<usize>)>,
 }
 
 impl Spec {
-    /// Generates the layer's kernels for every token count. Needs no GPU and no NVRTC.
+    /// Generates the kernels for every token count. Needs no GPU and no NVRTC.
     pub fn emit(&self, shape: &Shape, arch: Arch) -> Result<Emitted, Error> {
+        let mut emitted = Emitted { kernels: Vec::new(), folders: Vec::new() };
+        let parts = Definition::of(self).parts(shape)?;
+        if parts.is_empty() {
+            emitted.add(String::new(), self.kernels(shape, arch)?);
+        }
+        for part in parts {
+            let folder = match part.role {
+                Role::Experts => String::new(),
+                role => format!("{}/", role.prefix()),
+            };
+            let kernels = part.spec.kernels(&part.shape, arch);
+            emitted.add(folder, kernels.map_err(|error| part.blame(error))?);
+        }
+        Ok(emitted)
+    }
+
+    fn kernels(&self, shape: &Shape, arch: Arch) -> Result<Vec<Kernel>, Error> {
         let (definition, target) = (Definition::of(self), Target::reference(arch));
         let problem = &Problem::new(definition, shape);
         let chooser = Chooser { problem, target, declared: &definition.tiling, tuned: &[] };
@@ -24,17 +45,25 @@ impl Spec {
         let last_change =
             changes.filter(|&tokens| tokens as usize <= MAX_TOKENS).max().unwrap_or(1);
         let plan = Plan::unlimited(self, shape, target, last_change, &[])?;
-        let packing = Packing::new(self, shape);
-        Ok(Emitted { kernels: [plan.kernels(), packing.kernels()].concat() })
+        Ok([plan.kernels(), Packing::new(self, shape).kernels()].concat())
     }
 }
 
 impl Emitted {
+    fn add(&mut self, folder: String, kernels: Vec<Kernel>) {
+        let first = self.kernels.len();
+        self.kernels.extend(kernels);
+        self.folders.push((folder, first..self.kernels.len()));
+    }
+
     fn generated(&self) -> impl Iterator<Item = (String, &str)> {
-        let header = (LAYER_HEADER.to_string(), &*self.kernels[0].layer_header);
-        let sources =
-            self.kernels.iter().map(|kernel| (format!("{}.cu", kernel.name), &*kernel.source));
-        [header].into_iter().chain(sources)
+        self.folders.iter().flat_map(|(folder, range)| {
+            let kernels = &self.kernels[range.clone()];
+            let header = (format!("{folder}{LAYER_HEADER}"), &*kernels[0].layer_header);
+            let sources =
+                kernels.iter().map(move |it| (format!("{folder}{}.cu", it.name), &*it.source));
+            [header].into_iter().chain(sources)
+        })
     }
 
     /// The generated files in one text, each under its name, without the fixed headers.
@@ -44,14 +73,25 @@ impl Emitted {
         files.join("\n")
     }
 
-    /// The name and text of each file, fixed headers included. Side by side in a folder, each
-    /// `.cu` file compiles on its own.
+    /// The relative path and text of each file, fixed headers included. Written to those paths,
+    /// each `.cu` file compiles on its own. Each part of a block, other than its routed experts,
+    /// has a folder of its own.
     pub fn files(&self) -> impl Iterator<Item = (String, &str)> {
-        self.generated().chain(HEADERS.iter().map(|header| (header.name.to_string(), header.text)))
+        let fixed = self.folders.iter().flat_map(|(folder, _)| {
+            HEADERS.iter().map(move |header| (format!("{folder}{}", header.name), header.text))
+        });
+        self.generated().chain(fixed)
     }
 }
 
 /// The kernels behind the files. Not a method, which would make [`Kernel`] public API.
 pub fn kernels_of(emitted: &Emitted) -> &[Kernel] {
     &emitted.kernels
+}
+
+/// The relative path of each of [`kernels_of`], without an extension.
+pub fn kernel_paths(emitted: &Emitted) -> impl Iterator<Item = String> {
+    emitted.folders.iter().flat_map(|(folder, range)| {
+        emitted.kernels[range.clone()].iter().map(move |kernel| format!("{folder}{}", kernel.name))
+    })
 }

@@ -22,7 +22,7 @@ pub use arch::{Arch, Facts, Target};
 pub use call::{CallAddresses, RouteAddresses};
 pub use dtype::DType;
 pub use emit::probe::Probes;
-pub use emitted::{Emitted, kernels_of};
+pub use emitted::{Emitted, kernel_paths, kernels_of};
 pub use error::Error;
 pub use kernel::{Arguments, HEADERS, Header, Kernel, Launch};
 pub use packing::Packing;

@@ -13,7 +13,7 @@ mod tiling;
 
 use std::sync::Arc;
 
-pub use block::{Block, Shared};
+pub use block::{Block, Part, Role, Shared};
 pub use expr::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
 pub use format::{BlockScale, Element, Format, GlobalScale, Precision, ScaleType, Span};
 pub use layout::{IndexExpr, IndexOp, Layout};
@@ -35,10 +35,23 @@ impl Spec {
         &self.0.name
     }
 
-    /// The tensors that a layer of this shape is built from.
+    /// Whether it was declared as a `block`.
+    pub fn is_block(&self) -> bool {
+        self.0.block.is_some()
+    }
+
+    /// Whether it was declared as a `linear`.
+    pub fn is_linear(&self) -> bool {
+        self.0.kind == Kind::Linear
+    }
+
+    /// The tensors that it is built from at this shape.
     pub fn tensors(&self, shape: &Shape) -> Result<Vec<TensorSpec>, Error> {
         self.0.check_sizes(shape)?;
-        Ok(self.0.tensors(shape))
+        match &self.0.block {
+            Some(block) => self.0.block_tensors(block, shape),
+            None => Ok(self.0.tensors(shape)),
+        }
     }
 }
 

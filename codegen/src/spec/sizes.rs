@@ -6,11 +6,14 @@ use crate::{Error, Shape, shape::MAX_WIDTH};
 /// The columns of one MMA.
 const COLUMN_GRANULE: usize = 16;
 /// Rows of the output are written 16 bytes at a time.
-const OUTPUT_GRANULE: usize = 8;
+pub(super) const OUTPUT_GRANULE: usize = 8;
 
 impl Definition {
     /// Checks that the sizes hold whole scale blocks, and suit the storage and the router.
     pub fn check_sizes(&self, shape: &Shape) -> Result<(), Error> {
+        if self.block.is_some() {
+            return self.check_parts(shape, Self::check_sizes);
+        }
         let intermediate = shape.intermediate();
         if self.kind == Kind::Linear && !intermediate.is_multiple_of(OUTPUT_GRANULE) {
             return Err(Error::Shape(format!(
@@ -54,6 +57,9 @@ impl Definition {
 
     /// [`Self::check_sizes`], and that the layouts hold at these sizes, which visits every scale.
     pub fn check(&self, shape: &Shape) -> Result<(), Error> {
+        if self.block.is_some() {
+            return self.check_parts(shape, Self::check);
+        }
         self.check_sizes(shape)?;
         let mut projections = self.projections().iter().filter(|&&it| it != Projection::Gate);
         projections.try_for_each(|&projection| {

@@ -1,6 +1,6 @@
 //! The tensors that a layer is built from, and where each matrix's rows lie in them.
 
-use super::{Definition, Element, GateUpOrder, Gemm, Kind};
+use super::{Definition, Element, GateUpOrder, Gemm, Kind, Precision};
 use crate::{DType, Shape};
 
 /// A tensor that a layer needs.
@@ -10,11 +10,20 @@ pub struct TensorSpec {
     dtype: DType,
     shape: Vec<usize>,
     other_shape: Option<Vec<usize>>,
+    any_float: bool,
 }
 
 impl TensorSpec {
     fn new(name: String, dtype: DType, shape: &[usize]) -> Self {
-        Self { name, dtype, shape: shape.to_vec(), other_shape: None }
+        Self { name, dtype, shape: shape.to_vec(), other_shape: None, any_float: false }
+    }
+
+    pub(super) fn any_float(name: &str, precision: Precision, shape: &[usize]) -> Self {
+        Self { any_float: true, ..Self::new(name.into(), precision.dtype(), shape) }
+    }
+
+    pub(super) fn under(self, prefix: &str) -> Self {
+        Self { name: format!("{prefix}.{}", self.name), ..self }
     }
 
     /// Its name, such as `down.scale`.
@@ -33,10 +42,12 @@ impl TensorSpec {
     }
 
     /// Whether such a tensor will do. One-byte types may be plain `U8`, an expert's scales may be
-    /// flat, blocked weights may keep their row-major shape, and a fused gate and up may share one
-    /// global scale.
+    /// flat, blocked weights may keep their row-major shape, a fused gate and up may share one
+    /// global scale, and a block's router and shared gate may be BF16, F16 or F32.
     pub fn accepts(&self, dtype: DType, shape: &[usize]) -> bool {
-        (dtype == self.dtype || (dtype == DType::U8 && self.dtype.size() == 1))
+        let is_float = matches!(dtype, DType::Bf16 | DType::F16 | DType::F32);
+        let is_bytes = dtype == DType::U8 && self.dtype.size() == 1;
+        (dtype == self.dtype || is_bytes || (is_float && self.any_float))
             && (shape == self.shape || Some(shape) == self.other_shape.as_deref())
     }
 }
