@@ -13,7 +13,7 @@ use crate::{
     Declarations,
     report::{Mistake, Report},
     scope::{self, Scope},
-    syntax::{self, Item, Kind, Module, Token, TokenKind, Use},
+    syntax::{self, Item, Module, Token, TokenKind, Use},
 };
 
 /// What a macro does next.
@@ -77,7 +77,7 @@ pub fn check(body: TokenStream, imports: &[Option<String>]) -> Step {
     for item in &module.items {
         let [TokenTree::Ident(name)] = &item.name.original[..] else { continue };
         write_item(&mut text, item);
-        if matches!(item.kind, Kind::Layer | Kind::Linear | Kind::Block) {
+        if item.kind.has_spec() {
             checked.types.push(Type {
                 docs: item.tokens[0].docs.clone(),
                 visibility: original(item.visibility),

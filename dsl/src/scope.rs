@@ -9,7 +9,7 @@ use nibble_moe_codegen::spec::{Format, Layout, Routing, Tile};
 
 use crate::{
     Declarations,
-    declare::{epilogue, format, layer, layout, routing, tiling},
+    declare::{block, epilogue, format, layer, layout, routing, tiling},
     report::{Parsed, Report, Reported},
     syntax::{self, Cursor, Kind, Module, Token},
 };
@@ -30,7 +30,7 @@ pub fn with_checked_text<T>(text: &str, work: impl FnOnce(&Module) -> T) -> T {
 /// An item with a mistake stays in its table, so that using it is not a second mistake.
 pub type Table<T> = BTreeMap<String, Parsed<T>>;
 
-/// The items of one module that a layer can name. Each kind has names of its own.
+/// The items of one module that others can name. Each kind has names of its own.
 #[derive(Default)]
 pub struct Scope {
     pub formats: Table<Format>,
@@ -38,6 +38,7 @@ pub struct Scope {
     pub epilogues: Table<epilogue::Template>,
     pub routings: Table<Routing>,
     pub tilings: Table<Vec<Tile>>,
+    pub layers: Table<layer::Written>,
     kinds: BTreeMap<String, Kind>,
     /// Part of the module could not be read, so any name might be declared there.
     incomplete: bool,
@@ -72,14 +73,30 @@ impl Scope {
 
 /// Checks a module's items. The layers are complete only if no mistake was reported.
 pub fn resolve(module: &Module, imports: &[Arc<Scope>]) -> (Scope, Declarations) {
-    let scope = Scope::of(module);
+    let mut scope = Scope::of(module);
     let mut imports: Vec<&Scope> = imports.iter().map(Arc::as_ref).collect();
     imports.sort_by_key(|&scope| std::ptr::from_ref(scope));
     imports.dedup_by_key(|scope| std::ptr::from_ref(*scope));
-    let names = Names { levels: [vec![&scope], imports, vec![&PRELUDE]] };
+
+    // Blocks name layers, wherever those are written.
+    let mut definitions = BTreeMap::new();
+    for item in module.items.iter().filter(|it| matches!(it.kind, Kind::Layer | Kind::Linear)) {
+        let layer = layer::item(item, &Names::new(&scope, &imports));
+        let written = layer.map(|(written, definition)| {
+            definitions.insert(&item.name.text, definition);
+            written
+        });
+        if item.kind == Kind::Layer {
+            scope.layers.insert(item.name.text.clone(), written);
+        }
+    }
     let mut declarations = Declarations::default();
-    for item in module.items.iter().filter(|item| item.kind == Kind::Layer) {
-        if let Ok(definition) = layer::item(item, &names) {
+    for item in module.items.iter().filter(|item| item.kind.has_spec()) {
+        let definition = match item.kind {
+            Kind::Block => block::item(item, &Names::new(&scope, &imports)).ok(),
+            _ => definitions.remove(&item.name.text),
+        };
+        if let Some(definition) = definition {
             declarations.push(definition.into_spec(), !item.visibility.is_empty());
         }
     }
@@ -93,6 +110,10 @@ pub struct Names<'a> {
 }
 
 impl<'a> Names<'a> {
+    fn new(own: &'a Scope, imports: &[&'a Scope]) -> Self {
+        Self { levels: [vec![own], imports.to_vec(), vec![&PRELUDE]] }
+    }
+
     /// Reads a name and finds its item.
     pub fn find<'t, T>(
         &self,
@@ -125,15 +146,11 @@ impl<'a> Names<'a> {
 
     fn not_found(&self, name: &Token, kind: Kind, known: &[&str], report: &Report) {
         let other = self.scopes().find_map(|scope| scope.kinds.get(&name.text));
-        let message = match (kind, name.text.as_str(), other) {
-            (_, _, Some(other)) => {
+        let message = match other {
+            Some(other) => {
                 format!("`{name}` is {}, not {}", other.with_article(), kind.with_article())
             }
-            (Kind::Format, "Bf16" | "F16", _) => format!("`{name}` weights are not supported"),
-            (Kind::Routing, "Llama4", _) => {
-                "`Llama4` routing is not supported: it applies weights to an expert's input".into()
-            }
-            _ => format!("unknown {} `{name}`", kind.keyword()),
+            None => format!("unknown {} `{name}`", kind.keyword()),
         };
         let known: Vec<_> = known.iter().copied().filter(|&known| known != name.text).collect();
         report.unknown(name.span, message, &name.text, &known);

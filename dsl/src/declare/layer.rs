@@ -1,89 +1,207 @@
-//! `layer Nemotron { weights: NvFp4 as Bf16, epilogue: Relu2, … }`
+//! `layer Nemotron { weights: NvFp4 as Bf16, epilogue: Relu2, … }`, and what has some of a layer's
+//! fields: a `linear`, and the parts of a block.
 
 use nibble_moe_codegen::spec::{
-    Definition, Format, GateUpOrder, Kind, Layout, Matrix, Pdl, Precision, Storage,
+    Definition, Epilogue, GateUpOrder, Gemm, Kind, Matrix, Pdl, Precision, Routing, Tile,
 };
 
-use super::{epilogue, format, layout, routing, tiling};
+use super::{epilogue, matrix, pdl, routing, tiling};
 use crate::{
-    report::Parsed,
-    scope::{Names, PRELUDE},
-    syntax::{Cursor, Fields, Item},
+    report::{Parsed, Reported},
+    scope::Names,
+    syntax::{self, Cursor, Fields, Item},
 };
 
-const FIELDS: &[&str] =
-    &["weights", "scales", "storage", "gate_up", "bias", "epilogue", "routing", "tiling", "down"];
-const UNSUPPORTED: &[&str] = &["activations", "dispatch", "output", "pdl"];
+const FIELDS: &[&str] = &[
+    "weights", "scales", "storage", "gate_up", "bias", "epilogue", "routing", "tiling", "down",
+    "output", "pdl",
+];
+const LINEAR_FIELDS: &[&str] = &["weights", "scales", "storage", "bias", "output", "tiling", "pdl"];
+const UNSUPPORTED: &[&str] = &["activations", "dispatch"];
 
-pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
-    let fields = item.fields(FIELDS, UNSUPPORTED)?;
-    let format = fields.required("weights", "NvFp4 as Bf16", None, |cursor| {
-        let span = cursor.whole_span();
-        let format = weights(cursor, names)?;
-        format.typed.then_some(format.format).ok_or_else(|| {
-            let help = "add `as Bf16`, the type of the input, the products and the output";
-            cursor.report.help(span, "these weights do not say what they are cast to", help)
-        })
+/// The fields as they are written. An override starts from these, since in a [`Definition`] the
+/// values that one field implies for another cannot be told from those that were given.
+#[derive(Clone, Default)]
+pub struct Written {
+    first: matrix::Written,
+    down: matrix::Written,
+    order: Option<GateUpOrder>,
+    bias: bool,
+    epilogue: Option<Epilogue>,
+    routing: Option<Routing>,
+    tiling: Vec<Tile>,
+    output: Option<Output>,
+    pdl: Pdl,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Output {
+    F32,
+    Half(Precision),
+}
+
+/// What is being declared.
+#[derive(Clone, Copy)]
+pub struct Role<'a> {
+    pub name: &'a str,
+    pub kind: Kind,
+    /// For a part of a block, the experts' precision.
+    pub within: Option<Parsed<Precision>>,
+}
+
+pub fn item(item: &Item, names: &Names) -> Parsed<(Written, Definition)> {
+    let (kind, fields) = match item.kind {
+        syntax::Kind::Linear => (Kind::Linear, item.fields(LINEAR_FIELDS, &[])?),
+        _ => (Kind::Routed, item.fields(FIELDS, UNSUPPORTED)?),
+    };
+    read(&fields, &Written::default(), Role { name: &item.name.text, kind, within: None }, names)
+}
+
+/// A layer as the experts of the block `name`.
+pub fn reference(cursor: &mut Cursor, name: &str, names: &Names) -> Parsed<Definition> {
+    let (layer, base) = names.find(cursor, syntax::Kind::Layer, |scope| &scope.layers)?;
+    let role = Role { name, kind: Kind::Routed, within: None };
+    read(&Fields::overrides(cursor, layer, FIELDS), base, role, names).map(|(_, experts)| experts)
+}
+
+/// The shared experts or the latent projections of a block.
+pub fn part(fields: &Fields, role: Role, names: &Names) -> Parsed<Definition> {
+    read(fields, &Written::default(), role, names).map(|(_, part)| part)
+}
+
+fn read(
+    fields: &Fields,
+    base: &Written,
+    role: Role,
+    names: &Names,
+) -> Parsed<(Written, Definition)> {
+    let first = first_matrix(fields, &base.first, role, names);
+    let down = fields.optional("down", |cursor| {
+        let fields = Fields::braces(cursor, "`down`", matrix::FIELDS)?;
+        Ok((base.down.overridden(&fields, names)?, fields))
     });
-    let scales = fields.optional("scales", |cursor| layout::reference(cursor, names));
-    let storage = fields.optional("storage", |cursor| {
-        cursor.choice("storage", &[("RowMajor", ())], &["TrtLlmGen"])
-    });
-    let order = fields.or("gate_up", GateUpOrder::Separate, order);
-    let bias = fields.or("bias", false, Cursor::boolean);
+    let order = fields.or("gate_up", base.order, |cursor| order(cursor).map(Some));
+    let bias = fields.or("bias", base.bias, Cursor::boolean);
+    let implied = (role.kind == Kind::Linear).then(Epilogue::identity);
     let epilogue =
-        fields.required("epilogue", "SwiGlu", None, |cursor| epilogue::reference(cursor, names));
-    let routing = fields.optional("routing", |cursor| routing::reference(cursor, names));
-    let tiling = fields.or("tiling", Vec::new(), |cursor| tiling::reference(cursor, names));
-    let down = fields.or("down", (None, None), |cursor| down(cursor, names));
+        fields.required("epilogue", "SwiGlu", base.epilogue.clone().or(implied), |cursor| {
+            epilogue::reference(cursor, names)
+        });
+    let routing = fields
+        .or("routing", base.routing.clone(), |cursor| routing::reference(cursor, names).map(Some));
+    let tiling = fields.or("tiling", base.tiling.clone(), |cursor| {
+        tiling::reference(cursor, names).and_then(|tiles| check_tiles(tiles, role, fields))
+    });
+    let output = fields.or("output", base.output, |cursor| output(cursor).map(Some));
+    let pdl = fields.or("pdl", base.pdl, |cursor| pdl::read(cursor, base.pdl));
 
-    let (order, epilogue) = (order?, epilogue?);
-    if order != GateUpOrder::Separate && !epilogue.gated {
-        return Err(item.rest.report.help(
-            fields.span("gate_up"),
-            "this layer has no gate matrix, since its epilogue takes one value",
-            "remove `gate_up`, or use an epilogue of `(gate, up)` such as `SwiGlu`",
-        ));
-    }
-    storage?;
-    let scales = scales?.map_or_else(|| PRELUDE.layouts["Linear"].clone(), Ok)?;
-    let (format, (down_format, down_scales)) = (format?, down?);
-    Ok(Definition {
-        name: item.name.text.clone(),
-        down: Matrix {
-            format: down_format.unwrap_or(format),
-            scales: down_scales.unwrap_or_else(|| scales.clone()),
-            storage: Storage::default(),
-        },
-        gate_up: Matrix { format, scales, storage: Storage::default() },
-        kind: Kind::Routed,
-        precision: Precision::Bf16,
-        f32_output: false,
-        pdl: Pdl::default(),
-        block: None,
-        order,
+    let (first, precision) = first?;
+    let (down, down_fields) =
+        down.map(Option::unzip).map_or((Err(Reported), None), |(down, at)| {
+            (Ok(down.unwrap_or_else(|| base.down.clone())), at)
+        });
+    let matrices =
+        matrices(&first, &down, precision, [fields, down_fields.as_ref().unwrap_or(fields)]);
+    let rows = order.and_then(|order| {
+        row_order(order, epilogue.as_ref().map_err(|&it| it)?, first.is_trt_llm_gen(), fields)
+    });
+    let f32_output = output.and_then(|output| is_f32(output, precision, fields));
+    let [gate_up, down_matrix] = matrices?;
+    let definition = Definition {
+        name: role.name.into(),
+        kind: role.kind,
+        precision,
+        f32_output: f32_output?,
+        gate_up,
+        down: down_matrix,
+        order: rows?,
         bias: bias?,
-        epilogue,
+        epilogue: epilogue?,
         routing: routing?,
         tiling: tiling?,
-    })
+        pdl: pdl?,
+        block: None,
+    };
+    let Definition { bias, epilogue, routing, tiling, pdl, .. } = definition.clone();
+    let (down, order, output, epilogue) = (down?, order?, output?, Some(epilogue));
+    Ok((Written { first, down, order, bias, epilogue, routing, tiling, output, pdl }, definition))
 }
 
-struct Weights {
-    format: Format,
-    /// Whether `as Bf16` follows.
-    typed: bool,
-}
-
-fn weights(cursor: &mut Cursor, names: &Names) -> Parsed<Weights> {
-    let is_typed = cursor.tokens.iter().any(|token| token.is("as"));
-    let mut named = cursor.take_until("as");
-    let format = format::reference(&mut named, names)
-        .and_then(|format| named.finish("`as Bf16`").map(|()| format));
-    if is_typed {
-        cursor.choice("compute type", &[("Bf16", ())], &["F16", "F32"])?;
+/// The first matrix, which decides the precision unless a block's experts already have.
+fn first_matrix(
+    fields: &Fields,
+    base: &matrix::Written,
+    role: Role,
+    names: &Names,
+) -> Parsed<(matrix::Written, Precision)> {
+    let first = base.overridden(fields, names);
+    if base.format.is_none() {
+        fields.require("weights", if role.within.is_some() { "Bf16" } else { "NvFp4 as Bf16" })?;
     }
-    Ok(Weights { format: format?, typed: is_typed })
+    let first = first?;
+    let precision = role.within.or(first.precision.map(Ok)).unwrap_or_else(|| {
+        Err(fields.refuse(
+            &["weights"],
+            "these weights do not say what they are cast to",
+            "add `as Bf16` or `as F16`, the type of the input, the products and the output",
+        ))
+    })?;
+    Ok((first, precision))
+}
+
+/// A mistake that the second matrix inherits is reported for the first alone.
+fn matrices(
+    first: &matrix::Written,
+    down: &Parsed<matrix::Written>,
+    precision: Precision,
+    [fields, down_fields]: [&Fields; 2],
+) -> Parsed<[Matrix; 2]> {
+    let gate_up = first.resolve(precision, fields)?;
+    let down = down.as_ref().map_err(|&reported| reported)?;
+    Ok([gate_up, down.after(first).resolve(precision, down_fields)?])
+}
+
+fn row_order(
+    written: Option<GateUpOrder>,
+    epilogue: &Epilogue,
+    is_trt_llm_gen: bool,
+    fields: &Fields,
+) -> Parsed<GateUpOrder> {
+    let interleaved = is_trt_llm_gen && epilogue.gated;
+    let implied = if interleaved { GateUpOrder::InterleavedUpFirst } else { GateUpOrder::Separate };
+    match written.filter(|&written| written != implied) {
+        None => Ok(implied),
+        Some(_) if !epilogue.gated => Err(fields.refuse(
+            &["gate_up", "epilogue"],
+            "this layer has no gate matrix, since its epilogue takes one value",
+            "remove `gate_up`, or use an epilogue of `(gate, up)` such as `SwiGlu`",
+        )),
+        Some(written) if interleaved => Err(fields.refuse(
+            &["gate_up", "storage"],
+            format!("`TrtLlmGen` orders rows as `{implied:?}`, but `gate_up` is `{written:?}`"),
+            "remove `gate_up`, or write `storage: RowMajor`",
+        )),
+        Some(written) => Ok(written),
+    }
+}
+
+fn is_f32(output: Option<Output>, precision: Precision, fields: &Fields) -> Parsed<bool> {
+    match output {
+        Some(Output::Half(other)) if other != precision => Err(fields.refuse(
+            &["output", "weights"],
+            format!("the output is `{other:?}`, but the weights are cast to `{precision:?}`"),
+            format!("write `output: F32`, or leave it out for `{precision:?}`"),
+        )),
+        _ => Ok(output == Some(Output::F32)),
+    }
+}
+
+fn check_tiles(tiles: Vec<Tile>, role: Role, fields: &Fields) -> Parsed<Vec<Tile>> {
+    if role.kind == Kind::Linear && tiles.iter().any(|tile| tile.gemm == Some(Gemm::Down)) {
+        let message = "a tile is for `gemm: Down`, but a linear has only one matrix";
+        return Err(fields.refuse(&["tiling"], message, "remove that tile, or its `gemm`"));
+    }
+    Ok(tiles)
 }
 
 fn order(cursor: &mut Cursor) -> Parsed<GateUpOrder> {
@@ -95,14 +213,10 @@ fn order(cursor: &mut Cursor) -> Parsed<GateUpOrder> {
         ("InterleavedGateFirst", InterleavedGateFirst),
         ("InterleavedUpFirst", InterleavedUpFirst),
     ];
-    cursor.choice("gate and up order", &options, &[])
+    cursor.choice("gate and up order", &options)
 }
 
-/// Where the second matrix differs from the first.
-fn down(cursor: &mut Cursor, names: &Names) -> Parsed<(Option<Format>, Option<Layout>)> {
-    let span = cursor.span();
-    let fields = Fields::parse(cursor.group("{")?, ("`down`", span), &["weights", "scales"], &[]);
-    let format = fields.optional("weights", |cursor| Ok(weights(cursor, names)?.format));
-    let scales = fields.optional("scales", |cursor| layout::reference(cursor, names));
-    Ok((format?, scales?))
+fn output(cursor: &mut Cursor) -> Parsed<Output> {
+    let [bf16, f16] = matrix::PRECISIONS.map(|(name, half)| (name, Output::Half(half)));
+    cursor.choice("output type", &[("F32", Output::F32), bf16, f16])
 }

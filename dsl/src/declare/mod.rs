@@ -1,12 +1,16 @@
 //! What each kind of item means. In each file, `item` reads a declaration, and `reference` reads
 //! a use of one: its name, and any overrides of its fields.
 
+pub mod block;
 pub mod epilogue;
 pub mod format;
 mod function;
 pub mod layer;
 pub mod layout;
+mod matrix;
+mod pdl;
 pub mod routing;
+mod storage;
 pub mod tiling;
 
 use crate::{

@@ -1,6 +1,6 @@
 //! `routing DeepSeekV3 { score: |logit| sigmoid(logit), selection_bias: true, normalize: true }`
 
-use nibble_moe_codegen::spec::{Groups, Routing, Score};
+use nibble_moe_codegen::spec::{ApplyWeights, Groups, Routing, Score};
 
 use super::function;
 use crate::{
@@ -29,17 +29,23 @@ fn read(fields: &Fields, base: Option<&Routing>) -> Parsed<Routing> {
     let groups = fields.or("groups", inherited, |cursor| groups(cursor, inherited));
     let normalize =
         fields.or("normalize", base.is_some_and(|base| base.normalize), Cursor::boolean);
-    let scale = fields.or("scale", base.map_or(1.0, |base| base.scale), scale);
-    fields.optional("apply_weights", |cursor| {
-        cursor.choice("weighting", &[("Output", ())], &["Input"])
-    })?;
+    let scale = fields.or("scale", base.map_or(1.0, |base| base.scale), |cursor| {
+        cursor.finite_number("a routing's scale")
+    });
+    let inherited = base.map_or(ApplyWeights::Output, |base| base.apply_weights);
+    let apply_weights = fields.or("apply_weights", inherited, |cursor| {
+        cursor.choice(
+            "weighting",
+            &[("Output", ApplyWeights::Output), ("Input", ApplyWeights::Input)],
+        )
+    });
     Ok(Routing {
         score: score?,
         selection_bias: selection_bias?,
         groups: groups?,
         normalize: normalize?,
         scale: scale?,
-        apply_weights: nibble_moe_codegen::spec::ApplyWeights::Output,
+        apply_weights: apply_weights?,
     })
 }
 
@@ -64,12 +70,6 @@ fn score(cursor: &mut Cursor) -> Parsed<Score> {
     function::lower(&arguments, &body, cursor.report).map(Score::Function)
 }
 
-fn scale(cursor: &mut Cursor) -> Parsed<f32> {
-    let span = cursor.whole_span();
-    let scale = Some(cursor.number()?).filter(|scale| scale.is_finite());
-    scale.ok_or_else(|| cursor.report.error(span, "a routing's scale must be finite"))
-}
-
 fn groups(cursor: &mut Cursor, base: Option<Groups>) -> Parsed<Option<Groups>> {
     if cursor.eat("None") {
         return Ok(None);
@@ -90,11 +90,7 @@ fn groups(cursor: &mut Cursor, base: Option<Groups>) -> Parsed<Option<Groups>> {
     let (count, keep) = (count?, keep?);
     if keep > count {
         let message = format!("`keep` is {keep}, but there are only {count} groups");
-        return Err(cursor.report.help(
-            fields.span("keep"),
-            message,
-            "lower `keep` or raise `count`",
-        ));
+        return Err(fields.refuse(&["keep", "count"], message, "lower `keep` or raise `count`"));
     }
     Ok(Some(Groups { count, keep, best: best? }))
 }

@@ -15,7 +15,8 @@ use crate::{
 };
 
 const LAUNCHES: &[&str] = &["arch", "batch", "gemm"];
-const KNOBS: &[&str] = &["tile_rows", "tile_tokens", "tile_k", "stages", "warps", "scheduler"];
+const KNOBS: &[&str] =
+    &["tile_rows", "tile_tokens", "tile_k", "stages", "warps", "split_k", "scheduler"];
 const OPEN_END: u32 = u32::MAX;
 
 pub fn item(item: &Item) -> Parsed<Vec<Tile>> {
@@ -99,7 +100,7 @@ fn tile(cursor: &mut Cursor) -> Parsed<Tile> {
     let arch = fields.optional("arch", arch);
     let batch = fields.or("batch", 1..=OPEN_END, batch);
     let gemm = fields.optional("gemm", |cursor| {
-        cursor.choice("GEMM", &[("GateUp", Gemm::GateUp), ("Down", Gemm::Down)], &[])
+        cursor.choice("GEMM", &[("GateUp", Gemm::GateUp), ("Down", Gemm::Down)])
     });
     let knobs = knobs(&fields, Knobs::default());
     fields.all_understood()?;
@@ -117,10 +118,11 @@ fn knobs(fields: &Fields, base: Knobs) -> Parsed<Knobs> {
     let tile_k = size("tile_k", base.tile_k);
     let stages = size("stages", base.stages);
     let warps = size("warps", base.warps);
+    let split_k = size("split_k", base.split_k);
     let scheduler = fields.or("scheduler", base.scheduler, |cursor| {
         use Scheduler::*;
         let options = [("Persistent", Persistent), ("PerTile", PerTile), ("PerSlot", PerSlot)];
-        cursor.choice("scheduler", &options, &[]).map(Some)
+        cursor.choice("scheduler", &options).map(Some)
     });
     Ok(Knobs {
         tile_rows: tile_rows?,
@@ -128,7 +130,7 @@ fn knobs(fields: &Fields, base: Knobs) -> Parsed<Knobs> {
         tile_k: tile_k?,
         stages: stages?,
         warps: warps?,
-        split_k: None,
+        split_k: split_k?,
         scheduler: scheduler?,
     })
 }

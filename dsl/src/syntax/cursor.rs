@@ -131,28 +131,19 @@ impl<'a> Cursor<'a> {
         elements
     }
 
-    /// One of a fixed set of words. The `unsupported` ones are reserved, and refused.
-    pub fn choice<T: Copy>(
-        &mut self,
-        what: &str,
-        options: &[(&str, T)],
-        unsupported: &[&str],
-    ) -> Parsed<T> {
+    /// One of a fixed set of words.
+    pub fn choice<T: Copy>(&mut self, what: &str, options: &[(&str, T)]) -> Parsed<T> {
         let known: Vec<_> = options.iter().map(|&(name, _)| name).collect();
         let word = self.word(&one_of(&known))?;
         if let Some(&(_, value)) = options.iter().find(|(name, _)| word.is(name)) {
             return Ok(value);
-        }
-        if unsupported.contains(&word.text.as_str()) {
-            let message = format!("the {what} `{word}` is not supported");
-            return Err(self.report.help(word.span, message, format!("use {}", one_of(&known))));
         }
         self.report.unknown(word.span, format!("unknown {what} `{word}`"), &word.text, &known);
         Err(Reported)
     }
 
     pub fn boolean(&mut self) -> Parsed<bool> {
-        self.choice("truth value", &[("true", true), ("false", false)], &[])
+        self.choice("truth value", &[("true", true), ("false", false)])
     }
 
     /// A whole number, which an error calls `what`.
@@ -166,6 +157,28 @@ impl<'a> Cursor<'a> {
             self.report
                 .error(token.span, format!("{what} is {token}, but must be {least} to {most}"))
         })
+    }
+
+    /// A positive multiple of `step`, up to `most`.
+    pub fn multiple(&mut self, what: &str, step: u64, most: u64) -> Parsed<usize> {
+        let span = self.span();
+        let value = self.integer(what, step..=most)?;
+        if !value.is_multiple_of(step) {
+            let above = value.next_multiple_of(step);
+            return Err(self.report.help(
+                span,
+                format!("{what} is {value}, but must be a multiple of {step}"),
+                format!("the nearest are {} and {above}", above - step),
+            ));
+        }
+        Ok(value as usize)
+    }
+
+    /// All that is left, as a number other than `Infinity`.
+    pub fn finite_number(&mut self, what: &str) -> Parsed<f32> {
+        let span = self.whole_span();
+        let value = Some(self.number()?).filter(|value| value.is_finite());
+        value.ok_or_else(|| self.report.error(span, format!("{what} must be finite")))
     }
 
     /// A number with an optional sign, rounded to FP32.

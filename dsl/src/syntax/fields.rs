@@ -48,6 +48,12 @@ impl<'a> Fields<'a> {
         fields
     }
 
+    /// Reads the braces that are the value of the field `owner`.
+    pub fn braces(cursor: &mut Cursor<'a>, owner: &str, known: &[&str]) -> Parsed<Self> {
+        let span = cursor.span();
+        Ok(Self::parse(cursor.group("{")?, (owner, span), known, &[]))
+    }
+
     /// Reads the braces that may follow an item's name to override its fields.
     pub fn overrides(cursor: &mut Cursor<'a>, name: &Token, known: &[&str]) -> Self {
         let body = cursor.group_if("{").unwrap_or_else(|| cursor.take(0));
@@ -61,7 +67,7 @@ impl<'a> Fields<'a> {
         } else if known.contains(&name.text.as_str()) {
             self.given.push((name, value));
         } else if unsupported.contains(&name.text.as_str()) {
-            let message = format!("the field `{name}` is not supported");
+            let message = format!("the field `{name}` is not supported yet");
             self.report.help(name.span, message, "remove it");
         } else {
             let message = format!("{} has no field `{name}`", self.owner.0);
@@ -75,9 +81,15 @@ impl<'a> Fields<'a> {
         if self.excused.is_empty() { Ok(()) } else { Err(Reported) }
     }
 
-    /// The span of a field's value, or of the owner if it is left out.
-    pub fn span(&self, name: &str) -> Span {
-        self.value(name).map_or(self.owner.1, |value| value.whole_span())
+    /// Reports values that do not go together, at the first of the fields `names` that is given.
+    pub fn refuse(
+        &self,
+        names: &[&str],
+        message: impl Into<String>,
+        help: impl Into<String>,
+    ) -> Reported {
+        let value = names.iter().find_map(|name| self.value(name));
+        self.report.help(value.map_or(self.owner.1, |value| value.whole_span()), message, help)
     }
 
     fn value(&self, name: &str) -> Option<Cursor<'a>> {
@@ -112,14 +124,21 @@ impl<'a> Fields<'a> {
         inherited: Option<T>,
         read: impl FnOnce(&mut Cursor<'a>) -> Parsed<T>,
     ) -> Parsed<T> {
-        self.optional(name, read)?.or(inherited).ok_or_else(|| {
-            if self.excused.contains(name) {
-                return Reported;
-            }
-            let (owner, span) = &self.owner;
-            let help = format!("add it, as in `{name}: {example}`");
-            self.report.help(*span, format!("{owner} is missing the field `{name}`"), help)
-        })
+        self.optional(name, read)?.or(inherited).ok_or_else(|| self.missing(name, example))
+    }
+
+    /// Checks that a field is given, as in `example`.
+    pub fn require(&self, name: &str, example: &str) -> Parsed<()> {
+        self.value(name).map(|_| ()).ok_or_else(|| self.missing(name, example))
+    }
+
+    fn missing(&self, name: &str, example: &str) -> Reported {
+        if self.excused.contains(name) {
+            return Reported;
+        }
+        let (owner, span) = &self.owner;
+        let help = format!("add it, as in `{name}: {example}`");
+        self.report.help(*span, format!("{owner} is missing the field `{name}`"), help)
     }
 }
 

@@ -23,9 +23,21 @@ pub enum Kind {
 }
 
 impl Kind {
-    const SUPPORTED: [Self; 6] =
-        [Self::Layer, Self::Format, Self::Layout, Self::Epilogue, Self::Routing, Self::Tiling];
-    const UNSUPPORTED: [Self; 2] = [Self::Linear, Self::Block];
+    const ALL: [Self; 8] = [
+        Self::Layer,
+        Self::Linear,
+        Self::Block,
+        Self::Format,
+        Self::Layout,
+        Self::Epilogue,
+        Self::Routing,
+        Self::Tiling,
+    ];
+
+    /// Whether such an item has a `Spec`, and in a macro a type.
+    pub fn has_spec(self) -> bool {
+        matches!(self, Self::Layer | Self::Linear | Self::Block)
+    }
 
     pub fn keyword(self) -> &'static str {
         match self {
@@ -45,7 +57,7 @@ impl Kind {
     }
 
     fn of(keyword: &str) -> Option<Self> {
-        Self::SUPPORTED.into_iter().chain(Self::UNSUPPORTED).find(|kind| kind.keyword() == keyword)
+        Self::ALL.into_iter().find(|kind| kind.keyword() == keyword)
     }
 }
 
@@ -79,7 +91,7 @@ pub enum Use<'a> {
 #[derive(Default)]
 pub struct Module<'a> {
     pub uses: Vec<Use<'a>>,
-    /// No two have the same kind and name.
+    /// No two have the same kind and name, nor do two with a `Spec` have the same name.
     pub items: Vec<Item<'a>>,
     /// Something that may declare a name was skipped.
     pub incomplete: bool,
@@ -108,8 +120,14 @@ impl<'a> Module<'a> {
                 module.incomplete |= part.tokens.len() > 1;
                 continue;
             };
-            if let Some(first) = declared.insert((item.kind, &item.name.text), item.name.span) {
-                let message = format!("{} `{}` is declared twice", item.kind.keyword(), item.name);
+            let namespace = if item.kind.has_spec() { Kind::Layer } else { item.kind };
+            let key = (namespace, &item.name.text);
+            if let Some((kind, first)) = declared.insert(key, (item.kind, item.name.span)) {
+                let message = if kind == item.kind {
+                    format!("{} `{}` is declared twice", kind.keyword(), item.name)
+                } else {
+                    format!("`{}` is already the name of {}", item.name, kind.with_article())
+                };
                 let mistake = Mistake::new(item.name.span, message).help("rename or remove one");
                 report.add(mistake.related(first, "first declared here"));
             } else {
@@ -149,7 +167,7 @@ fn visibility_length(tokens: &[Token]) -> usize {
 fn item(mut cursor: Cursor) -> Parsed<Item> {
     let Cursor { tokens, report, .. } = cursor;
     let visibility = cursor.take(visibility_length(tokens)).tokens;
-    let keywords = Kind::SUPPORTED.map(Kind::keyword);
+    let keywords = Kind::ALL.map(Kind::keyword);
     let keyword = cursor.word(&one_of(&keywords))?;
     let kind = Kind::of(&keyword.text).or_else(|| {
         let message = format!("unknown kind of item `{keyword}`");
@@ -160,10 +178,6 @@ fn item(mut cursor: Cursor) -> Parsed<Item> {
     if syn::parse2::<syn::Ident>(TokenStream::from_iter(name.original.clone())).is_err() {
         let message = format!("`{name}` is reserved in Rust");
         return Err(report.help(name.span, message, "choose another name"));
-    }
-    if Kind::UNSUPPORTED.contains(&kind) {
-        let message = format!("`{keyword}` items are not supported");
-        report.help(keyword.span, message, "declare the routed experts as a `layer`");
     }
     Ok(Item { tokens, visibility, kind, name, rest: cursor })
 }
