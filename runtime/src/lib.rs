@@ -25,7 +25,7 @@ pub use layer::{Call, Layer, LayerBuilder, Route};
 pub use nibble_moe_codegen::Error;
 pub use schedule::Schedule;
 pub use stream::Stream;
-pub use tensor::{Element, Tensor};
+pub use tensor::{Element, Tensor, computed_tensor};
 pub use tuning::{Progress, Tuner, TuningReport};
 pub use verify::{Report, verify};
 pub use workspace::Workspace;

@@ -4,19 +4,27 @@ use std::{mem, ptr, slice};
 
 use bytes::{Bytes, BytesMut};
 use nibble_moe_codegen::DType;
+use rayon::prelude::*;
 
-use super::{Element, Memory, Tensor, zeroed};
+use super::{
+    Element, Memory, Piece, Tensor,
+    piece::{gather, join, parts},
+    zeroed,
+};
 use crate::{
     Device, Error, Result,
     cuda::{Rows, Transfer},
     lock,
 };
 
+/// How much of a computed tensor is in host memory at a time, on its way to a GPU.
+const BATCH_BYTES: usize = 64 << 20;
+
 impl Tensor {
     /// A dense copy on `device`, with memory of its own. Waits for queued work on a GPU.
     pub fn to(&self, device: &Device) -> Result<Self> {
         if !device.is_cuda() {
-            return Self::on_host(self.dtype, &self.shape, self.pieces()?);
+            return Self::on_host(self.dtype, &self.shape, self.host_pieces()?);
         }
         let mut copy = Self::allocate(device, self.dtype, &self.shape)?;
         copy.copy_from(self)?;
@@ -69,20 +77,33 @@ impl Tensor {
             // SAFETY: by the caller's terms.
             return unsafe { transfer.copy(to, self.extent()) };
         }
-        let pieces = if to.is_dense() { self.pieces()? } else { vec![self.bytes()?] };
+        let pieces =
+            if to.is_dense() { self.host_pieces()? } else { vec![Piece::Held(self.bytes()?)] };
+        let per_batch = (BATCH_BYTES / pieces[0].len().max(1)).max(1);
         let mut address = to.address;
-        let queued = pieces.iter().try_for_each(|piece| {
-            let part = if to.is_dense() { Rows::contiguous(address, piece.len()) } else { to };
-            address += piece.len() as u64;
-            // SAFETY: the parts add up to `to`, and the pieces live until the wait below.
-            unsafe { transfer.upload(part, piece) }
-        });
-        queued.and(transfer.wait())
+        pieces.chunks(per_batch).try_for_each(|batch| {
+            let batch: Vec<_> = match batch {
+                [Piece::Computed { .. }, _, ..] => batch.par_iter().map(Piece::bytes).collect(),
+                _ => batch.iter().map(Piece::bytes).collect(),
+            };
+            let queued = batch.iter().try_for_each(|piece| {
+                let part = if to.is_dense() { Rows::contiguous(address, piece.len()) } else { to };
+                address += piece.len() as u64;
+                // SAFETY: the parts add up to `to`, and the batch lives until the wait below.
+                unsafe { transfer.upload(part, piece) }
+            });
+            queued.and(transfer.wait())
+        })
+    }
+
+    /// [`Self::host_pieces`], all computed at once.
+    pub(crate) fn pieces(&self) -> Result<Vec<Bytes>> {
+        Ok(self.host_pieces()?.iter().map(Piece::bytes).collect())
     }
 
     /// Its present contents, dense: one piece, or one for each index of the first axis. Host memory
     /// of our own is shared rather than copied.
-    pub(crate) fn pieces(&self) -> Result<Vec<Bytes>> {
+    pub(crate) fn host_pieces(&self) -> Result<Vec<Piece>> {
         let rows = self.extent();
         if let Memory::Host(pieces) = &*self.memory
             && rows.is_dense()
@@ -92,12 +113,12 @@ impl Tensor {
         }
         let mut dense = zeroed(rows.bytes())?;
         self.read(&mut dense)?;
-        Ok(vec![dense.into()])
+        Ok(vec![Piece::Held(dense.into())])
     }
 
     /// Its present contents, dense and in one piece.
     pub(crate) fn bytes(&self) -> Result<Bytes> {
-        self.pieces().map(join)
+        self.host_pieces().map(join)
     }
 
     fn read(&self, dense: &mut [u8]) -> Result<()> {
@@ -108,12 +129,8 @@ impl Tensor {
         let start = |row| rows.address as usize + row * rows.pitch;
         match &*self.memory {
             Memory::Host(pieces) => {
-                let pieces = lock(pieces);
-                let mut filled = 0;
-                for part in (0..rows.count).flat_map(|row| parts(&pieces, start(row), rows.width)) {
-                    dense[filled..][..part.len()].copy_from_slice(&part);
-                    filled += part.len();
-                }
+                let starts = (0..rows.count).map(start);
+                gather(&lock(pieces), starts.zip(dense.chunks_exact_mut(rows.width)));
             }
             Memory::BorrowedHost(_) => {
                 for (row, to) in dense.chunks_exact_mut(rows.width).enumerate() {
@@ -143,7 +160,7 @@ impl Tensor {
                 let mut pieces = lock(pieces);
                 let mut whole = BytesMut::from(join(mem::take(&mut *pieces)));
                 writes.for_each(|(start, row)| whole[start..][..row.len()].copy_from_slice(row));
-                pieces.push(whole.freeze());
+                pieces.push(Piece::Held(whole.freeze()));
             }
             Memory::BorrowedHost(_) => {
                 for (start, row) in writes {
@@ -154,17 +171,4 @@ impl Tensor {
             Memory::Gpu(_) => unreachable!("the devices were compared"),
         }
     }
-}
-
-/// The parts of equally large pieces that a non-empty range of bytes covers.
-fn parts(pieces: &[Bytes], start: usize, length: usize) -> impl Iterator<Item = Bytes> {
-    let (size, end) = (pieces[0].len(), start + length);
-    (start / size..end.div_ceil(size)).map(move |index| {
-        let first = index * size;
-        pieces[index].slice(start.saturating_sub(first)..size.min(end - first))
-    })
-}
-
-fn join(pieces: Vec<Bytes>) -> Bytes {
-    <[Bytes; 1]>::try_from(pieces).map_or_else(|pieces| pieces.concat().into(), |[only]| only)
 }

@@ -2,6 +2,7 @@
 
 mod copy;
 mod element;
+mod piece;
 
 use std::{
     fmt,
@@ -12,6 +13,7 @@ use std::{
 use bytes::Bytes;
 pub use element::Element;
 use nibble_moe_codegen::DType;
+pub(crate) use piece::Piece;
 
 use crate::{
     Device, Error, Result,
@@ -37,7 +39,7 @@ pub struct Tensor {
 enum Memory {
     /// Pieces of one size, end to end. Readers take the pieces as they are and a writer copies any
     /// that are shared, so the bytes behind a piece never change.
-    Host(Mutex<Vec<Bytes>>),
+    Host(Mutex<Vec<Piece>>),
     /// A host's own memory, at this address.
     BorrowedHost(u64),
     Gpu(GpuMemory),
@@ -60,12 +62,13 @@ impl Tensor {
         shape: &[usize],
         bytes: impl AsRef<[u8]> + Send + 'static,
     ) -> Result<Self> {
-        Self::on_host(dtype, shape, vec![Bytes::from_owner(bytes)])
+        Self::on_host(dtype, shape, vec![Piece::Held(Bytes::from_owner(bytes))])
     }
 
     /// A host tensor with a copy of these values.
     pub fn from_slice<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
-        Self::on_host(T::DTYPE, shape, vec![Bytes::copy_from_slice(bytemuck::cast_slice(values))])
+        let bytes = Bytes::copy_from_slice(bytemuck::cast_slice(values));
+        Self::on_host(T::DTYPE, shape, vec![Piece::Held(bytes)])
     }
 
     /// Joins host tensors of one type and shape along a new first axis, with no copy. Later writes
@@ -89,7 +92,7 @@ impl Tensor {
                     first.describe()
                 )));
             }
-            tensor.bytes()
+            tensor.bytes().map(Piece::Held)
         });
         let shape = [&[tensors.len()], first.shape()].concat();
         Self::on_host(first.dtype, &shape, pieces.collect::<Result<_>>()?)
@@ -157,15 +160,15 @@ impl Tensor {
     pub(crate) fn allocate(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
         let bytes = size_of(dtype, shape)?;
         let Some(context) = device.0 else {
-            return Self::on_host(dtype, shape, vec![zeroed::<u8>(bytes)?.into()]);
+            return Self::on_host(dtype, shape, vec![Piece::Held(zeroed::<u8>(bytes)?.into())]);
         };
         let allocation = Allocation::new(&context.enter()?, bytes)?;
         Ok(Self::dense(Memory::gpu(context, allocation.address, Some(allocation)), dtype, shape))
     }
 
-    fn on_host(dtype: DType, shape: &[usize], pieces: Vec<Bytes>) -> Result<Self> {
+    fn on_host(dtype: DType, shape: &[usize], pieces: Vec<Piece>) -> Result<Self> {
         let (needed, given) =
-            (size_of(dtype, shape)?, pieces.iter().map(Bytes::len).sum::<usize>());
+            (size_of(dtype, shape)?, pieces.iter().map(Piece::len).sum::<usize>());
         if needed != given {
             return Err(Error::Tensor(format!(
                 "a {dtype} {shape:?} tensor has {needed} bytes, but {given} were given"
@@ -269,6 +272,22 @@ impl Tensor {
         };
         same_addresses && self.extent().overlaps(other.extent())
     }
+}
+
+/// A host tensor whose bytes `make` gives whenever they are read, in `pieces` equal parts: one, or
+/// one for each index of the first axis. It must give the same bytes every time.
+pub fn computed_tensor(
+    dtype: DType,
+    shape: &[usize],
+    pieces: usize,
+    make: impl Fn(usize) -> Bytes + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let (length, make) = (size_of(dtype, shape)? / pieces, Arc::new(make));
+    let piece = |index| {
+        let make = make.clone();
+        Piece::Computed { length, make: Arc::new(move || make(index)) }
+    };
+    Tensor::on_host(dtype, shape, (0..pieces).map(piece).collect())
 }
 
 impl GpuMemory {
