@@ -166,12 +166,17 @@ pub struct Target {
     pub arch: Arch,
     /// Its number of streaming multiprocessors.
     pub sm_count: u32,
+    /// The most dynamic shared memory that a block may ask for.
+    pub shared_bytes_per_block: u32,
+    /// Shared by an SM's blocks, each of which takes 1 KiB more than it asks for.
+    pub shared_bytes_per_sm: u32,
 }
 
 impl Target {
     /// The architecture's reference card.
     pub const fn reference(arch: Arch) -> Self {
-        Self { arch, sm_count: arch.facts().sm_count }
+        let Facts { sm_count, shared_bytes_per_block, shared_bytes_per_sm, .. } = *arch.facts();
+        Self { arch, sm_count, shared_bytes_per_block, shared_bytes_per_sm }
     }
 
     /// A real device, from what its driver reports.

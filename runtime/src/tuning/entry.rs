@@ -85,7 +85,7 @@ pub(super) struct Bucket {
 impl Entry {
     /// An entry with no buckets.
     pub fn new(gpu: Gpu<'_>, spec: &Spec, shape: &Shape) -> Self {
-        let (definition, Target { arch, sm_count }) = (Definition::of(spec), gpu.target);
+        let (definition, Target { arch, sm_count, .. }) = (Definition::of(spec), gpu.target);
         Self {
             gpu: Card { name: gpu.name.into(), arch: arch.to_string(), sm_count },
             shape: Sizes {

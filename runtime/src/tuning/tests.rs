@@ -14,8 +14,7 @@ use crate::{Device, Error, Schedule};
 const SAMPLE: &str = include_str!("../../../tests/fixtures/tuning-v1.toml");
 const FIELDS: &str = "weights: NvFp4 as Bf16, epilogue: SwiGlu";
 const SIZES: [usize; 4] = [2048, 512, 256, 8];
-const H100: Gpu =
-    Gpu { name: "NVIDIA H100 80GB HBM3", target: Target { arch: Arch::Sm90a, sm_count: 132 } };
+const H100: Gpu = Gpu { name: "NVIDIA H100 80GB HBM3", target: Target::reference(Arch::Sm90a) };
 const AT_64: &str =
     "GateUp 128x24x256, 5 stages, 8 warps; Down 256x40x128 per tile, 3 stages, 8 warps";
 
