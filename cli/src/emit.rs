@@ -4,6 +4,7 @@ use std::{fs, io::Write, path::PathBuf};
 
 use anyhow::{Context, Result};
 use nibble_moe::{Arch, Emitted};
+use nibble_moe_codegen::{kernel_paths, kernels_of};
 use nibble_moe_runtime::Compiler;
 
 use crate::declared::Declared;
@@ -13,7 +14,7 @@ use crate::declared::Declared;
 pub(crate) struct Emit {
     #[command(flatten)]
     declared: Declared,
-    /// The GPU architecture, such as sm_90a.
+    /// The GPU architecture, such as sm_90a or sm_120.
     #[arg(long)]
     arch: Arch,
     /// What to write.
@@ -42,12 +43,18 @@ impl Emit {
             let files = spec.emit(&self.declared.shape, self.arch).and_then(|e| self.files(&e));
             items.push((files.with_context(|| format!("cannot emit `{}`", spec.name()))?, spec));
         }
+        if self.format != Format::Cuda {
+            Compiler::find()?.note(self.arch).inspect(|note| tracing::warn!("{note}"));
+        }
         for (files, spec) in items {
             let (name, folder) = (spec.name(), self.out.join(spec.name()));
             let shown = folder.display();
-            fs::create_dir_all(&folder).with_context(|| format!("cannot create {shown}"))?;
             for (file, contents) in &files {
-                crate::output::write(&folder.join(file), contents)?;
+                let path = folder.join(file);
+                let parent = path.parent().unwrap_or(&folder);
+                fs::create_dir_all(parent)
+                    .with_context(|| format!("cannot create {}", parent.display()))?;
+                crate::output::write(&path, contents)?;
             }
             writeln!(out, "{name}: wrote {} files for {} to {shown}", files.len(), self.arch)?;
         }
@@ -58,11 +65,11 @@ impl Emit {
         if self.format == Format::Cuda {
             return Ok(emitted.files().map(|(name, text)| (name, text.into())).collect());
         }
-        let kernels = nibble_moe_codegen::kernels_of(emitted);
+        let kernels = kernels_of(emitted);
         let compiled = Compiler::find()?.compile_all(kernels, self.arch)?;
-        let files = kernels.iter().zip(compiled).map(|(kernel, compiled)| match self.format {
-            Format::Ptx => (format!("{}.ptx", kernel.name), compiled.ptx.into()),
-            _ => (format!("{}.cubin", kernel.name), compiled.cubin),
+        let files = kernel_paths(emitted).zip(compiled).map(|(path, compiled)| match self.format {
+            Format::Ptx => (format!("{path}.ptx"), compiled.ptx.into()),
+            _ => (format!("{path}.cubin"), compiled.cubin),
         });
         Ok(files.collect())
     }

@@ -4,6 +4,7 @@
 
 mod bench;
 mod declared;
+mod device;
 mod emit;
 mod output;
 mod run;

@@ -178,15 +178,4 @@ impl Target {
         let Facts { sm_count, shared_bytes_per_block, shared_bytes_per_sm, .. } = *arch.facts();
         Self { arch, sm_count, shared_bytes_per_block, shared_bytes_per_sm }
     }
-
-    /// A real device, from what its driver reports.
-    pub fn of_device(major: u32, minor: u32, sm_count: u32) -> Result<Self, Error> {
-        let arch = Arch::ALL.iter().find(|arch| arch.facts().compute_capability == (major, minor));
-        arch.map(|&arch| Self { sm_count, ..Self::reference(arch) }).ok_or_else(|| {
-            Error::Arch(format!(
-                "this GPU is sm_{major}{minor}, and kernels exist only for {}; use the CPU device",
-                Arch::known()
-            ))
-        })
-    }
 }

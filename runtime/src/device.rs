@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use crate::{Result, Stream, cuda::Context};
+use nibble_moe_codegen::Arch;
 
-/// A GPU, or the CPU.
+use crate::{Error, Result, Stream, cuda::Context};
+
+/// A GPU, or the CPU. Two are equal if they are the same hardware.
 #[derive(Clone)]
 pub struct Device(pub(crate) Option<&'static Context>);
 
@@ -19,6 +21,17 @@ impl Device {
     /// The CPU, which needs no driver and no NVRTC. It is a reference, not a fast path.
     pub fn cpu() -> Self {
         Self(None)
+    }
+
+    /// The same GPU, standing in for another architecture. Whatever is built on it takes that
+    /// architecture's source, schedules and shared-memory limit, and this card's number of SMs.
+    /// Tensors and streams of either device serve both.
+    ///
+    /// It fails on the CPU, and where the card lacks an instruction or the shared memory.
+    pub fn like(&self, arch: Arch) -> Result<Self> {
+        let refusal =
+            || Error::Usage(format!("the CPU runs no kernels, so only a GPU can be like {arch}"));
+        Ok(Self(Some(self.0.ok_or_else(refusal)?.standing_in_for(arch)?)))
     }
 
     /// Whether this is a GPU.
@@ -46,10 +59,9 @@ impl Eq for Device {}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Some(context) => write!(f, "cuda:{} ({})", context.ordinal, context.name),
-            None => f.write_str("cpu"),
-        }
+        let Some(context) = self.0 else { return f.write_str("cpu") };
+        write!(f, "cuda:{} ({})", context.ordinal, context.name)?;
+        context.like.map_or(Ok(()), |arch| write!(f, " like {arch}"))
     }
 }
 

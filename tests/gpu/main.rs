@@ -4,6 +4,8 @@
 //! context and a hung one can only be stopped by ending the process.
 
 mod casts;
+#[path = "../support/device.rs"]
+mod device;
 mod layers;
 mod load;
 mod patterns;
@@ -43,7 +45,7 @@ fn main() -> ExitCode {
             .flatten();
     let device = match env::var("NIBBLE_MOE_TEST_DEVICE").as_deref() {
         Ok("cpu") => Ok(Device::cpu()),
-        _ => Device::cuda(0),
+        _ => device::gpu(),
     };
     if let Ok(name) = env::var(CHILD) {
         let test = { tests }.find(|test| test.name == name).expect("the parent names a test");

@@ -1,34 +1,32 @@
 //! A GPU's primary context, and making it current.
 
 use std::{
-    collections::BTreeMap,
     ffi::CStr,
     marker::PhantomData,
     ptr,
-    sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockWriteGuard},
+    sync::{Mutex, PoisonError, RwLock, RwLockWriteGuard},
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
-use nibble_moe_codegen::Target;
+use nibble_moe_codegen::{Arch, Facts, Target};
 
-use super::check;
+use super::{Driver, card::Card, check};
 use crate::{Error, Result, lock};
 
-/// The first driver with `cuLaunchKernelEx` and an NVRTC that knows C++20.
-const OLDEST_DRIVER: u32 = 12;
-
-/// The primary context of one GPU, which hosts such as PyTorch share. It is retained for the life
-/// of the process, as the CUDA runtime retains it.
+/// The primary context of one GPU, which hosts such as PyTorch share, and the kernels that it gets.
+/// It is retained for the life of the process, as the CUDA runtime retains it.
 pub(crate) struct Context {
     handle: sys::CUcontext,
     pub ordinal: usize,
     pub name: String,
-    /// The newest major version of CUDA that the driver runs.
-    pub driver_major: u32,
-    compute_capability: (u32, u32),
-    sm_count: u32,
+    pub driver: Driver,
+    pub card: Card,
+    /// The architecture that the card stands in for.
+    pub like: Option<Arch>,
+    target: Result<Target>,
     /// Waiting for the whole context would abort a capture on any thread, so the two take turns.
-    capturing: RwLock<()>,
+    /// A card's stand-ins share it.
+    capturing: &'static RwLock<()>,
 }
 
 // SAFETY: a context may be current on any number of threads at once.
@@ -39,58 +37,84 @@ unsafe impl Sync for Context {}
 impl Context {
     /// Starts CUDA, if this is the first call, and retains the GPU's primary context.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static CONTEXTS: Mutex<BTreeMap<usize, &'static Context>> = Mutex::new(BTreeMap::new());
+        Self::kept(ordinal, None, || Self::retain(ordinal))
+    }
+
+    /// The same context, with another architecture's kernels.
+    pub fn standing_in_for(&self, arch: Arch) -> Result<&'static Self> {
+        Self::kept(self.ordinal, Some(arch), || {
+            let target = Ok(self.card.like(arch)?);
+            Ok(Self { name: self.name.clone(), like: Some(arch), target, ..*self })
+        })
+    }
+
+    fn kept(
+        ordinal: usize,
+        like: Option<Arch>,
+        make: impl FnOnce() -> Result<Self>,
+    ) -> Result<&'static Self> {
+        static CONTEXTS: Mutex<Vec<&'static Context>> = Mutex::new(Vec::new());
         let mut contexts = lock(&CONTEXTS);
-        if let Some(context) = contexts.get(&ordinal) {
+        if let Some(context) = contexts.iter().find(|it| (it.ordinal, it.like) == (ordinal, like)) {
             return Ok(context);
         }
-        let context = Box::leak(Box::new(Self::retain(ordinal)?));
-        contexts.insert(ordinal, context);
+        let context = Box::leak(Box::new(make()?));
+        contexts.push(context);
         Ok(context)
     }
 
     fn retain(ordinal: usize) -> Result<Self> {
-        let driver_major = start_driver()?;
-        let mut count = 0;
-        // SAFETY: the driver is started, and writes one integer.
-        check("count the GPUs", unsafe { sys::cuDeviceGetCount(&mut count) })?;
-        let Some(index) = i32::try_from(ordinal).ok().filter(|&index| index < count) else {
+        let driver = Driver::start()?;
+        if ordinal >= driver.gpus {
             return Err(Error::Device(format!(
-                "there is no CUDA device {ordinal}: this process sees {count}, numbered from 0"
+                "there is no CUDA device {ordinal}: this process sees {}, numbered from 0",
+                driver.gpus
             )));
-        };
+        }
 
         let mut device = 0;
         // SAFETY: the index is in range, and the driver writes one handle.
-        check("open the GPU", unsafe { sys::cuDeviceGet(&mut device, index) })?;
+        check("open the GPU", unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) })?;
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: the device is valid, and the driver writes one integer.
             let status = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
             check("describe the GPU", status).map(|()| value.unsigned_abs())
         };
-        let compute_capability = (
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        );
-        let sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        // Virtual and partitioned GPUs do not answer every question.
+        let optional = |name| attribute(name).ok().filter(|&value| value > 0);
+        let card = Card {
+            compute_capability: (
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes_per_block: optional(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            shared_bytes_per_sm: optional(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+        };
 
         let mut name = [0u8; 256];
         // SAFETY: the driver writes at most the 255 bytes that it is offered.
         let status = unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) };
-        check("name the GPU", status)?;
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
+        let name = status.result().ok().and(CStr::from_bytes_until_nul(&name).ok());
+        let name = name.map_or_else(|| card.arch_name(), |name| name.to_string_lossy().into());
 
         let mut handle = ptr::null_mut();
         // SAFETY: the device is valid, and the driver writes one handle.
         check("create a context", unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, device) })?;
-        let capturing = RwLock::default();
-        Ok(Self { handle, ordinal, name, driver_major, compute_capability, sm_count, capturing })
+        card.note().inspect(|note| tracing::warn!("{note}"));
+        let (target, capturing) = (card.target(), Box::leak(Box::default()));
+        Ok(Self { handle, ordinal, name, driver, card, like: None, target, capturing })
     }
 
     /// What kernels are generated for, if there are any for this GPU.
     pub fn target(&self) -> Result<Target> {
-        Target::of_device(self.compute_capability.0, self.compute_capability.1, self.sm_count)
+        self.target.clone()
+    }
+
+    /// Whether a launch may ask to overlap with the one before it.
+    pub(super) fn has_pdl(&self) -> bool {
+        self.target.as_ref().is_ok_and(|target| Facts::of(target.arch).has_pdl)
     }
 
     /// Makes the context current on this thread until the guard is dropped.
@@ -147,33 +171,4 @@ impl Drop for Current {
         // SAFETY: this undoes the push that made the guard, on the same thread.
         unsafe { sys::cuCtxPopCurrent_v2(&mut popped) };
     }
-}
-
-/// Loads and initialises the driver, and returns its major CUDA version.
-fn start_driver() -> Result<u32> {
-    const WAY_OUT: &str = "or use the CPU device";
-    // cudarc panics if the library or a symbol is missing, so look before it does.
-    static DRIVER: OnceLock<Option<libloading::Library>> = OnceLock::new();
-    // SAFETY: the driver's initialisers have no preconditions, and it is never unloaded.
-    if DRIVER.get_or_init(|| unsafe { libloading::Library::new("libcuda.so.1") }.ok()).is_none() {
-        return Err(Error::Device(format!(
-            "there is no NVIDIA driver: libcuda.so.1 could not be loaded; install a driver for \
-             CUDA {OLDEST_DRIVER} or later, {WAY_OUT}"
-        )));
-    }
-    // SAFETY: the library is present, and 0 is the only valid flag.
-    check("start", unsafe { sys::cuInit(0) }).map_err(|error| {
-        Error::Device(format!("{error}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {WAY_OUT}"))
-    })?;
-    let mut version = 0;
-    // SAFETY: the driver writes one integer.
-    check("report its version", unsafe { sys::cuDriverGetVersion(&mut version) })?;
-    let major = version.unsigned_abs() / 1000;
-    if major < OLDEST_DRIVER {
-        return Err(Error::Device(format!(
-            "the NVIDIA driver supports CUDA {major}; install one for CUDA {OLDEST_DRIVER} or \
-             later, {WAY_OUT}"
-        )));
-    }
-    Ok(major)
 }

@@ -1,7 +1,9 @@
 //! Owned handles over the CUDA driver API. No other module calls the driver.
 
+mod card;
 mod chain;
 mod context;
+mod driver;
 mod graph;
 mod memory;
 mod module;
@@ -12,6 +14,7 @@ use std::ffi::CStr;
 pub(crate) use chain::Chain;
 pub(crate) use context::{Context, Current};
 use cudarc::driver::{DriverError, sys::CUresult};
+pub(crate) use driver::Driver;
 pub(crate) use graph::GraphExec;
 pub(crate) use memory::{Allocation, Rows, Transfer};
 pub(crate) use module::Module;

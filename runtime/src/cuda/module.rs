@@ -10,7 +10,7 @@ use cudarc::driver::sys;
 use super::{Context, Current, Queue, check};
 use crate::{Error, Result};
 
-/// A cubin with one entry point. Dropping it waits for queued work.
+/// Code with one entry point. Dropping it waits for queued work.
 pub(crate) struct Module {
     context: &'static Context,
     handle: sys::CUmodule,
@@ -27,10 +27,11 @@ unsafe impl Sync for Module {}
 
 impl Module {
     /// # Safety
-    /// `cubin` is a whole image as NVRTC wrote it: the driver trusts the sizes in its header.
+    /// `image` is a whole cubin as NVRTC wrote it, since the driver trusts the sizes in its
+    /// header, or PTX that ends in a NUL.
     pub unsafe fn load(
         current: &Current,
-        cubin: &[u8],
+        image: &[u8],
         name: &str,
         threads: u32,
         shared_bytes: u32,
@@ -39,7 +40,7 @@ impl Module {
         let action = format!("load the kernel `{name}`");
         let mut handle = ptr::null_mut();
         // SAFETY: by the caller's terms, and the context is current.
-        check(&action, unsafe { sys::cuModuleLoadData(&mut handle, cubin.as_ptr().cast()) })?;
+        check(&action, unsafe { sys::cuModuleLoadData(&mut handle, image.as_ptr().cast()) })?;
         let (context, name) = (current.context, name.to_owned());
         let mut module =
             Self { context, handle, function: ptr::null_mut(), name, threads, shared_bytes };
@@ -87,14 +88,15 @@ impl Module {
         }
     }
 
-    /// Queues the kernel. With `start_early` it may start before its predecessor has finished.
+    /// Queues the kernel. With `start_early` it may start before its predecessor has finished,
+    /// where the architecture allows.
     ///
     /// # Safety
     /// `arguments` is the kernel's one parameter, the memory that it names suits the kernel and
     /// outlives its run, and only a kernel that waits for its predecessor starts early.
     pub unsafe fn launch(
         &self,
-        _: &Current,
+        current: &Current,
         queue: &Queue,
         blocks: u32,
         arguments: &[u8],
@@ -119,7 +121,7 @@ impl Module {
             sharedMemBytes: self.shared_bytes,
             hStream: queue.handle,
             attrs: &mut attribute,
-            numAttrs: start_early.into(),
+            numAttrs: (start_early && current.context.has_pdl()).into(),
         };
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         // SAFETY: by the caller's terms. The driver only reads the parameter, byte by byte into a

@@ -11,10 +11,15 @@ use std::{
     time::Instant,
 };
 
-use nibble_moe_codegen::{Arch, Kernel};
+use nibble_moe_codegen::{Arch, Facts, Kernel};
 use sha2::{Digest, Sha256};
 
-use super::{nvrtc::Nvrtc, search};
+use super::{
+    disk::DiskCache,
+    machine::{Capability, Machine},
+    nvrtc::Nvrtc,
+    search,
+};
 use crate::{Error, Result, lock};
 
 /// The release that brought a cache of NVRTC's own, which starts CUDA and swallows the log.
@@ -34,7 +39,7 @@ pub struct Compiler(&'static Nvrtc);
 /// What NVRTC made of a kernel.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Compiled {
-    /// Machine code, ready to load.
+    /// Machine code, ready to load. Empty if NVRTC was asked only for PTX.
     pub cubin: Vec<u8>,
     /// The PTX that it was assembled from.
     pub ptx: String,
@@ -65,7 +70,7 @@ impl Compiler {
     }
 
     /// The first whose cubins a driver of this major version can load.
-    pub(super) fn for_driver(major: Option<u32>) -> Result<Self> {
+    pub(crate) fn for_driver(major: Option<u32>) -> Result<Self> {
         static FOUND: Mutex<BTreeMap<Option<u32>, Compiler>> = Mutex::new(BTreeMap::new());
         let mut found = lock(&FOUND);
         if let Some(&compiler) = found.get(&major) {
@@ -87,9 +92,9 @@ impl Compiler {
         self.0.version
     }
 
-    /// Compiles a kernel, whatever the caches hold.
+    /// Compiles a kernel to machine code, whatever the caches hold.
     pub fn compile(&self, kernel: &Kernel, arch: Arch) -> Result<Compiled> {
-        self.compile_unit(&Unit::of(kernel), arch)
+        self.compile_unit(&Unit::of(kernel), self.real_machine(arch)?)
     }
 
     /// Compiles kernels on all cores, whatever the caches hold.
@@ -97,7 +102,51 @@ impl Compiler {
         super::load::map_on_all_cores(kernels, |kernel| self.compile(kernel, arch))
     }
 
-    fn compile_unit(&self, unit: &Unit<'_>, arch: Arch) -> Result<Compiled> {
+    /// As [`Self::compile`], through the disk cache.
+    pub fn compile_cached(&self, kernel: &Kernel, arch: Arch) -> Result<Compiled> {
+        let (unit, machine) = (Unit::of(kernel), self.real_machine(arch)?);
+        let key = self.key(&unit, machine);
+        DiskCache::from_environment()
+            .get(&unit, machine, &key, || self.compile_unit(&unit, machine))
+    }
+
+    /// What to tell the user if this release compiles for an older relative of the architecture.
+    pub fn note(&self, arch: Arch) -> Option<String> {
+        self.note_for(Facts::of(arch).compute_capability)
+    }
+
+    pub(crate) fn note_for(&self, gpu: Capability) -> Option<String> {
+        let instead = match self.machine(gpu).ok()? {
+            Machine::Real(capability) if capability == gpu => return None,
+            machine @ Machine::Real(_) => format!("{machine}, whose code also runs there"),
+            machine @ Machine::Virtual(_) => format!(
+                "{machine}, which the driver then assembles; a newer NVRTC makes faster kernels"
+            ),
+        };
+        let ((major, minor), gpu) = (self.version(), Machine::Real(gpu));
+        Some(format!("NVRTC {major}.{minor} does not know {gpu}, and compiles for {instead}"))
+    }
+
+    /// The best that it can make for a GPU.
+    pub(crate) fn machine(&self, gpu: Capability) -> Result<Machine> {
+        Machine::choose(gpu, &self.0.known).ok_or_else(|| self.unknown(gpu))
+    }
+
+    fn real_machine(&self, arch: Arch) -> Result<Machine> {
+        let gpu = Facts::of(arch).compute_capability;
+        let machine = self.machine(gpu)?;
+        matches!(machine, Machine::Real(_)).then_some(machine).ok_or_else(|| self.unknown(gpu))
+    }
+
+    fn unknown(&self, gpu: Capability) -> Error {
+        Error::Compiler(format!(
+            "{self} knows no GPU of {}'s family. {}",
+            Machine::Real(gpu),
+            search::how_to_install(Some(self.version().0))
+        ))
+    }
+
+    pub(super) fn compile_unit(&self, unit: &Unit<'_>, arch: Machine) -> Result<Compiled> {
         let (kernel, started) = (unit.name, Instant::now());
         let compiled = (self.0)
             .compile(&format!("{kernel}.cu"), unit.source, &unit.headers, &self.options(arch))
@@ -112,14 +161,14 @@ impl Compiler {
         Ok(compiled)
     }
 
-    fn options(&self, arch: Arch) -> Vec<String> {
+    fn options(&self, arch: Machine) -> Vec<String> {
         let mut options = vec![format!("--gpu-architecture={arch}")];
         options.extend(["-std=c++20", "--ptxas-options=-v"].map(String::from));
         options.extend((self.version() >= FIRST_WITH_CACHE).then(|| "--no-cache".into()));
         options
     }
 
-    pub(super) fn key(&self, unit: &Unit<'_>, arch: Arch) -> Key {
+    pub(super) fn key(&self, unit: &Unit<'_>, arch: Machine) -> Key {
         let release = format!("{:?} {}", self.0.version, self.0.file_size);
         let options = self.options(arch).join(" ");
         let headers = unit.headers.iter().flat_map(|&(name, text)| [name, text]);
@@ -152,6 +201,11 @@ impl fmt::Debug for Compiler {
 }
 
 impl Compiled {
+    /// What the driver loads.
+    pub(super) fn into_image(self) -> Vec<u8> {
+        if self.cubin.is_empty() { [self.ptx.as_bytes(), b"\0"].concat() } else { self.cubin }
+    }
+
     /// The log's lines that report spilled registers or serialised `wgmma` instructions.
     pub fn performance_faults(&self) -> impl Iterator<Item = &str> {
         self.log.lines().map(str::trim).filter(|line| {
@@ -164,10 +218,14 @@ impl Compiled {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{self, Write};
+    use std::{
+        ffi::CStr,
+        io::{self, Write},
+    };
 
     use super::*;
 
+    const HOPPER: Machine = Machine::Real((9, 0));
     const SOURCE: &str = r#"
         #include "factor.cuh"
         extern "C" __global__ void scale(float* values) { values[threadIdx.x] *= FACTOR; }"#;
@@ -186,7 +244,7 @@ mod tests {
         let Some(compiler) = compiler() else { return };
         let before = kernels_compiled();
         let unit = unit(SOURCE, "constexpr float FACTOR = 3;");
-        let compiled = compiler.compile_unit(&unit, Arch::Sm90a).unwrap();
+        let compiled = compiler.compile_unit(&unit, HOPPER).unwrap();
         assert!(compiled.cubin.starts_with(b"\x7fELF"));
         assert!(compiled.ptx.contains(".target sm_90a") && compiled.ptx.contains("0f40400000"));
         assert!(compiled.log.contains("registers"), "{}", compiled.log);
@@ -195,9 +253,18 @@ mod tests {
     }
 
     #[test]
+    fn a_virtual_machine_gives_the_driver_ptx() {
+        let Some(compiler) = compiler() else { return };
+        let unit = unit(SOURCE, "constexpr float FACTOR = 3;");
+        let image = compiler.compile_unit(&unit, Machine::Virtual((8, 0))).unwrap().into_image();
+        let text = CStr::from_bytes_with_nul(&image).unwrap().to_string_lossy();
+        assert!(text.contains(".target sm_80") && text.contains(".entry scale"), "{text}");
+    }
+
+    #[test]
     fn a_rejected_kernel_is_named_with_the_log() {
         let Some(compiler) = compiler() else { return };
-        let error = compiler.compile_unit(&unit(SOURCE, ""), Arch::Sm90a).unwrap_err().to_string();
+        let error = compiler.compile_unit(&unit(SOURCE, ""), HOPPER).unwrap_err().to_string();
         assert!(error.contains("`scale` for sm_90a") && error.contains("scale.cu(3)"), "{error}");
     }
 
@@ -210,17 +277,19 @@ mod tests {
                 for (int i = 0; i < 64; ++i) held[i] = values[i];
                 for (int i = 0; i < 64; ++i) values[i] = held[63 - i];
             }"#;
-        let compiled = compiler.compile_unit(&unit(source, ""), Arch::Sm90a).unwrap();
+        let compiled = compiler.compile_unit(&unit(source, ""), HOPPER).unwrap();
         assert_eq!(compiled.performance_faults().count(), 1, "{}", compiled.log);
     }
 
     #[test]
-    fn the_key_follows_the_source_and_the_headers() {
+    fn the_key_follows_the_source_the_headers_and_the_machine() {
         let Some(compiler) = compiler() else { return };
-        let key = |source, header| compiler.key(&unit(source, header), Arch::Sm90a);
+        let key = |source, header| compiler.key(&unit(source, header), HOPPER);
         assert_eq!(key("a", "b"), key("a", "b"));
         assert_ne!(key("a", "b"), key("c", "b"));
         assert_ne!(key("a", "b"), key("a", "c"));
+        assert_ne!(key("a", "b"), compiler.key(&unit("a", "b"), Machine::Real((8, 9))));
+        assert_ne!(key("a", "b"), compiler.key(&unit("a", "b"), Machine::Virtual((9, 0))));
         assert_ne!(digest([&b"ab"[..], b"c"]), digest([&b"a"[..], b"bc"]));
     }
 }

@@ -12,16 +12,17 @@ use std::{
 };
 
 use etcetera::BaseStrategy;
-use nibble_moe_codegen::Arch;
 
 use super::{
     Compiled,
     compiler::{Key, Unit, digest},
+    machine::Machine,
 };
 use crate::Result;
 
 const VARIABLE: &str = "NIBBLE_MOE_CACHE";
 const CUBIN: &str = "kernel.cubin";
+const PTX: &str = "kernel.ptx";
 const LOG: &str = "kernel.log";
 const CHECKSUM: &str = "checksum";
 const LOCK: &str = "lock";
@@ -37,17 +38,17 @@ impl DiskCache {
         Self(chosen.or_else(default))
     }
 
-    /// A kernel's stored cubin and log, or else what `compile` gives. PTX is not stored.
+    /// What is stored of a kernel, or else what `compile` gives.
     pub fn get(
         &self,
         unit: &Unit<'_>,
-        arch: Arch,
+        machine: Machine,
         key: &Key,
         compile: impl FnOnce() -> Result<Compiled>,
     ) -> Result<Compiled> {
         let Some(root) = &self.0 else { return compile() };
         let name = format!("{}-{}", unit.name, hex::encode(&key[..12]));
-        let entry = Entry { folder: root.join(arch.to_string()).join(name), key };
+        let entry = Entry { folder: root.join(machine.to_string()).join(name), key };
         if let Some(compiled) = entry.read() {
             return Ok(compiled);
         }
@@ -78,7 +79,7 @@ impl Entry<'_> {
         let checksum = fs::read_to_string(self.folder.join(CHECKSUM)).ok()?;
         let compiled = Compiled {
             cubin: fs::read(self.folder.join(CUBIN)).ok()?,
-            ptx: String::new(),
+            ptx: fs::read_to_string(self.folder.join(PTX)).ok()?,
             log: fs::read_to_string(self.folder.join(LOG)).ok()?,
         };
         (checksum == self.checksum(&compiled)).then_some(compiled)
@@ -86,7 +87,8 @@ impl Entry<'_> {
 
     /// Covers the key too, so that a whole entry in the wrong folder is refused.
     fn checksum(&self, compiled: &Compiled) -> String {
-        hex::encode(digest([self.key, &compiled.cubin[..], compiled.log.as_bytes()]))
+        let Compiled { cubin, ptx, log } = compiled;
+        hex::encode(digest([self.key, &cubin[..], ptx.as_bytes(), log.as_bytes()]))
     }
 
     /// Waits for any other process that is building this entry. Closing the file ends our turn.
@@ -103,6 +105,7 @@ impl Entry<'_> {
 
     fn write_results(&self, compiled: &Compiled) -> io::Result<()> {
         self.write(CUBIN, &compiled.cubin)?;
+        self.write(PTX, compiled.ptx.as_bytes())?;
         self.write(LOG, compiled.log.as_bytes())?;
         self.write(CHECKSUM, self.checksum(compiled).as_bytes())
     }
@@ -132,18 +135,20 @@ mod tests {
     use super::*;
     use crate::Error;
 
+    const HOPPER: Machine = Machine::Real((9, 0));
+
     fn unit() -> Unit<'static> {
         Unit { name: "scale", source: "the source", headers: vec![("ptx/copy.cuh", "a header")] }
     }
 
     fn binary() -> Compiled {
-        Compiled { cubin: vec![7; 100], ptx: String::new(), log: "the log".into() }
+        Compiled { cubin: vec![7; 100], ptx: "the PTX".into(), log: "the log".into() }
     }
 
     /// Fetches an entry, and says whether it had to be compiled.
     fn compiles(root: &Path, key: u8) -> bool {
         let mut compiled = false;
-        let fetched = DiskCache(Some(root.into())).get(&unit(), Arch::Sm90a, &[key; 32], || {
+        let fetched = DiskCache(Some(root.into())).get(&unit(), HOPPER, &[key; 32], || {
             compiled = true;
             Ok(binary())
         });
@@ -177,7 +182,7 @@ mod tests {
             |path, bytes| fs::write(path, &bytes[..bytes.len() / 2]),
             |path, bytes| fs::write(path, [&[bytes[0] ^ 1], &bytes[1..]].concat()),
         ];
-        for name in [CUBIN, LOG, CHECKSUM] {
+        for name in [CUBIN, PTX, LOG, CHECKSUM] {
             for damage in damages {
                 let path = folder(root.path(), 1).join(name);
                 damage(&path, fs::read(&path).unwrap()).unwrap();
@@ -206,7 +211,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let error = Error::Compiler("no".into());
         let cache = DiskCache(Some(root.path().into()));
-        assert_eq!(cache.get(&unit(), Arch::Sm90a, &[1; 32], || Err(error.clone())), Err(error));
+        assert_eq!(cache.get(&unit(), HOPPER, &[1; 32], || Err(error.clone())), Err(error));
         assert!(compiles(root.path(), 1));
     }
 
@@ -223,7 +228,7 @@ mod tests {
             for _ in 0..8 {
                 let cache = DiskCache(Some(root.path().into()));
                 scope.spawn(move || {
-                    assert_eq!(cache.get(&unit(), Arch::Sm90a, &[1; 32], compile), Ok(binary()));
+                    assert_eq!(cache.get(&unit(), HOPPER, &[1; 32], compile), Ok(binary()));
                 });
             }
         });

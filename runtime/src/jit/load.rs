@@ -1,9 +1,13 @@
 //! Loading a batch of kernels into a context, compiling those that no cache holds.
 
 use std::{
+    collections::BTreeSet,
     num::NonZero,
     panic,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
 };
 
@@ -13,11 +17,13 @@ use super::{
     Compiler,
     compiler::{Key, Unit},
     disk::DiskCache,
+    machine::Capability,
     registry::{Registry, Shared},
 };
 use crate::{
     Result,
     cuda::{Context, Module},
+    lock,
 };
 
 /// NVRTC recurses deeply on templates, and expects at least a main thread's stack.
@@ -25,20 +31,28 @@ const STACK_BYTES: usize = 32 << 20;
 
 /// By GPU, source, threads and shared memory.
 static MODULES: Registry<(usize, Key, u32, u32), Module> = Registry::new();
+/// The GPUs that the user has been told NVRTC does not know.
+static NOTED: Mutex<BTreeSet<Capability>> = Mutex::new(BTreeSet::new());
 
 /// The kernels' modules, in the same order.
 pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec<Shared<Module>>> {
-    let arch = context.target()?.arch;
-    let compiler = Compiler::for_driver(Some(context.driver_major))?;
+    let compiler = Compiler::for_driver(Some(context.driver.version.0))?;
+    let gpu = context.card.compute_capability;
+    if let Some(note) = compiler.note_for(gpu).filter(|_| lock(&NOTED).insert(gpu)) {
+        tracing::warn!("{note}");
+    }
+    // Code is for the card at hand, whichever architecture's source it is.
+    let machine = compiler.machine(gpu)?;
     let disk = DiskCache::from_environment();
     map_on_all_cores(kernels, |&kernel| {
         let (unit, threads, shared_bytes) = (Unit::of(kernel), kernel.threads, kernel.shared_bytes);
-        let key = compiler.key(&unit, arch);
+        let key = compiler.key(&unit, machine);
         MODULES.get((context.ordinal, key, threads, shared_bytes), || {
-            let compiled = disk.get(&unit, arch, &key, || compiler.compile(kernel, arch))?;
+            let compile = || compiler.compile_unit(&unit, machine);
+            let image = disk.get(&unit, machine, &key, compile)?.into_image();
             let current = context.enter()?;
-            // SAFETY: the cubin comes straight from NVRTC, or matches the checksum taken then.
-            unsafe { Module::load(&current, &compiled.cubin, unit.name, threads, shared_bytes) }
+            // SAFETY: the image comes straight from NVRTC, or matches the checksum taken then.
+            unsafe { Module::load(&current, &image, unit.name, threads, shared_bytes) }
         })
     })
 }

@@ -3,6 +3,7 @@
 mod compiler;
 mod disk;
 mod load;
+mod machine;
 mod nvrtc;
 mod registry;
 mod search;

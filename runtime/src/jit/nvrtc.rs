@@ -10,7 +10,7 @@ use std::{
 
 use libloading::Library;
 
-use super::Compiled;
+use super::{Compiled, machine::Capability};
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -36,6 +36,8 @@ pub(super) struct Nvrtc {
     pub version: (u32, u32),
     /// Tells patch releases apart, which report the same version. 0 if the loader found the file.
     pub file_size: u64,
+    /// The GPUs that it compiles for.
+    pub known: Vec<Capability>,
     create: Create,
     compile: unsafe extern "C" fn(Handle, c_int, Strings) -> c_int,
     destroy: unsafe extern "C" fn(*mut Handle) -> c_int,
@@ -65,6 +67,11 @@ impl Nvrtc {
             library.get::<unsafe extern "C" fn(*mut u32, *mut u32) -> c_int>("nvrtcVersion")?(
                 &mut major, &mut minor,
             );
+            let fill = |name| library.get::<unsafe extern "C" fn(*mut u32) -> c_int>(name);
+            let mut count = 0;
+            fill("nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut known = vec![0; count as usize];
+            fill("nvrtcGetSupportedArchs")?(known.as_mut_ptr());
             // NVRTC opens its builtins by name, and some wheels give it no path to find them by.
             let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
             let output = |name: &str| {
@@ -75,6 +82,7 @@ impl Nvrtc {
                 path: path.to_owned(),
                 version: (major, minor),
                 file_size: fs::metadata(path).map_or(0, |file| file.len()),
+                known: known.iter().map(|number| (number / 10, number % 10)).collect(),
                 create: *library.get("nvrtcCreateProgram")?,
                 compile: *library.get("nvrtcCompileProgram")?,
                 destroy: *library.get("nvrtcDestroyProgram")?,
@@ -140,6 +148,9 @@ impl Program<'_> {
         let mut size = 0;
         // SAFETY: the program is valid, and NVRTC writes one size.
         self.nvrtc.check(unsafe { (output.size)(self.handle, &mut size) })?;
+        if size == 0 {
+            return Ok(Vec::new());
+        }
         let mut bytes = vec![0u8; size];
         // SAFETY: NVRTC writes as many bytes as it just reported.
         self.nvrtc.check(unsafe { (output.contents)(self.handle, bytes.as_mut_ptr().cast()) })?;

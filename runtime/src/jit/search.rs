@@ -52,15 +52,22 @@ fn open_first(places: &[Place], driver_major: Option<u32>) -> Result<Nvrtc> {
             }
         }
     }
+    Err(Error::Compiler(format!(
+        "no usable NVRTC, which compiles the kernels, was found. {} Looked in:{report}",
+        how_to_install(driver_major)
+    )))
+}
+
+/// A sentence on getting the newest NVRTC for a driver of this major version.
+pub(super) fn how_to_install(driver_major: Option<u32>) -> String {
     let (wheel, major) = match driver_major {
         Some(OLDEST) => ("nvidia-cuda-nvrtc-cu12".to_owned(), OLDEST),
         _ => (format!("'nvidia-cuda-nvrtc=={NEWEST_KNOWN}.*'"), NEWEST_KNOWN),
     };
-    Err(Error::Compiler(format!(
-        "no usable NVRTC, which compiles the kernels, was found. Install it with `pip install \
-         {wheel}` or `conda install cuda-nvrtc={major}`, or set {VARIABLE} to libnvrtc.so.{major} \
-         or its folder. Looked in:{report}"
-    )))
+    format!(
+        "Install the newest with `pip install --upgrade {wheel}` or `conda install \
+         cuda-nvrtc={major}`, or set {VARIABLE} to libnvrtc.so.{major} or its folder."
+    )
 }
 
 fn open(file: &Path, driver_major: Option<u32>) -> Result<Nvrtc, String> {
@@ -238,7 +245,7 @@ mod tests {
             "libnvrtc.so.13 is newer than the driver, which runs CUDA 12",
             "libnvrtc.so.12: ",
             "libnvrtc.so.11 is older than CUDA 12",
-            "pip install nvidia-cuda-nvrtc-cu12",
+            "pip install --upgrade nvidia-cuda-nvrtc-cu12",
         ] {
             assert!(message.contains(part), "`{part}` is not in: {message}");
         }

@@ -1,0 +1,77 @@
+//! The `--device` and `--like` that several subcommands take.
+
+use std::{io::Write, str::FromStr};
+
+use anyhow::{Context, Result};
+use nibble_moe::{Arch, Device, Error};
+
+#[derive(clap::Args)]
+pub(crate) struct DeviceChoice {
+    /// Where to compute: auto, cpu, cuda or cuda:N.
+    ///
+    /// `auto` is the first GPU. Where the CPU can do the work, it steps in if that GPU cannot.
+    #[arg(long, default_value = "auto")]
+    device: Place,
+    /// Run the kernels and schedules of another architecture, such as sm_120, on this GPU.
+    #[arg(long, value_name = "ARCH")]
+    like: Option<Arch>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for Place {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => (text.strip_prefix("cuda:").and_then(|number| number.parse().ok()))
+                .map(Self::Cuda)
+                .context("expected auto, cpu, cuda or cuda:N, such as cuda:1"),
+        }
+    }
+}
+
+impl DeviceChoice {
+    /// For work that only a GPU can do.
+    pub fn gpu(&self) -> nibble_moe::Result<Device> {
+        if self.device == Place::Cpu {
+            return Err(Error::Usage("`--device cpu` runs no kernels; name a GPU".into()));
+        }
+        self.open()
+    }
+
+    /// Builds on the chosen device. Left to choose, it says why it turns to the CPU.
+    pub fn build_on<T>(
+        &self,
+        out: &mut impl Write,
+        build: impl Fn(Device) -> nibble_moe::Result<T>,
+    ) -> Result<T> {
+        let may_fall_back = self.device == Place::Auto && self.like.is_none();
+        match self.open().and_then(&build) {
+            Err(why @ (Error::Device(_) | Error::Arch(_) | Error::Compiler(_)))
+                if may_fall_back =>
+            {
+                writeln!(out, "falling back to the CPU: {why}")?;
+                Ok(build(Device::cpu())?)
+            }
+            built => Ok(built?),
+        }
+    }
+
+    fn open(&self) -> nibble_moe::Result<Device> {
+        let device = match self.device {
+            Place::Auto => Device::cuda(0)?,
+            Place::Cpu => Device::cpu(),
+            Place::Cuda(ordinal) => Device::cuda(ordinal)?,
+        };
+        self.like.map_or(Ok(device.clone()), |arch| device.like(arch))
+    }
+}

@@ -1,0 +1,60 @@
+//! Finding and starting the driver.
+
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+
+use super::check;
+use crate::{Error, Result};
+
+/// The first driver with `cuLaunchKernelEx` and an NVRTC that knows C++20.
+const OLDEST: u32 = 12;
+/// What NVIDIA calls that driver.
+const OLDEST_RELEASE: u32 = 525;
+const WAY_OUT: &str = "or use the CPU device";
+
+/// A driver that has started.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Driver {
+    /// The newest version of CUDA that it runs: major and minor.
+    pub version: (u32, u32),
+    /// How many this process sees.
+    pub gpus: usize,
+}
+
+impl Driver {
+    /// Loads and initialises it, if this is the first call.
+    pub fn start() -> Result<Self> {
+        let install = || {
+            format!("install NVIDIA's driver {OLDEST_RELEASE} (CUDA {OLDEST}) or later, {WAY_OUT}")
+        };
+        // cudarc panics if the library or a symbol is missing, so look before it does.
+        static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
+        // SAFETY: the driver's initialisers have no preconditions, and it is never unloaded.
+        let open = || unsafe { libloading::Library::new("libcuda.so.1") }.ok();
+        if LIBRARY.get_or_init(open).is_none() {
+            return Err(Error::Device(format!(
+                "there is no NVIDIA driver: libcuda.so.1 could not be loaded; start a container \
+                 with `--gpus all`, {}",
+                install()
+            )));
+        }
+        // SAFETY: the library is present, and 0 is the only valid flag.
+        check("start", unsafe { sys::cuInit(0) }).map_err(|error| {
+            Error::Device(format!(
+                "{error}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {WAY_OUT}"
+            ))
+        })?;
+        let (mut version, mut gpus) = (0, 0);
+        // SAFETY: the driver writes one integer.
+        check("report its version", unsafe { sys::cuDriverGetVersion(&mut version) })?;
+        let (major, minor) = (version.unsigned_abs() / 1000, version.unsigned_abs() % 1000 / 10);
+        if major < OLDEST {
+            let install = install();
+            return Err(Error::Device(format!("the driver runs CUDA {major}.{minor}; {install}")));
+        }
+        // SAFETY: the driver is started, and writes one integer.
+        check("count the GPUs", unsafe { sys::cuDeviceGetCount(&mut gpus) })?;
+        Ok(Self { version: (major, minor), gpus: gpus.unsigned_abs() as usize })
+    }
+}

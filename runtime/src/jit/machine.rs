@@ -1,0 +1,72 @@
+//! What NVRTC is asked to compile for, given the GPUs that it knows.
+
+use std::fmt;
+
+use nibble_moe_codegen::{Arch, Facts};
+
+/// A compute capability: major and minor.
+pub(super) type Capability = (u32, u32);
+
+/// A value of `--gpu-architecture`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Machine {
+    /// Machine code.
+    Real(Capability),
+    /// PTX, which the driver assembles as it loads it.
+    Virtual(Capability),
+}
+
+impl Machine {
+    /// The best that a GPU can load. `None` if NVRTC knows nothing from Ampere on.
+    pub(super) fn choose(gpu: Capability, known: &[Capability]) -> Option<Self> {
+        if known.contains(&gpu) {
+            return Some(Self::Real(gpu));
+        }
+        // Machine code also runs on later members of its family, and PTX on any later GPU. Only
+        // the table's are candidates, since code for an embedded GPU runs on no other.
+        let table = Arch::ALL.iter().map(|&arch| Facts::of(arch).compute_capability);
+        let nearest = table.filter(|other| *other < gpu && known.contains(other)).max()?;
+        let runs_as_it_is = nearest.0 == gpu.0 && Self::Real(nearest).suffix().is_empty();
+        Some(if runs_as_it_is { Self::Real(nearest) } else { Self::Virtual(nearest) })
+    }
+
+    /// Hopper's `a` brings `wgmma`, and ties the code to that one compute capability.
+    fn suffix(self) -> &'static str {
+        if self == Self::Real(Facts::of(Arch::Sm90a).compute_capability) { "a" } else { "" }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Real((major, minor)) => write!(f, "sm_{major}{minor}{}", self.suffix()),
+            Self::Virtual((major, minor)) => write!(f, "compute_{major}{minor}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NVRTC_12_4: &[Capability] = &[(7, 5), (8, 0), (8, 6), (8, 7), (8, 9), (9, 0)];
+
+    #[test]
+    fn the_gpu_itself_then_its_family_then_ptx() {
+        let nvrtc_12_8 = &[NVRTC_12_4, &[(10, 0), (10, 1), (12, 0)]].concat()[..];
+        for (gpu, known, expected) in [
+            ((8, 7), NVRTC_12_4, "sm_87"),
+            ((9, 0), NVRTC_12_4, "sm_90a"),
+            ((12, 0), nvrtc_12_8, "sm_120"),
+            ((12, 1), nvrtc_12_8, "sm_120"),
+            ((10, 3), nvrtc_12_8, "sm_100"),
+            ((11, 0), nvrtc_12_8, "compute_100"),
+            ((13, 0), nvrtc_12_8, "compute_120"),
+            ((12, 0), NVRTC_12_4, "compute_90"),
+            ((9, 1), NVRTC_12_4, "compute_90"),
+        ] {
+            assert_eq!(Machine::choose(gpu, known).unwrap().to_string(), expected, "{gpu:?}");
+        }
+        assert_eq!(Machine::choose((8, 0), &[(7, 5), (10, 0)]), None);
+    }
+}
