@@ -1,0 +1,42 @@
+//! Random declarations compile. `docs/testing.md` says how to draw more, or others.
+
+#[path = "support/random/mod.rs"]
+mod random;
+
+use nibble_moe::Arch;
+use nibble_moe_codegen::{Packing, Plan, Target};
+use nibble_moe_runtime::Compiler;
+use random::Case;
+
+#[test]
+fn random_declarations_compile_for_sm_90a() {
+    let compiler = Compiler::find().unwrap();
+    let compile = |case: &Case| {
+        let target = Target::reference(Arch::Sm90a);
+        let plan = Plan::new(&case.spec, &case.shape, target, case.max_tokens, &[])?;
+        let kernels = [plan.kernels(), Packing::new(&case.spec, &case.shape).kernels()].concat();
+        compiler.compile_all(&kernels, target.arch)
+    };
+    let failures: Vec<_> = (random::seeds(4).map(Case::new))
+        .filter_map(|case| compile(&case).err().map(|error| format!("{case}{error}")))
+        .collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+}
+
+#[test]
+fn two_hundred_seeds_reach_the_whole_language() {
+    let texts: String = (0..200).map(|seed| Case::new(seed).text).collect();
+    let wanted = "
+        element: Int4,|Int4Offset8|Uint4|E2m1|Table[|Int8|element: E4m3|E5m2|element: Bf16|element: F16
+        Bf16 per|F16 per|F32 per|E4m3 per|Ue8m0 per|per 48|per Row|per [128, 128]|scale: None
+        Multiplier|Divisor|act_order: true|as Bf16|as F16|output: F32|down:|bias: true|pub linear
+        storage: TrtLlmGen,|shuffle_rows: 16|block_bytes: None|Swizzled8x4|scales: First|col ^ row
+        Separate|: GateFirst|: UpFirst|InterleavedGateFirst|InterleavedUpFirst|PerExpert
+        if |&&|!(|clamp(|exp(|log(|sqrt(|tanh(|erf(|sigmoid(|softplus(|min(|max(|abs(
+        routing Drawn|Llama4|groups:|selection_bias: true|normalize: true|apply_weights: Input
+        PerSlot|PerTile|Persistent|split_k: 2|gemm: Down|tiling: []|load_early: []|AtEnd";
+    let missing: Vec<_> = (wanted.lines().flat_map(|line| line.trim().split('|')))
+        .filter(|part| !texts.contains(part))
+        .collect();
+    assert!(missing.is_empty(), "no declaration has {missing:?}");
+}

@@ -1,0 +1,195 @@
+//! Seeded declarations that range over the language, each with a small, awkward shape that suits it.
+//!
+//! It names only the inner crates and `fastrand`, so that other packages' tests can include it.
+
+mod expression;
+mod matrix;
+mod tiles;
+
+use std::{env, fmt, ops::Range};
+
+use fastrand::Rng;
+use matrix::Matrix;
+use nibble_moe_codegen::{Arch, Plan, Shape, Spec, Target};
+use nibble_moe_dsl::parse;
+
+/// The seeds that `NIBBLE_MOE_RANDOM_SEED` (the first) and `NIBBLE_MOE_RANDOM_COUNT` ask for.
+pub fn seeds(usual_count: u64) -> Range<u64> {
+    let setting = |name: &str| {
+        let text = env::var(name).ok()?;
+        Some(text.parse().unwrap_or_else(|_| panic!("{name} is `{text}`, and not a whole number")))
+    };
+    let first = setting("NIBBLE_MOE_RANDOM_SEED").unwrap_or(0);
+    first..first + setting("NIBBLE_MOE_RANDOM_COUNT").unwrap_or(usual_count)
+}
+
+/// A layer or a linear. It displays as all that is needed to run it again.
+pub struct Case {
+    pub seed: u64,
+    pub text: String,
+    pub spec: Spec,
+    pub shape: Shape,
+    /// Up to here there are few schedules, and so few kernels.
+    pub max_tokens: usize,
+}
+
+impl Case {
+    pub fn new(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let mut draft = Draft::default();
+        let is_linear = one_in(rng, 5);
+        let shape = if is_linear { draft.linear(rng) } else { draft.layer(rng) };
+        let head = format!("pub {} Random{seed}", if is_linear { "linear" } else { "layer" });
+        let case = |tiling: &str, max_tokens| {
+            let text = draft.text(&head, tiling);
+            let spec =
+                parse(&text).map_err(|error| format!("{text}\n{error}"))?.layers()[0].clone();
+            Plan::new(&spec, &shape, Target::reference(Arch::Sm90a), max_tokens, &[])
+                .map_err(|error| format!("{text}\n{shape:?}: {error}"))?;
+            Ok::<_, String>(Self { seed, text, spec, shape: shape.clone(), max_tokens })
+        };
+        // All else is valid by construction. Which tiles fit is the scheduler's to say, so they are
+        // drawn until some do.
+        let untiled = case("[]", 2).unwrap_or_else(|problem| panic!("seed {seed}: {problem}"));
+        for _ in 0..8 {
+            let Some(family) = tiles::Family::draw(rng) else { break };
+            let fitting = (0..64).find_map(|_| {
+                let (tiling, max_tokens) = family.tiling(rng, &shape, is_linear);
+                case(&tiling, max_tokens).ok()
+            });
+            if let Some(case) = fitting {
+                return case;
+            }
+        }
+        untiled
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seed, text, shape, max_tokens, .. } = self;
+        let [h, i, e, k] = [shape.hidden(), shape.intermediate(), shape.experts(), shape.top_k()];
+        let local = shape.local_experts();
+        writeln!(
+            f,
+            "// seed {seed}: --shape {h},{i},{e},{k}, experts {local:?}, {max_tokens} tokens"
+        )?;
+        f.write_str(text)
+    }
+}
+
+/// A declaration without its tiles.
+#[derive(Default)]
+struct Draft {
+    items: Vec<String>,
+    fields: Vec<String>,
+}
+
+impl Draft {
+    fn text(&self, head: &str, tiling: &str) -> String {
+        let (items, fields) = (self.items.join("\n"), self.fields.join(",\n    "));
+        format!("{items}\n{head} {{\n    {fields},\n    tiling: {tiling},\n}}\n")
+    }
+
+    fn linear(&mut self, rng: &mut Rng) -> Shape {
+        let matrix = self.first_matrix_and_options(rng);
+        let (input, output) = (size(rng, matrix.columns, 600), size(rng, lcm(8, matrix.rows), 600));
+        Shape::linear(input, output).unwrap()
+    }
+
+    fn layer(&mut self, rng: &mut Rng) -> Shape {
+        let first = self.first_matrix_and_options(rng);
+        let down = one_in(rng, 2).then(|| Matrix::draw(rng, "Second", &mut self.items));
+        self.fields.extend(down.iter().map(|down| format!("down: {{ {} }}", down.fields(""))));
+        let down = down.as_ref().unwrap_or(&first);
+        if self.epilogue(rng) && !first.fixes_gate_and_up {
+            let orders =
+                ["Separate", "GateFirst", "UpFirst", "InterleavedGateFirst", "InterleavedUpFirst"];
+            self.fields.push(format!("gate_up: {}", pick(rng, &orders)));
+        }
+
+        let (groups, group_size) = (rng.usize(1..=4), rng.usize(2..=9));
+        let experts = groups * group_size;
+        let top_k = rng.usize(1..=experts.min(5));
+        if !one_in(rng, 4) {
+            self.routing(rng, groups, group_size, top_k);
+        }
+        let first_local = rng.usize(..experts / 2);
+        let local = if one_in(rng, 6) { first_local..experts - 1 } else { 0..experts };
+        Shape::builder()
+            .hidden(size(rng, lcm(first.columns, down.rows), 500))
+            .intermediate(size(rng, lcm(down.columns, first.rows), 300))
+            .experts(experts)
+            .top_k(top_k)
+            .local_experts(local)
+            .build()
+            .unwrap()
+    }
+
+    /// The fields that layers and linears share.
+    fn first_matrix_and_options(&mut self, rng: &mut Rng) -> Matrix {
+        let matrix = Matrix::draw(rng, "First", &mut self.items);
+        self.fields.push(matrix.fields(pick(rng, &[" as Bf16", " as F16"])));
+        self.fields.extend(one_in(rng, 3).then(|| "bias: true".into()));
+        self.fields.extend(one_in(rng, 4).then(|| "output: F32".into()));
+        if one_in(rng, 3) {
+            let (early, trigger) =
+                (pick(rng, &["weights", ""]), pick(rng, &["AfterWait", "AtEnd"]));
+            self.fields.push(format!("pdl: {{ load_early: [{early}], trigger: {trigger} }}"));
+        }
+        matrix
+    }
+
+    /// Returns whether it is gated.
+    fn epilogue(&mut self, rng: &mut Rng) -> bool {
+        let gated = !one_in(rng, 3);
+        let named = if !one_in(rng, 3) {
+            self.items.push(expression::epilogue(rng, "Drawn", gated));
+            pick(rng, &["Drawn", "Drawn { p: PerExpert }", "Drawn { p: 0.75, q: PerExpert }"])
+        } else if gated {
+            let clamped = ["SwiGluBias { limit: 2 }", "SwiGluStep { limit: PerExpert }"];
+            pick(rng, &["SwiGlu", "GeGlu", "GeGluTanh", clamped[0], clamped[1]])
+        } else {
+            pick(rng, &["Relu2", "Relu", "Gelu", "Silu", "Identity"])
+        };
+        self.fields.push(format!("epilogue: {named}"));
+        gated
+    }
+
+    fn routing(&mut self, rng: &mut Rng, count: usize, size: usize, top_k: usize) {
+        let base = if rng.bool() {
+            self.items.push(format!("routing Drawn {{ score: {} }}", expression::score(rng)));
+            "Drawn"
+        } else {
+            pick(rng, &["SoftmaxTopK", "Renormalize", "TopK", "Llama4", "DeepSeekV3", "DeepSeekV4"])
+        };
+        let mut fields = vec![format!("scale: {}", pick(rng, &[1.0, 0.5, 2.827]))];
+        fields.extend(rng.bool().then(|| format!("selection_bias: {}", rng.bool())));
+        // Raw logits may add up to nearly nothing.
+        fields.extend((base != "TopK" && rng.bool()).then(|| format!("normalize: {}", rng.bool())));
+        fields.extend(one_in(rng, 5).then(|| "apply_weights: Input".into()));
+        if count > 1 && rng.bool() {
+            let (keep, best) =
+                (rng.usize(top_k.div_ceil(size)..=count), rng.usize(1..=size.min(3)));
+            fields.push(format!("groups: {{ count: {count}, keep: {keep}, best: {best} }}"));
+        }
+        self.fields.push(format!("routing: {base} {{ {} }}", fields.join(", ")));
+    }
+}
+
+/// A multiple of `granule`, which passes `most` only if the granule does.
+fn size(rng: &mut Rng, granule: usize, most: usize) -> usize {
+    granule * rng.usize(1..=(most / granule).max(1))
+}
+
+fn lcm(a: usize, b: usize) -> usize {
+    (1..).map(|times| times * a).find(|multiple| multiple % b == 0).unwrap()
+}
+
+fn one_in(rng: &mut Rng, cases: u32) -> bool {
+    rng.u32(..cases) == 0
+}
+
+fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
+    options[rng.u32(..options.len() as u32) as usize]
+}
