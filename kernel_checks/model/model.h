@@ -54,8 +54,8 @@ void wait_for_bulk_stores(bool until_written);
 // tensor_cores.h
 void load_matrices(u32* matrices, u32 row);
 void store_matrices_transposed(u32 row, const u32* matrices, u32 count);
-void mma(float* sums, const u32* a, u32 b0, u32 b1);
-void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate);
+void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16);
+void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16);
 void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(u32 pending_groups);
