@@ -1,8 +1,8 @@
-/// Declares layers, and checks them at compile time.
+/// Declares layers, linears and blocks, and checks them at compile time.
 ///
-/// Each `layer` becomes a unit struct with its visibility, its doc comments and a function
-/// `spec()` that returns its [`Spec`](crate::Spec). The same text works in a `.moe` file and in a
-/// string; `docs/language.md` is the reference.
+/// Each becomes a unit struct with its visibility, its doc comments and a function `spec()` that
+/// returns its [`Spec`](crate::Spec). The same text works in a `.moe` file and in a string;
+/// `docs/language.md` is the reference.
 ///
 /// ```
 /// nibble_moe::moe! {

@@ -1,6 +1,6 @@
 use nibble_moe_codegen::Spec;
 
-/// The layers that a file or string declares.
+/// The layers, linears and blocks that a file or string declares.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Declarations {
     public: Vec<Spec>,
@@ -8,12 +8,12 @@ pub struct Declarations {
 }
 
 impl Declarations {
-    /// The `pub` layers, in the order that they are written.
+    /// The `pub` layers, linears and blocks, in the order that they are written.
     pub fn layers(&self) -> &[Spec] {
         &self.public
     }
 
-    /// The layer of this name, whether or not it is `pub`.
+    /// The layer, linear or block of this name, whether or not it is `pub`.
     pub fn layer(&self, name: &str) -> Option<&Spec> {
         self.public.iter().chain(&self.private).find(|spec| spec.name() == name)
     }

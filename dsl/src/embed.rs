@@ -144,7 +144,7 @@ impl Embedded {
         Self { text, imports, declarations: OnceLock::new() }
     }
 
-    /// One of the macro's layers.
+    /// One of the macro's layers, linears or blocks.
     pub fn spec(&self, name: &str) -> Spec {
         let declarations = self.declarations.get_or_init(|| {
             let imports = self.imports.iter().map(|text| Arc::new(Scope::of_checked_text(text)));

@@ -25,7 +25,7 @@ pub fn parse(text: &str) -> Result<Declarations, ParseError> {
     on_own_thread(|| Loader::default().finish(text, None))
 }
 
-/// Reads declarations from a UTF-8 file, and from the files that it names with `use`.
+/// Reads declarations from a file, and from the files that it names with `use`.
 pub fn parse_file(path: impl AsRef<Path>) -> Result<Declarations, ParseError> {
     let path = path.as_ref();
     let text = read(path).map_err(|problem| ParseError::plain(&problem))?;
@@ -138,7 +138,8 @@ fn read(path: &Path) -> Result<String, String> {
     if bytes.len() > limits::BYTES {
         return Err(fail(too_long()));
     }
-    String::from_utf8(bytes).map_err(|error| fail(format!("{error}; save it as UTF-8")))
+    // A byte-order mark may say UTF-16. Other encodings differ from UTF-8 only in comments.
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn too_long() -> String {

@@ -75,7 +75,7 @@ fn expand(facade: &TokenTree, imports: &[Option<String>], checked: Checked) -> T
         let key = name.to_string();
         quote! {
             impl #name {
-                /// What this layer computes, to build it or to emit its kernels.
+                /// What it computes, to build it or to emit its kernels.
                 #[allow(dead_code)]
                 pub fn spec() -> #facade::__private::Spec {
                     __DECLARATIONS.spec(#key)

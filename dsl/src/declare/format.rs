@@ -57,7 +57,7 @@ fn check(
     } else if act_order && !by_columns {
         fields.refuse(
             &["act_order", "scale"],
-            "`act_order` says which of its row's scales a column has, so it needs scales along rows",
+            "`act_order` says which of its row's scales a column has, so it needs blocks of columns",
             "give a block size, as in `scale: F16 per 128`, or write `act_order: false`",
         )
     } else if act_order && element == Element::Uint4 && in_f32 {

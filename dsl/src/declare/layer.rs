@@ -2,12 +2,12 @@
 //! fields: a `linear`, and the parts of a block.
 
 use nibble_moe_codegen::spec::{
-    Definition, Epilogue, GateUpOrder, Gemm, Kind, Matrix, Pdl, Precision, Routing, Tile,
+    Definition, Epilogue, GateUpOrder, Gemm, Kind, Pdl, Precision, Routing, Tile,
 };
 
 use super::{epilogue, matrix, pdl, routing, tiling};
 use crate::{
-    report::{Parsed, Reported},
+    report::Parsed,
     scope::Names,
     syntax::{self, Cursor, Fields, Item},
 };
@@ -76,9 +76,9 @@ fn read(
     names: &Names,
 ) -> Parsed<(Written, Definition)> {
     let first = first_matrix(fields, &base.first, role, names);
-    let down = fields.optional("down", |cursor| {
+    let down = fields.or("down", (base.down.clone(), None), |cursor| {
         let fields = Fields::braces(cursor, "`down`", matrix::FIELDS)?;
-        Ok((base.down.overridden(&fields, names)?, fields))
+        Ok((base.down.overridden(&fields, names)?, Some(fields)))
     });
     let order = fields.or("gate_up", base.order, |cursor| order(cursor).map(Some));
     let bias = fields.or("bias", base.bias, Cursor::boolean);
@@ -96,24 +96,18 @@ fn read(
     let pdl = fields.or("pdl", base.pdl, |cursor| pdl::read(cursor, base.pdl));
 
     let (first, precision) = first?;
-    let (down, down_fields) =
-        down.map(Option::unzip).map_or((Err(Reported), None), |(down, at)| {
-            (Ok(down.unwrap_or_else(|| base.down.clone())), at)
-        });
-    let matrices =
-        matrices(&first, &down, precision, [fields, down_fields.as_ref().unwrap_or(fields)]);
-    let rows = order.and_then(|order| {
-        row_order(order, epilogue.as_ref().map_err(|&it| it)?, first.is_trt_llm_gen(), fields)
-    });
+    let rows = order.and_then(|order| row_order(order, &epilogue.clone()?, &first, fields));
     let f32_output = output.and_then(|output| is_f32(output, precision, fields));
-    let [gate_up, down_matrix] = matrices?;
+    // A mistake that the second matrix would inherit is reported for the first alone.
+    let gate_up = first.resolve(precision, fields)?;
+    let (down, down_fields) = down?;
     let definition = Definition {
         name: role.name.into(),
         kind: role.kind,
         precision,
-        f32_output: f32_output?,
         gate_up,
-        down: down_matrix,
+        down: down.after(&first).resolve(precision, down_fields.as_ref().unwrap_or(fields))?,
+        f32_output: f32_output?,
         order: rows?,
         bias: bias?,
         epilogue: epilogue?,
@@ -123,7 +117,7 @@ fn read(
         block: None,
     };
     let Definition { bias, epilogue, routing, tiling, pdl, .. } = definition.clone();
-    let (down, order, output, epilogue) = (down?, order?, output?, Some(epilogue));
+    let (order, output, epilogue) = (order?, output?, Some(epilogue));
     Ok((Written { first, down, order, bias, epilogue, routing, tiling, output, pdl }, definition))
 }
 
@@ -149,25 +143,13 @@ fn first_matrix(
     Ok((first, precision))
 }
 
-/// A mistake that the second matrix inherits is reported for the first alone.
-fn matrices(
-    first: &matrix::Written,
-    down: &Parsed<matrix::Written>,
-    precision: Precision,
-    [fields, down_fields]: [&Fields; 2],
-) -> Parsed<[Matrix; 2]> {
-    let gate_up = first.resolve(precision, fields)?;
-    let down = down.as_ref().map_err(|&reported| reported)?;
-    Ok([gate_up, down.after(first).resolve(precision, down_fields)?])
-}
-
 fn row_order(
     written: Option<GateUpOrder>,
     epilogue: &Epilogue,
-    is_trt_llm_gen: bool,
+    first: &matrix::Written,
     fields: &Fields,
 ) -> Parsed<GateUpOrder> {
-    let interleaved = is_trt_llm_gen && epilogue.gated;
+    let interleaved = first.is_trt_llm_gen() && epilogue.gated;
     let implied = if interleaved { GateUpOrder::InterleavedUpFirst } else { GateUpOrder::Separate };
     match written.filter(|&written| written != implied) {
         None => Ok(implied),

@@ -74,11 +74,10 @@ fn groups(cursor: &mut Cursor, base: Option<Groups>) -> Parsed<Option<Groups>> {
     if cursor.eat("None") {
         return Ok(None);
     }
-    let span = cursor.span();
-    let Some(body) = cursor.group_if("{") else {
+    if !cursor.at("{") {
         return Err(cursor.expected("`None` or `{ count: …, keep: …, best: … }`"));
-    };
-    let fields = Fields::parse(body, ("`groups`", span), &["count", "keep", "best"], &[]);
+    }
+    let fields = Fields::braces(cursor, "`groups`", &["count", "keep", "best"])?;
     let size = |name: &str, example, inherited, most: usize| {
         fields.required(name, example, inherited, |cursor| {
             cursor.integer(&format!("`{name}`"), 1..=most as u64).map(|size| size as usize)

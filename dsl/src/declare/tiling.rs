@@ -40,7 +40,7 @@ pub fn reference(cursor: &mut Cursor, names: &Names) -> Parsed<Vec<Tile>> {
     for tile in tiles {
         let tile = Tile { knobs: knobs(&fields, tile.knobs)?, ..tile.clone() };
         // An override gives every tile the same scheduler or leaves all alone, so none can clash.
-        check(&tile, span, &[], cursor.report)?;
+        check_fit(&tile, &fields, span)?;
         overridden.push(tile);
     }
     Ok(overridden)
@@ -54,16 +54,39 @@ fn list(cursor: Cursor) -> Parsed<Vec<Tile>> {
     let mut earlier: Vec<(Tile, Span)> = Vec::new();
     all(cursor.list(|cursor| {
         let span = cursor.whole_span();
-        let tile = tile(cursor)?;
-        check(&tile, span, &earlier, cursor.report)?;
+        let (tile, fields) = tile(cursor)?;
+        let fits = check_fit(&tile, &fields, span);
+        check_clash(&tile, span, &earlier, cursor.report)?;
         earlier.push((tile.clone(), span));
-        Ok(tile)
+        fits.map(|()| tile)
     }))
 }
 
-/// Refuses a tile that fits at no size, or that clashes with one before it.
-fn check(tile: &Tile, span: Span, earlier: &[(Tile, Span)], report: &Report) -> Parsed<()> {
-    let fits = tile.check().map_err(|error| report.error(span, error.to_string()));
+/// Refuses a tile that fits at no size. If one knob alone is the cause, the error points at it.
+fn check_fit(tile: &Tile, fields: &Fields, span: Span) -> Parsed<()> {
+    let problem = |knobs| Tile { knobs, ..tile.clone() }.check().err().map(|it| it.to_string());
+    let Some(message) = problem(tile.knobs) else { return Ok(()) };
+    let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, split_k, scheduler } = tile.knobs;
+    let bare = Knobs { scheduler, ..Knobs::default() };
+    let alone = [
+        ("tile_rows", Knobs { tile_rows, ..bare }),
+        ("tile_tokens", Knobs { tile_tokens, ..bare }),
+        ("tile_k", Knobs { tile_k, ..bare }),
+        ("stages", Knobs { stages, ..bare }),
+        ("warps", Knobs { warps, ..bare }),
+        ("split_k", Knobs { split_k, ..bare }),
+    ];
+    let cause = alone.into_iter().find(|&(_, knobs)| problem(knobs).as_ref() == Some(&message));
+    let span = cause.and_then(|(name, _)| fields.span(name)).unwrap_or(span);
+    let mistake = match message.rsplit_once("; ") {
+        Some((problem, way_out)) => Mistake::new(span, problem).help(way_out),
+        None => Mistake::new(span, message),
+    };
+    Err(fields.report.add(mistake))
+}
+
+/// Refuses a tile that clashes with one before it.
+fn check_clash(tile: &Tile, span: Span, earlier: &[(Tile, Span)], report: &Report) -> Parsed<()> {
     let per_slot = |tile: &Tile| tile.knobs.scheduler == Some(Scheduler::PerSlot);
     let for_both_gemms = Tile { gemm: None, ..tile.clone() };
     for (other, other_span) in earlier.iter().filter(|(other, _)| other.overlaps(&for_both_gemms)) {
@@ -79,7 +102,7 @@ fn check(tile: &Tile, span: Span, earlier: &[(Tile, Span)], report: &Report) -> 
         let mistake = Mistake::new(span, message).related(*other_span, "the earlier tile");
         return Err(report.add(mistake.help(help)));
     }
-    fits
+    Ok(())
 }
 
 /// The token counts of both tiles, as `batch` is written.
@@ -92,7 +115,7 @@ fn shared(one: &Tile, other: &Tile) -> String {
     }
 }
 
-fn tile(cursor: &mut Cursor) -> Parsed<Tile> {
+fn tile<'a>(cursor: &mut Cursor<'a>) -> Parsed<(Tile, Fields<'a>)> {
     let span = cursor.span();
     cursor.expect("Tile")?;
     let fields =
@@ -104,7 +127,7 @@ fn tile(cursor: &mut Cursor) -> Parsed<Tile> {
     });
     let knobs = knobs(&fields, Knobs::default());
     fields.all_understood()?;
-    Ok(Tile { arch: arch?, batch: batch?, gemm: gemm?, knobs: knobs? })
+    Ok((Tile { arch: arch?, batch: batch?, gemm: gemm?, knobs: knobs? }, fields))
 }
 
 fn knobs(fields: &Fields, base: Knobs) -> Parsed<Knobs> {

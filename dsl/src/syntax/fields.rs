@@ -11,7 +11,7 @@ pub struct Fields<'a> {
     given: Vec<(&'a Token, Cursor<'a>)>,
     /// Probably meant by a field that was already reported, so not to be reported as missing.
     excused: BTreeSet<String>,
-    report: &'a Report,
+    pub report: &'a Report,
 }
 
 impl<'a> Fields<'a> {
@@ -88,8 +88,13 @@ impl<'a> Fields<'a> {
         message: impl Into<String>,
         help: impl Into<String>,
     ) -> Reported {
-        let value = names.iter().find_map(|name| self.value(name));
-        self.report.help(value.map_or(self.owner.1, |value| value.whole_span()), message, help)
+        let span = names.iter().find_map(|name| self.span(name));
+        self.report.help(span.unwrap_or(self.owner.1), message, help)
+    }
+
+    /// The span of a field's value, if it is given.
+    pub fn span(&self, name: &str) -> Option<Span> {
+        self.value(name).map(|value| value.whole_span())
     }
 
     fn value(&self, name: &str) -> Option<Cursor<'a>> {

@@ -33,10 +33,24 @@ fn byte_order_marks_line_ends_and_tabs_change_nothing() {
 }
 
 #[test]
-fn another_encoding_is_named() {
-    let utf16: Vec<u8> = "\u{feff}layer".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let error = load(&[("a.moe", utf16)]).unwrap_err();
-    assert!(error.contains("cannot read a.moe") && error.contains("save it as UTF-8"), "{error}");
+fn the_encodings_of_windows_change_nothing() {
+    let marked = format!("\u{feff}{LAYER}");
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect();
+    let latin1: Vec<u8> = LAYER.chars().map(|c| u8::try_from(c).unwrap_or(b'?')).collect();
+    for bytes in [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1] {
+        assert_eq!(load(&[("a.moe", bytes)]).unwrap(), parse(LAYER).unwrap());
+    }
+    let error = load(&[("a.moe", b"layer Gr\xf6sse {}")]).unwrap_err();
+    assert!(error.contains("unexpected character") && error.contains("a.moe:1:9"), "{error}");
+}
+
+#[test]
+fn a_block_may_take_its_experts_from_a_used_file() {
+    let experts =
+        format!("{WIDE} layer L {{ weights: Wide as F16, epilogue: Relu, routing: TopK }}");
+    let block = "pub block B { experts: L }";
+    let loaded = load(&[("a.moe", format!("use \"b.moe\"; {block}")), ("b.moe", experts.clone())]);
+    assert_eq!(loaded.unwrap().layers(), parse(&format!("{experts} {block}")).unwrap().layers());
 }
 
 #[test]

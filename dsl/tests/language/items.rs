@@ -3,10 +3,10 @@
 use nibble_moe_codegen::{Arch, spec::*};
 use nibble_moe_dsl::parse;
 
-use crate::layer;
+use crate::{layer, with};
 
-fn with(fields: &str) -> Definition {
-    layer(&format!("pub layer L {{ weights: NvFp4 as Bf16, epilogue: SwiGlu, {fields} }}"))
+fn block_size(matrix: &Matrix) -> usize {
+    matrix.format.scale.unwrap().per.extent(0)[1]
 }
 
 #[test]
@@ -16,29 +16,7 @@ fn fields_that_are_left_out_have_their_defaults() {
     assert_eq!((&bare.down, bare.tiling.len()), (&bare.gate_up, 0));
     let spelt_out = "scales: Linear, storage: RowMajor, gate_up: Separate, bias: false, tiling: []";
     assert_eq!(bare, with(spelt_out));
-}
-
-#[test]
-fn formats_and_their_overrides() {
-    use {
-        Element::{E2m1, Int4, Int4Offset8},
-        GlobalScale::*,
-        ScaleType::*,
-    };
-    for (name, element, scale, block, global) in [
-        ("MxInt4", Int4, Bf16, 32, None),
-        ("MxFp4", E2m1, Ue8m0, 32, None),
-        ("NvFp4", E2m1, E4m3, 16, Some(Multiplier)),
-        ("NvFp4 { global: Divisor }", E2m1, E4m3, 16, Some(Divisor)),
-        ("NvFp4 { global: None }", E2m1, E4m3, 16, None),
-        ("NvFp4 { scale: Bf16 per 128 }", E2m1, Bf16, 128, Some(Multiplier)),
-        ("MxInt4 { element: Int4Offset8 }", Int4Offset8, Bf16, 32, None),
-    ] {
-        let layer = layer(&format!("pub layer L {{ weights: {name} as Bf16, epilogue: Relu2 }}"));
-        let scale =
-            Some(BlockScale { of_type: scale, per: Span::Columns(block), act_order: false });
-        assert_eq!(layer.gate_up.format, Format { element, scale, global }, "{name}");
-    }
+    assert_eq!(bare, with("output: Bf16, pdl: { load_early: [weights], trigger: AfterWait }"));
 }
 
 #[test]
@@ -52,10 +30,7 @@ fn every_gate_and_up_order() {
 #[test]
 fn down_keeps_what_it_does_not_name() {
     let format = with("scales: Swizzled8x4, down: { weights: MxFp4 }");
-    assert_eq!(
-        (format.gate_up.format.transitional_block(), format.down.format.transitional_block()),
-        (16, 32)
-    );
+    assert_eq!([&format.gate_up, &format.down].map(block_size), [16, 32]);
     assert_eq!(format.down.scales.pad, [8, 4]);
     let scales = with("scales: Swizzled8x4, down: { scales: Linear { pad: [2, 16] } }");
     assert_eq!((scales.gate_up.scales.pad, scales.down.scales.pad), ([8, 4], [2, 16]));
@@ -110,6 +85,9 @@ fn routings_and_their_overrides() {
     assert_eq!(routing("RenormalizeNaive"), normalised);
     assert_eq!(routing("TopK"), Routing { score: of_logit(Expr::Input(0)), ..softmax });
     assert_eq!(routing("DeepSeekV3"), v3);
+    let (score, apply_weights) = (v3.score.clone(), ApplyWeights::Input);
+    assert_eq!(routing("Llama4"), Routing { score, apply_weights, ..softmax });
+    assert_eq!(routing("Llama4 { scale: 2 }").apply_weights, apply_weights);
     assert_eq!(routing("DeepSeekV4"), Routing { score: v4, ..v3.clone() });
     let groups = Some(Groups { count: 8, keep: 4, best: 2 });
     assert_eq!(
@@ -139,12 +117,12 @@ fn tiles_keep_every_field() {
     let tiling = with(
         "tiling: [
             Tile { arch: sm_90a, batch: 1..=64, gemm: GateUp, tile_rows: 128, tile_tokens: 8,
-                   tile_k: 256, stages: 6, warps: 8, scheduler: PerTile },
+                   tile_k: 256, stages: 6, warps: 8, split_k: 1, scheduler: PerTile },
             Tile { gemm: Down },
         ]",
     );
     let knobs = Knobs {
-        split_k: None,
+        split_k: Some(1),
         tile_rows: Some(128),
         tile_tokens: Some(8),
         tile_k: Some(256),
@@ -156,6 +134,22 @@ fn tiles_keep_every_field() {
     let bare =
         Tile { arch: None, batch: 1..=u32::MAX, gemm: Some(Gemm::Down), knobs: Knobs::default() };
     assert_eq!(tiling.tiling, [full, bare]);
+}
+
+#[test]
+fn pdl_options() {
+    for (text, load_weights_early, trigger) in
+        [("load_early: []", false, Trigger::AfterWait), ("trigger: AtEnd", true, Trigger::AtEnd)]
+    {
+        assert_eq!(with(&format!("pdl: {{ {text} }}")).pdl, Pdl { load_weights_early, trigger });
+    }
+}
+
+#[test]
+fn precision_and_output() {
+    let both = layer("pub layer L { weights: Bf16 as F16, epilogue: Relu2, output: F32 }");
+    assert_eq!((both.precision, both.f32_output), (Precision::F16, true));
+    assert_eq!((with("").precision, with("").f32_output), (Precision::Bf16, false));
 }
 
 #[test]
@@ -191,7 +185,7 @@ fn own_items_shadow_the_prelude_wherever_they_stand() {
          format NvFp4 { element: Int4, scale: Bf16 per 64 }
          layout Linear(row, col, cols, rows) { col * rows + row }",
     );
-    assert_eq!(shadowed.gate_up.format.transitional_block(), 64);
+    assert_eq!(block_size(&shadowed.gate_up), 64);
     assert_eq!(shadowed.gate_up.scales, with("").gate_up.scales, "the default is not a name");
 }
 

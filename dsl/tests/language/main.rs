@@ -1,10 +1,12 @@
 //! The language, through `parse` and `parse_file`.
 
+mod blocks;
 mod expressions;
 mod files;
 mod items;
 mod limits;
 mod manual;
+mod matrices;
 mod mistakes;
 
 use nibble_moe_codegen::spec::Definition;
@@ -14,6 +16,12 @@ use nibble_moe_dsl::parse;
 #[track_caller]
 fn layer(text: &str) -> Definition {
     Definition::of(&parse(text).unwrap().layers()[0]).clone()
+}
+
+/// A gated NVFP4 layer with more fields.
+#[track_caller]
+fn with(fields: &str) -> Definition {
+    layer(&format!("pub layer L {{ weights: NvFp4 as Bf16, epilogue: SwiGlu, {fields} }}"))
 }
 
 #[track_caller]

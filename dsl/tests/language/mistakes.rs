@@ -2,14 +2,16 @@
 
 use crate::{error, headlines};
 
+#[track_caller]
+fn the_only(text: &str) -> String {
+    assert_eq!(headlines(text).len(), 1, "{}", error(text));
+    error(text)
+}
+
 /// Each line is parsed alone, and must hold exactly one mistake.
 #[track_caller]
 fn one_each(lines: &str) -> String {
-    let errors = lines.trim().lines().map(str::trim).map(|line| {
-        assert_eq!(headlines(line).len(), 1, "{}", error(line));
-        error(line)
-    });
-    errors.collect::<Vec<_>>().join("\n\n")
+    lines.trim().lines().map(|line| the_only(line.trim())).collect::<Vec<_>>().join("\n\n")
 }
 
 #[test]
@@ -22,7 +24,7 @@ fn several_are_reported_together_in_order_and_each_once() {
     routing: DeepSeekV3 { scal: 2.5, normalize: True }
     bias: false,
 }
-format Odd { element: Int4 }
+format Odd { scale: Bf16 per 32 }
 epilogue Twice(up) { upp * upp }
 tiling T [
     Tile { batch: 1..=64 },
@@ -60,6 +62,7 @@ fn items() {
         layer Größe { weights: NvFp4 as Bf16, epilogue: Relu2 }
         #[cfg(test)] tiling T []
         tiling T [] tiling T []
+        linear L { weights: Bf16 as Bf16 } layer L { weights: NvFp4 as Bf16, epilogue: Relu2 }
         tiling T [];
         use "common.moe"; layer L { weights: F as Bf16, epilogue: Relu2 }
         use crate::formats::F; layer L { weights: F as Bf16, epilogue: Relu2 }
@@ -89,7 +92,7 @@ fn fields() {
         routing R { score: Softmax, scale: Infinity }
         routing R { score: Softmax, groups: { count: 64, keep: 4, best: 2 } }
         routing R { score: Softmax, groups: { count: 8, keep: 4 } }
-        tiling T [Tile { arch: sm_90 }]
+        tiling T [Tile { arch: sm_75 }]
         tiling T [Tile { batch: 64..=8 }]
         tiling T [Tile { batch: 1..=8 }, Tile { bacth: 9.. }]
         tiling T [Tile { stages: -1 }]
@@ -140,28 +143,95 @@ fn functions() {
 }
 
 #[test]
-fn what_cannot_be_generated_is_refused_by_name() {
-    let layer = |fields: &str| format!("layer L {{ epilogue: SwiGlu, {fields} }}");
-    let nvfp4 = |field: &str| layer(&format!("weights: NvFp4 as Bf16, {field}"));
-    for (text, name) in [
-        ("pub linear LmHead { weights: NvFp4 as Bf16 }".into(), "linear"),
-        ("pub block B { router: { bias: false } }".into(), "block"),
-        ("format F { element: Table[-1.0, 1.0], scale: Bf16 per 64 }".into(), "Table"),
-        ("format F { element: Int4Offset8, scale: F16 per 128 }".into(), "F16"),
-        (layer("weights: NvFp4 as F16"), "F16"),
-        (layer("weights: Bf16 as Bf16"), "Bf16"),
-        (nvfp4("storage: TrtLlmGen"), "TrtLlmGen"),
-        (nvfp4("activations: NvFp4 { input_scale: PerLayer }"), "activations"),
-        (nvfp4("dispatch: NvFp4"), "dispatch"),
-        (nvfp4("output: F32"), "output"),
-        (nvfp4("pdl: { load_early: [weights], trigger: AfterWait }"), "pdl"),
-        (nvfp4("routing: TopK { apply_weights: Input }"), "Input"),
-        (nvfp4("routing: Llama4"), "Llama4"),
-    ] {
-        let [message] = &headlines(&text)[..] else { panic!("{}", error(&text)) };
-        assert!(
-            message.contains(&format!("`{name}`")) && message.contains("not supported"),
-            "{message}"
-        );
-    }
+fn formats() {
+    let errors = one_each(
+        "
+        format F { element: Table[-1.0, 1.0], scale: Bf16 per 64 }
+        format F { element: Table }
+        format F { element: Table[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, Infinity] }
+        format F { element: UInt4, scale: F16 per 128 }
+        format F { element: Uint4 }
+        format F { element: Uint4, scal: F16 per 128 }
+        format F { element: Bf16, scale: F32 per Row }
+        format F { element: E4m3, scale: F32 per row }
+        format F { element: E4m3, scale: F32 per [128] }
+        format F { element: E4m3, scale: F32 per [128, 100] }
+        format F { element: Int4, scale: F16 per Row, act_order: true }
+        format F { element: Uint4, scale: F32 per 64, act_order: true }
+        linear L { weights: MxFp8 { element: F16 } as F16 }
+        linear L { weights: NvFp4 as F32 }
+        linear L { weights: NvFp4 { element: Table[0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,7e4] } as F16 }
+        ",
+    );
+    insta::assert_snapshot!(errors);
+}
+
+#[test]
+fn fields_that_disagree() {
+    let errors = one_each(
+        "
+        layer L { weights: MxInt4 as Bf16, storage: TrtLlmGen, gate_up: UpFirst, epilogue: SwiGlu }
+        layer L { weights: MxInt4 as Bf16, storage: TrtLlmGen, scales: Linear, epilogue: SwiGlu }
+        layer L { weights: MxInt4 as F16, storage: TrtLlmGen, epilogue: Relu, down: { scales: Linear } }
+        layer L { weights: Fp8Block as Bf16, storage: TrtLlmGen, epilogue: SwiGlu }
+        layer L { weights: MxInt4 as F16, storage: TrtLlmGen, epilogue: Relu, down: { weights: Fp8Block } }
+        layer L { weights: MxInt4 as Bf16, epilogue: Relu2, down: { weights: MxFp4 as F16 } }
+        linear L { weights: Fp8Block as Bf16, storage: RowMajor { shuffle_rows: 16 } }
+        linear L { weights: MxInt4 as Bf16, storage: TrtLlmGen { shuffle_rows: 64 } }
+        linear L { weights: MxInt4 as Bf16, storage: TrtLlmGen { block_bytes: 100 } }
+        linear L { weights: Fp8 as Bf16, scales: Swizzled128x4 }
+        linear L { weights: Fp8 as Bf16, output: F16 }
+        linear L { weights: Fp8 as Bf16, epilogue: Relu }
+        linear L { weights: Fp8 as Bf16, tiling: [Tile { gemm: Down }] }
+        ",
+    );
+    insta::assert_snapshot!(errors);
+}
+
+#[test]
+fn pdl() {
+    let errors = one_each(
+        "
+        linear L { weights: Fp8 as Bf16, pdl: { load_early: [weights, input] } }
+        linear L { weights: Fp8 as Bf16, pdl: { load_early: [weight] } }
+        linear L { weights: Fp8 as Bf16, pdl: { load_early: weights } }
+        linear L { weights: Fp8 as Bf16, pdl: { trigger: BeforeWait } }
+        ",
+    );
+    insta::assert_snapshot!(errors);
+}
+
+#[test]
+fn blocks() {
+    let lines = "
+        block B { router: { bias: true } }
+        block B { experts: Expert }
+        block B { experts: Head } linear Head { weights: Bf16 as Bf16 }
+        block B { experts: Unrouted } layer Unrouted { weights: Bf16 as Bf16, epilogue: Relu }
+        block B { experts: Wrong, latent: { weights: Bf16 } } layer Wrong { weights: Bf16 as Bf16 }
+        block B { experts: Experts, router: true }
+        block B { experts: Experts, shared: { weights: Bf16 } }
+        block B { experts: Experts, shared: { weights: Bf16, epilogue: Relu, gate: Softmax } }
+        block B { experts: Experts, latent: { bias: true } }
+        block B { experts: Experts, latent: { weights: Bf16 as F16 } }
+        block B { experts: Experts { epilogue: Relu2 } }";
+    let experts = "layer Experts { weights: NvFp4 as Bf16, gate_up: UpFirst, epilogue: SwiGlu, \
+                   routing: TopK }";
+    let errors = lines.trim().lines().map(|line| the_only(&format!("{}\n{experts}", line.trim())));
+    insta::assert_snapshot!(errors.collect::<Vec<_>>().join("\n\n"));
+}
+
+#[test]
+fn quantized_activations_are_not_supported_yet() {
+    let text = "pub layer GlmW4A4 {
+        weights: NvFp4 { global: Divisor } as Bf16,
+        activations: NvFp4 { input_scale: PerLayer },
+        dispatch: NvFp4,
+        epilogue: SwiGlu,
+        routing: DeepSeekV3 { scale: 2.5, groups: { count: 8, keep: 4, best: 2 } },
+        output: F32,
+        pdl: { load_early: [weights], trigger: AfterWait },
+    }";
+    let refused = ["activations", "dispatch"];
+    assert_eq!(headlines(text), refused.map(|it| format!("the field `{it}` is not supported yet")));
 }

@@ -1,10 +1,14 @@
 include!("../../../../src/moe.rs");
 
 moe! {
-    pub layer Trt { weights: MxInt4 as Bf16, storage: TrtLlmGen, epilogue: SwiGlu, output: F32 }
-    pub linear LmHead { weights: NvFp4 as Bf16 }
+    pub layer W4A4 {
+        weights: NvFp4 as Bf16,
+        activations: NvFp4 { input_scale: PerLayer },
+        dispatch: NvFp4,
+        epilogue: SwiGlu,
+    }
 }
 
 fn main() {
-    LmHead::spec();
+    W4A4::spec();
 }

@@ -1,0 +1,85 @@
+//! Formats and storage.
+
+use nibble_moe_codegen::spec::*;
+
+use crate::{layer, with};
+
+fn format(text: &str) -> Format {
+    layer(&format!("pub linear L {{ weights: {text} as Bf16 }}")).gate_up.format
+}
+
+#[test]
+fn built_in_formats_and_their_overrides() {
+    use {GlobalScale::*, ScaleType::*, Span::*};
+    let (int4, e2m1, e4m3) = (Element::Int4, Element::E2m1, Element::E4m3);
+    for (name, element, scale, global) in [
+        ("MxInt4", int4, Some((Bf16, Columns(32))), None),
+        ("MxFp4", e2m1, Some((Ue8m0, Columns(32))), None),
+        ("NvFp4", e2m1, Some((E4m3, Columns(16))), Some(Multiplier)),
+        ("Fp8", e4m3, None, Some(Multiplier)),
+        ("Fp8Block", e4m3, Some((F32, Tile(128, 128))), None),
+        ("MxFp8", e4m3, Some((Ue8m0, Columns(32))), None),
+        ("Bf16", Element::Bf16, None, None),
+        ("F16", Element::F16, None, None),
+        ("NvFp4 { global: Divisor }", e2m1, Some((E4m3, Columns(16))), Some(Divisor)),
+        ("NvFp4 { global: None, scale: None }", e2m1, None, None),
+        ("NvFp4 { scale: F16 per 48 }", e2m1, Some((F16, Columns(48))), Some(Multiplier)),
+        ("MxFp8 { scale: F32 per Row }", e4m3, Some((F32, Row)), None),
+        ("MxFp8 { scale: Bf16 per [16, 64] }", e4m3, Some((Bf16, Tile(16, 64))), None),
+    ] {
+        let scale = scale.map(|(of_type, per)| BlockScale { of_type, per, act_order: false });
+        assert_eq!(format(name), Format { element, scale, global }, "{name}");
+    }
+}
+
+#[test]
+fn every_element() {
+    use Element::*;
+    let table = Table(std::array::from_fn(|code| code as f32 / 4.0 - 1.5));
+    for element in [Int4, Int4Offset8, Uint4, E2m1, table, Int8, E4m3, E5m2] {
+        let text = format!("{element:?}").replace(['(', ')'], "");
+        assert_eq!(format(&format!("MxInt4 {{ element: {text} }}")).element, element);
+    }
+}
+
+#[test]
+fn act_order_outlasts_an_override_of_the_scale() {
+    let has_index = |fields: &str| {
+        let text = format!(
+            "format Gptq {{ element: Uint4, scale: F16 per 128, act_order: true }}
+             pub linear L {{ weights: Gptq {{ {fields} }} as F16 }}"
+        );
+        layer(&text).gate_up.format.has_group_index()
+    };
+    assert_eq!(["", "scale: F16 per 32", "act_order: false"].map(has_index), [true, true, false]);
+}
+
+#[test]
+fn trt_llm_gen_is_an_order_a_layout_a_shuffle_and_blocks() {
+    let named = with("storage: TrtLlmGen");
+    let parts = "gate_up: InterleavedUpFirst, scales: Swizzled128x4";
+    assert_eq!(named.down.storage, Storage { shuffle_rows: Some(32), block_bytes: Some(128) });
+    assert_eq!(named, with(&format!("{parts}, storage: TrtLlmGen")));
+    let storage = "storage: RowMajor { shuffle_rows: 32, block_bytes: 128 }";
+    assert_eq!(named, with(&format!("{parts}, {storage}")));
+
+    let unblocked = with("storage: TrtLlmGen { shuffle_rows: 16, block_bytes: None }");
+    assert_eq!(unblocked.down.storage, Storage { shuffle_rows: Some(16), block_bytes: None });
+    let ungated =
+        layer("pub layer L { weights: Bf16 as Bf16, storage: TrtLlmGen, epilogue: Relu2 }");
+    assert_eq!((ungated.order, ungated.gate_up.scales.pad), (GateUpOrder::Separate, [1, 1]));
+}
+
+#[test]
+fn each_matrix_has_the_layout_of_its_own_storage() {
+    let (plain, trt) = (with(""), with("storage: TrtLlmGen"));
+    let first = with("storage: TrtLlmGen, down: { storage: RowMajor }");
+    assert_eq!((first.order, first.gate_up, first.down), (trt.order, trt.gate_up, plain.down));
+    let second = with("scales: Linear, down: { storage: TrtLlmGen }");
+    assert_eq!((second.order, second.gate_up, second.down), (plain.order, plain.gate_up, trt.down));
+}
+
+#[test]
+fn a_matrix_with_no_scales_inherits_no_layout() {
+    assert_eq!(with("scales: Swizzled8x4, down: { weights: Fp8 }").down.scales.pad, [1, 1]);
+}
