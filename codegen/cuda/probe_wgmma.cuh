@@ -1,12 +1,6 @@
 // The GEMM's wgmma with nothing around it: no loads, no casts and no epilogue.
 // A block's sums take over half an SM's registers, so each SM gets one block.
 
-// Two values of either sign from 0.5 to 2. Zeros would draw less power, and so flatter the clock.
-DEVICE bf16x2 noise(u32 seed) {
-  const u32 mixed = (seed + 1) * 0x9E3779B1;
-  return ((mixed ^ mixed >> 15) * 0x85EBCA6B & 0x80FF80FF) | 0x3F003F00;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) nibble_probe_wgmma(float* sink) {
   constexpr u32 SLICES = COLUMNS / 16;
   constexpr u32 ROW_BYTES = COLUMNS * sizeof(bf16);
@@ -22,11 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) nibble_probe_wgmma(floa
 #pragma unroll
   for (u32 i = 0; i < SLICES; ++i) descriptors[i] = wgmma_descriptor<ROW_BYTES>(start + 2 * i);
   bf16x2 weights[SLICES][4];
-#pragma unroll
-  for (u32 i = 0; i < SLICES * 4; ++i) {
-    weights[i / 4][i % 4] = noise(WORDS + i * THREADS + threadIdx.x);
-    pin(weights[i / 4][i % 4]);
-  }
+  fill_with_noise(weights, WORDS);
   float sums[TOKENS / 2];
 #pragma unroll
   for (u32 i = 0; i < TOKENS / 2; ++i) {

@@ -4,6 +4,7 @@ use super::{wgmma, writer::Writer};
 use crate::{
     Target,
     kernel::{Arguments, Kernel, Launch},
+    spec::Precision,
 };
 
 const THREADS: u32 = 256;
@@ -25,12 +26,19 @@ impl Probes {
         let read = kernel("read", include_str!("../../cuda/probe_read.cuh"), 0, |out| {
             out.constant("u32", "CHUNKS_PER_THREAD", CHUNKS_PER_THREAD);
         });
-        let text = include_str!("../../cuda/probe_wgmma.cuh");
-        let multiply = kernel("wgmma", text, TOKENS * COLUMNS * 2, |out| {
+        let has_wgmma = self.0.arch.facts().has_wgmma;
+        let (name, text, shared_bytes) = match has_wgmma {
+            true => ("wgmma", include_str!("../../cuda/probe_wgmma.cuh"), TOKENS * COLUMNS * 2),
+            false => ("mma", include_str!("../../cuda/probe_mma.cuh"), 0),
+        };
+        let multiply = kernel(name, text, shared_bytes, |out| {
             out.constant("u32", "TOKENS", TOKENS);
             out.constant("u32", "COLUMNS", COLUMNS);
             out.constant("u32", "ROUNDS", ROUNDS);
-            wgmma::wrapper(out, TOKENS, COLUMNS / 16, crate::spec::Precision::Bf16);
+            out.lines(include_str!("../../cuda/probe_noise.cuh"));
+            if has_wgmma {
+                wgmma::wrapper(out, TOKENS, COLUMNS / 16, Precision::Bf16);
+            }
         });
         [read, multiply]
     }
