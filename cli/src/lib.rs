@@ -3,8 +3,10 @@
 //! The command line is kept stable. This crate's Rust API is internal.
 
 mod bench;
+mod cache;
 mod declared;
 mod device;
+mod doctor;
 mod emit;
 mod output;
 mod run;
@@ -28,6 +30,8 @@ enum Command {
     Verify(verify::Verify),
     Tune(tune::Tune),
     Bench(bench::Bench),
+    Doctor(doctor::Doctor),
+    Cache(cache::Cache),
 }
 
 /// Runs a command line, whose first item is the program's name, and returns the exit status.
@@ -54,6 +58,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Verify(verify) => verify.execute(out),
         Command::Tune(tune) => tune.execute(out),
         Command::Bench(bench) => bench.execute(out),
+        Command::Doctor(doctor) => doctor.execute(out),
+        Command::Cache(cache) => cache.execute(out),
     };
     let Err(error) = result else { return 0 };
     // The parser's messages come with their own heading.

@@ -12,6 +12,7 @@ mod jit;
 mod layer;
 mod measure;
 mod schedule;
+pub mod setup;
 mod stream;
 mod tensor;
 mod tuning;

@@ -2,6 +2,7 @@
 
 mod declarations;
 mod run;
+mod setup;
 mod timing;
 
 use std::{env, fs, path::PathBuf, process::Command};
@@ -21,6 +22,8 @@ fn main() {
         ("gpu::run", run::GPU_TESTS, absent),
         ("declarations", declarations::TESTS, false),
         ("gpu::declarations", declarations::GPU_TESTS, absent),
+        ("setup", setup::TESTS, false),
+        ("gpu::setup", setup::GPU_TESTS, absent),
         ("timing", timing::TESTS, false),
         ("gpu::timing", timing::GPU_TESTS, absent),
     ];

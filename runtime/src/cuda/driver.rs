@@ -15,7 +15,7 @@ const WAY_OUT: &str = "or use the CPU device";
 
 /// A driver that has started.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Driver {
+pub struct Driver {
     /// The newest version of CUDA that it runs: major and minor.
     pub version: (u32, u32),
     /// How many this process sees.

@@ -14,7 +14,7 @@ use std::ffi::CStr;
 pub(crate) use chain::Chain;
 pub(crate) use context::{Context, Current};
 use cudarc::driver::{DriverError, sys::CUresult};
-pub(crate) use driver::Driver;
+pub use driver::Driver;
 pub(crate) use graph::GraphExec;
 pub(crate) use memory::{Allocation, Rows, Transfer};
 pub(crate) use module::Module;

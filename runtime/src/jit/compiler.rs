@@ -34,7 +34,10 @@ pub fn kernels_compiled() -> usize {
 
 /// NVRTC, found at run time. It needs no GPU and no driver.
 #[derive(Clone, Copy)]
-pub struct Compiler(&'static Nvrtc);
+pub struct Compiler {
+    nvrtc: &'static Nvrtc,
+    places_searched: &'static str,
+}
 
 /// What NVRTC made of a kernel.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -76,7 +79,8 @@ impl Compiler {
         if let Some(&compiler) = found.get(&major) {
             return Ok(compiler);
         }
-        let compiler = Self(Box::leak(Box::new(search::find(major)?)));
+        let (nvrtc, places_searched) = Box::leak(Box::new(search::find(major)?));
+        let compiler = Self { nvrtc, places_searched };
         tracing::debug!(%compiler, "found NVRTC");
         found.insert(major, compiler);
         Ok(compiler)
@@ -84,12 +88,17 @@ impl Compiler {
 
     /// The library's file.
     pub fn path(&self) -> &Path {
-        &self.0.path
+        &self.nvrtc.path
+    }
+
+    /// Where it was looked for until it was found. Each place starts a new, indented line.
+    pub fn places_searched(&self) -> &str {
+        self.places_searched
     }
 
     /// Its major and minor version.
     pub fn version(&self) -> (u32, u32) {
-        self.0.version
+        self.nvrtc.version
     }
 
     /// Compiles a kernel to machine code, whatever the caches hold.
@@ -129,7 +138,7 @@ impl Compiler {
 
     /// The best that it can make for a GPU.
     pub(crate) fn machine(&self, gpu: Capability) -> Result<Machine> {
-        Machine::choose(gpu, &self.0.known).ok_or_else(|| self.unknown(gpu))
+        Machine::choose(gpu, &self.nvrtc.known).ok_or_else(|| self.unknown(gpu))
     }
 
     fn real_machine(&self, arch: Arch) -> Result<Machine> {
@@ -148,7 +157,7 @@ impl Compiler {
 
     pub(super) fn compile_unit(&self, unit: &Unit<'_>, arch: Machine) -> Result<Compiled> {
         let (kernel, started) = (unit.name, Instant::now());
-        let compiled = (self.0)
+        let compiled = (self.nvrtc)
             .compile(&format!("{kernel}.cu"), unit.source, &unit.headers, &self.options(arch))
             .map_err(|log| {
                 Error::Compiler(format!("{self} could not compile `{kernel}` for {arch}: {log}"))
@@ -169,7 +178,7 @@ impl Compiler {
     }
 
     pub(super) fn key(&self, unit: &Unit<'_>, arch: Machine) -> Key {
-        let release = format!("{:?} {}", self.0.version, self.0.file_size);
+        let release = format!("{:?} {}", self.nvrtc.version, self.nvrtc.file_size);
         let options = self.options(arch).join(" ");
         let headers = unit.headers.iter().flat_map(|&(name, text)| [name, text]);
         let parts = [&release, &options, unit.name, unit.source].into_iter().chain(headers);

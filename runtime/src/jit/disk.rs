@@ -4,38 +4,40 @@
 //! cannot be written is left out.
 
 use std::{
-    env,
     fs::{self, File, Permissions},
     io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::{Mutex, Once},
+    time::SystemTime,
 };
-
-use etcetera::BaseStrategy;
 
 use super::{
-    Compiled,
+    CacheFolder, Compiled,
     compiler::{Key, Unit, digest},
+    folder::{KEY_DIGITS, LOCK, VARIABLE},
     machine::Machine,
 };
-use crate::Result;
+use crate::{Result, lock};
 
-const VARIABLE: &str = "NIBBLE_MOE_CACHE";
 const CUBIN: &str = "kernel.cubin";
 const PTX: &str = "kernel.ptx";
 const LOG: &str = "kernel.log";
 const CHECKSUM: &str = "checksum";
-const LOCK: &str = "lock";
+/// Measuring the cache takes long, so each time it is shrunk to leave this fraction of it free.
+const HEADROOM: u64 = 16;
 
-/// The cache's folder, if there is anywhere to put it.
-pub(super) struct DiskCache(Option<PathBuf>);
+/// The cache, if there is anywhere to put it.
+pub(super) struct DiskCache<'a> {
+    folder: Option<CacheFolder>,
+    /// The bytes that this process may add before it measures the cache again.
+    allowance: &'a Mutex<u64>,
+}
 
-impl DiskCache {
+impl DiskCache<'_> {
     pub fn from_environment() -> Self {
-        let chosen = env::var_os(VARIABLE).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let default =
-            || Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("nibble-moe"));
-        Self(chosen.or_else(default))
+        static ALLOWANCE: Mutex<u64> = Mutex::new(0);
+        Self { folder: CacheFolder::from_environment(), allowance: &ALLOWANCE }
     }
 
     /// What is stored of a kernel, or else what `compile` gives.
@@ -46,30 +48,49 @@ impl DiskCache {
         key: &Key,
         compile: impl FnOnce() -> Result<Compiled>,
     ) -> Result<Compiled> {
-        let Some(root) = &self.0 else { return compile() };
-        let name = format!("{}-{}", unit.name, hex::encode(&key[..12]));
-        let entry = Entry { folder: root.join(machine.to_string()).join(name), key };
+        let Some(cache) = &self.folder else { return compile() };
+        let name = format!("{}-{}", unit.name, &hex::encode(key)[..KEY_DIGITS]);
+        let entry = Entry { cache, folder: cache.path.join(machine.to_string()).join(name), key };
+        // The checksum vouches for the other files.
+        if let Err(exposed) = cache.check(&entry.folder.join(CHECKSUM)) {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| tracing::warn!("{exposed}"));
+            return compile();
+        }
         if let Some(compiled) = entry.read() {
             return Ok(compiled);
         }
         // The lock only saves work: where there are no locks, each process compiles for itself.
-        let _turn = entry.wait_for_turn();
+        let turn = entry.wait_for_turn();
         if let Some(compiled) = entry.read() {
             return Ok(compiled);
         }
         // The source goes first, so that it is there to read beside a compiler's error.
         let sources = entry.write_sources(unit);
         let compiled = compile()?;
-        if let Err(error) = sources.and_then(|()| entry.write_results(&compiled)) {
+        let written = sources.and_then(|bytes| Ok(bytes + entry.write_results(&compiled)?));
+        drop(turn);
+        if let Err(error) = written.and_then(|bytes| self.keep_within_limit(cache, bytes)) {
             let folder = entry.folder.display();
-            tracing::warn!(%folder, %error, "a kernel was not cached; set {VARIABLE} to move the cache");
+            tracing::warn!(%folder, %error, "the cache cannot be written; set {VARIABLE} to move it");
         }
         Ok(compiled)
+    }
+
+    fn keep_within_limit(&self, cache: &CacheFolder, added_bytes: u64) -> io::Result<()> {
+        let mut allowance = lock(self.allowance);
+        if let Some(left) = allowance.checked_sub(added_bytes) {
+            *allowance = left;
+            return Ok(());
+        }
+        *allowance = cache.limit_bytes / HEADROOM;
+        cache.shrink_to(cache.limit_bytes - *allowance).map(drop)
     }
 }
 
 /// One kernel's folder.
 struct Entry<'a> {
+    cache: &'a CacheFolder,
     folder: PathBuf,
     key: &'a Key,
 }
@@ -82,6 +103,8 @@ impl Entry<'_> {
             ptx: fs::read_to_string(self.folder.join(PTX)).ok()?,
             log: fs::read_to_string(self.folder.join(LOG)).ok()?,
         };
+        // The folder's time says which entries go first. A read-only cache keeps its own.
+        let _ = File::open(&self.folder).and_then(|folder| folder.set_modified(SystemTime::now()));
         (checksum == self.checksum(&compiled)).then_some(compiled)
     }
 
@@ -93,34 +116,39 @@ impl Entry<'_> {
 
     /// Waits for any other process that is building this entry. Closing the file ends our turn.
     fn wait_for_turn(&self) -> io::Result<File> {
-        fs::create_dir_all(&self.folder)?;
+        self.cache.create(&self.folder)?;
         let file = File::create(self.folder.join(LOCK))?;
         file.lock().map(|()| file)
     }
 
-    fn write_sources(&self, unit: &Unit<'_>) -> io::Result<()> {
-        self.write(&format!("{}.cu", unit.name), unit.source.as_bytes())?;
-        unit.headers.iter().try_for_each(|(name, text)| self.write(name, text.as_bytes()))
+    fn write_sources(&self, unit: &Unit<'_>) -> io::Result<u64> {
+        let source = format!("{}.cu", unit.name);
+        let files = unit.headers.iter().copied().chain([(&*source, unit.source)]);
+        files.map(|(name, text)| self.write(name, text.as_bytes())).sum()
     }
 
-    fn write_results(&self, compiled: &Compiled) -> io::Result<()> {
-        self.write(CUBIN, &compiled.cubin)?;
-        self.write(PTX, compiled.ptx.as_bytes())?;
-        self.write(LOG, compiled.log.as_bytes())?;
-        self.write(CHECKSUM, self.checksum(compiled).as_bytes())
+    fn write_results(&self, compiled: &Compiled) -> io::Result<u64> {
+        let (Compiled { cubin, ptx, log }, checksum) = (compiled, self.checksum(compiled));
+        let files = [
+            (CUBIN, &cubin[..]),
+            (PTX, ptx.as_bytes()),
+            (LOG, log.as_bytes()),
+            (CHECKSUM, checksum.as_bytes()),
+        ];
+        files.into_iter().map(|(name, contents)| self.write(name, contents)).sum()
     }
 
-    /// Builds a file aside and renames it into place.
-    fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+    /// Builds a file aside and renames it into place. Returns its size.
+    fn write(&self, name: &str, contents: &[u8]) -> io::Result<u64> {
         let path = self.folder.join(name);
         let folder = path.parent().unwrap_or(Path::new("."));
-        fs::create_dir_all(folder)?;
+        self.cache.create(folder)?;
         // As for an ordinary file, the umask decides who else may read it.
-        let permissions = Permissions::from_mode(0o666);
+        let permissions = Permissions::from_mode(self.cache.mode(0o666));
         let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
         file.write_all(contents)?;
         file.persist(&path)?;
-        Ok(())
+        Ok(contents.len() as u64)
     }
 }
 
@@ -145,15 +173,28 @@ mod tests {
         Compiled { cubin: vec![7; 100], ptx: "the PTX".into(), log: "the log".into() }
     }
 
+    fn cache(root: &Path, limit_bytes: u64, is_trusted: bool) -> DiskCache<'static> {
+        let folder = Some(CacheFolder { path: root.into(), limit_bytes, is_trusted });
+        DiskCache { folder, allowance: Box::leak(Box::default()) }
+    }
+
+    fn roomy(root: &Path) -> DiskCache<'static> {
+        cache(root, u64::MAX, true)
+    }
+
     /// Fetches an entry, and says whether it had to be compiled.
-    fn compiles(root: &Path, key: u8) -> bool {
+    fn compiles_in(cache: &DiskCache<'_>, key: u8) -> bool {
         let mut compiled = false;
-        let fetched = DiskCache(Some(root.into())).get(&unit(), HOPPER, &[key; 32], || {
+        let fetched = cache.get(&unit(), HOPPER, &[key; 32], || {
             compiled = true;
             Ok(binary())
         });
         assert_eq!(fetched, Ok(binary()));
         compiled
+    }
+
+    fn compiles(root: &Path, key: u8) -> bool {
+        compiles_in(&roomy(root), key)
     }
 
     fn folder(root: &Path, key: u8) -> PathBuf {
@@ -207,10 +248,52 @@ mod tests {
     }
 
     #[test]
+    fn the_least_recently_used_entries_make_room() {
+        let root = tempfile::tempdir().unwrap();
+        let (limit, start) = (1000, SystemTime::now() - Duration::from_secs(60));
+        let cache = cache(root.path(), limit, true);
+        for key in 0..20 {
+            assert!(compiles_in(&cache, key));
+            let used = start + Duration::from_secs(key.into());
+            File::open(folder(root.path(), key)).unwrap().set_modified(used).unwrap();
+            assert!(!compiles_in(&cache, 0), "the entry in use went at {key}");
+            let entries = cache.folder.as_ref().unwrap().entries();
+            assert!(entries.iter().map(|entry| entry.bytes).sum::<u64>() <= limit);
+        }
+        assert_eq!([19, 18, 1].map(|key| compiles_in(&cache, key)), [false, false, true]);
+    }
+
+    #[test]
+    fn an_entry_that_is_being_written_is_not_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = roomy(root.path());
+        let clear = || cache.folder.as_ref().unwrap().shrink_to(0).unwrap().len();
+        let compile = || Ok(binary()).inspect(|_| assert_eq!(clear(), 0));
+        cache.get(&unit(), HOPPER, &[1; 32], compile).unwrap();
+        assert_eq!(clear(), 1);
+    }
+
+    #[test]
+    fn what_others_can_write_to_is_used_only_on_trust() {
+        let parent = tempfile::tempdir().unwrap();
+        let root = parent.path().join("cache");
+        let (wary, entry) = (cache(&root, u64::MAX, false), folder(&root, 1));
+        assert_eq!([1, 1].map(|key| compiles_in(&wary, key)), [true, false]);
+        for path in [&root, &root.join("sm_90a"), &entry, &entry.join(CHECKSUM)] {
+            for bit in [0o020, 0o002] {
+                let before = fs::metadata(path).unwrap().permissions();
+                fs::set_permissions(path, Permissions::from_mode(before.mode() | bit)).unwrap();
+                assert!(compiles_in(&wary, 1) && !compiles(&root, 1), "{path:?}");
+                fs::set_permissions(path, before).unwrap();
+            }
+        }
+    }
+
+    #[test]
     fn a_failed_compilation_is_not_remembered() {
         let root = tempfile::tempdir().unwrap();
         let error = Error::Compiler("no".into());
-        let cache = DiskCache(Some(root.path().into()));
+        let cache = roomy(root.path());
         assert_eq!(cache.get(&unit(), HOPPER, &[1; 32], || Err(error.clone())), Err(error));
         assert!(compiles(root.path(), 1));
     }
@@ -226,7 +309,7 @@ mod tests {
         };
         thread::scope(|scope| {
             for _ in 0..8 {
-                let cache = DiskCache(Some(root.path().into()));
+                let cache = roomy(root.path());
                 scope.spawn(move || {
                     assert_eq!(cache.get(&unit(), HOPPER, &[1; 32], compile), Ok(binary()));
                 });

@@ -2,6 +2,7 @@
 
 mod compiler;
 mod disk;
+mod folder;
 mod load;
 mod machine;
 mod nvrtc;
@@ -9,6 +10,7 @@ mod registry;
 mod search;
 
 pub use compiler::{Compiled, Compiler, kernels_compiled};
+pub use folder::{CacheEntry, CacheFolder};
 pub(crate) use load::{load, map_on_all_cores};
 pub(crate) use registry::Shared;
 pub use search::add_site_packages;

@@ -34,20 +34,21 @@ struct Place {
     files: Vec<PathBuf>,
 }
 
-/// Opens the first NVRTC whose major version the driver can run.
-pub(super) fn find(driver_major: Option<u32>) -> Result<Nvrtc> {
+/// Opens the first NVRTC whose major version the driver can run. Also gives the places that
+/// were searched, an indented line for each, with why each file there was passed over.
+pub(super) fn find(driver_major: Option<u32>) -> Result<(Nvrtc, String)> {
     let site_packages = lock(&SITE_PACKAGES).clone();
     let places = places(&|name| env::var_os(name), &site_packages, driver_major);
     open_first(&places, driver_major)
 }
 
-fn open_first(places: &[Place], driver_major: Option<u32>) -> Result<Nvrtc> {
+fn open_first(places: &[Place], driver_major: Option<u32>) -> Result<(Nvrtc, String)> {
     let mut report = String::new();
     for place in places {
         let _ = write!(report, "\n  {}", place.description);
         for file in &place.files {
             match open(file, driver_major) {
-                Ok(nvrtc) => return Ok(nvrtc),
+                Ok(nvrtc) => return Ok((nvrtc, report)),
                 Err(reason) => drop(write!(report, "\n    {reason}")),
             }
         }
