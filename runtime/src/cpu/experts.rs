@@ -1,34 +1,64 @@
 //! The layer itself: gather, two products around the epilogue, and the weighted sum.
 
-use half::bf16;
-use nibble_moe_codegen::spec::{BinaryOp, Definition};
+use nibble_moe_codegen::spec::{BinaryOp, Kind, UnaryOp};
 use rayon::prelude::*;
 
-use super::CpuLayer;
 use super::number::{Interpreter, Number};
+use super::{CpuLayer, Inputs};
 
 /// Experts evaluated side by side, which bounds the memory that their results take.
 const EXPERTS_PER_WAVE: usize = 64;
 
 impl CpuLayer {
-    /// The `[T, H]` output in any arithmetic, rounded to BF16.
-    pub(crate) fn evaluate<N: Number>(&self, x: &[bf16], ids: &[i32], weights: &[f32]) -> Vec<N> {
+    /// The output in any arithmetic, rounded to its type.
+    pub(crate) fn evaluate<N: Number>(&self, inputs: &Inputs) -> Vec<N> {
+        let (dtype, width) = (self.definition().output_dtype(), self.output_width());
+        let mut results = match self.definition().kind {
+            _ if inputs.x.is_empty() => Vec::new(),
+            Kind::Routed => self.routed(inputs),
+            Kind::Dense | Kind::Linear => self.expert(0, inputs.x, &[]),
+        };
+        results.par_chunks_mut(width).enumerate().for_each(|(token, row)| {
+            let gate = inputs.gate_logits.map(|all| N::from(all[token]).unary(UnaryOp::Sigmoid));
+            for (index, value) in (token * width..).zip(row) {
+                let gated = gate.map_or(*value, |gate| gate.binary(BinaryOp::Mul, *value));
+                let joined = inputs.previous.map_or(gated, |previous| {
+                    gated
+                        .either(gated.round_to(dtype))
+                        .binary(BinaryOp::Add, previous[index].into())
+                });
+                *value = joined.round_to(dtype);
+            }
+        });
+        results
+    }
+
+    fn routed<N: Number>(&self, &Inputs { x, ids, weights, unsummed, .. }: &Inputs) -> Vec<N> {
         let (hidden, top_k) = (self.shape.hidden(), self.shape.top_k());
+        let on_input = self.definition().weights_its_input();
         let mut totals = vec![N::Total::default(); x.len()];
+        let mut by_slot = vec![N::from(0.0); if unsummed { x.len() * top_k } else { 0 }];
         for wave in self.slots_by_expert(ids).chunks(EXPERTS_PER_WAVE) {
             let results = wave.par_iter().map(|(expert, slots)| {
                 let rows = slots.iter().flat_map(|slot| &x[slot / top_k * hidden..][..hidden]);
-                self.expert(*expert, rows.map(|value| N::from(value.to_f32())).collect())
+                let factors: Vec<f32> =
+                    slots.iter().filter(|_| on_input).map(|&slot| weights[slot]).collect();
+                self.expert::<N>(*expert, &rows.copied().collect::<Vec<_>>(), &factors)
             });
             for ((_, slots), results) in wave.iter().zip(results.collect::<Vec<_>>()) {
                 for (&slot, row) in slots.iter().zip(results.chunks_exact(hidden)) {
+                    if unsummed {
+                        by_slot[slot * hidden..][..hidden].copy_from_slice(row);
+                        continue;
+                    }
+                    let weight = N::from(if on_input { 1.0 } else { weights[slot] });
                     for (value, total) in row.iter().zip(&mut totals[slot / top_k * hidden..]) {
-                        value.binary(BinaryOp::Mul, weights[slot].into()).add_to(total);
+                        value.binary(BinaryOp::Mul, weight).add_to(total);
                     }
                 }
             }
         }
-        totals.into_iter().map(|total| N::from_total(total).round_to_bf16()).collect()
+        if unsummed { by_slot } else { totals.into_iter().map(N::from_total).collect() }
     }
 
     /// The local index of each expert that has work, with the positions in `ids` that name it.
@@ -43,27 +73,31 @@ impl CpuLayer {
         slots.into_iter().enumerate().filter(|(_, slots)| !slots.is_empty()).collect()
     }
 
-    fn expert<N: Number>(&self, expert: usize, x: Vec<N>) -> Vec<N> {
-        let (hidden, intermediate) = (self.shape.hidden(), self.shape.intermediate());
-        let x = N::operand(&x, hidden);
+    /// `factors` weight each token's input, unless there are none.
+    fn expert<N: Number>(&self, expert: usize, x: &[f32], factors: &[f32]) -> Vec<N> {
+        let (definition, intermediate) = (self.definition(), self.shape.intermediate());
+        let x: Vec<N> = x.iter().map(|&value| value.into()).collect();
+        let x = N::operand(&x, self.shape.hidden());
         let (gate, mut h) = rayon::join(
-            || self.gate.as_ref().map(|gate| gate.apply::<N>(expert, &x)),
-            || self.up.apply::<N>(expert, &x),
+            || self.gate.as_ref().map(|gate| gate.expert(expert).apply::<N>(&x, factors)),
+            || self.up.expert(expert).apply::<N>(&x, factors),
         );
+        let Some(down) = &self.down else { return h };
 
         h.par_chunks_mut(intermediate).enumerate().for_each(|(token, row)| {
-            let mut epilogue = Interpreter::new(&Definition::of(&self.spec).epilogue.function);
+            let mut epilogue = Interpreter::new(&definition.epilogue.function);
             for (column, value) in row.iter_mut().enumerate() {
                 let gate = gate.as_ref().map(|gate| gate[token * intermediate + column]);
                 let parameters = self.parameters.iter().map(|values| N::from(values[expert]));
                 *value = epilogue.call(gate.into_iter().chain([*value]).chain(parameters));
-                *value = value.round_to_bf16();
+                *value = value.round_to(definition.precision.dtype());
             }
         });
 
-        let mut results = self.down.apply::<N>(expert, &N::operand(&h, intermediate));
-        // A kernel may keep an expert's result in BF16 until the slots are summed.
-        results.par_iter_mut().for_each(|value| *value = value.either(value.round_to_bf16()));
+        let mut results = down.expert(expert).apply::<N>(&N::operand(&h, intermediate), &[]);
+        // A kernel may keep an expert's result in the output's type until the slots are summed.
+        let dtype = definition.output_dtype();
+        results.par_iter_mut().for_each(|value| *value = value.either(value.round_to(dtype)));
         results
     }
 }

@@ -1,5 +1,11 @@
+//! Tensors as the CPU device reads and writes them.
+
 use bytes::Bytes;
+use half::{bf16, f16};
 use nibble_moe_codegen::DType;
+
+use super::decode;
+use crate::{Result, Tensor};
 
 /// A dense tensor in host memory, at any alignment.
 #[derive(Clone)]
@@ -11,18 +17,47 @@ pub(crate) struct HostTensor {
 }
 
 impl HostTensor {
+    /// Shares the memory of a dense host tensor, and copies any other.
+    pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
+        Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), pieces: tensor.pieces()? })
+    }
+
+    /// With a first axis of one, for the single expert that it belongs to.
+    pub(crate) fn with_expert_axis(mut self) -> Self {
+        if self.pieces.len() > 1 {
+            self.pieces = vec![self.pieces.concat().into()];
+        }
+        self.shape.insert(0, 1);
+        self
+    }
+
     /// The bytes at one index of the first axis.
-    pub(crate) fn outer(&self, index: usize) -> &[u8] {
+    pub(crate) fn outer(&self, index: usize) -> Bytes {
         let size = self.shape[1..].iter().product::<usize>() * self.dtype.size();
         match self.pieces.as_slice() {
-            [whole] => &whole[index * size..][..size],
-            pieces => &pieces[index],
+            [whole] => whole.slice(index * size..(index + 1) * size),
+            pieces => pieces[index].clone(),
         }
     }
 
-    /// All the elements of an F32 tensor.
+    /// All the elements of a BF16, F16 or F32 tensor.
     pub(super) fn floats(&self) -> Vec<f32> {
-        let elements = self.pieces.iter().flat_map(|piece| piece.as_chunks().0);
-        elements.map(|&bytes| f32::from_le_bytes(bytes)).collect()
+        let elements = self.pieces.iter().flat_map(|piece| piece.chunks_exact(self.dtype.size()));
+        elements.map(|bytes| decode::float(self.dtype, bytes, 0)).collect()
+    }
+}
+
+/// The elements of a BF16, F16 or F32 tensor.
+pub(crate) fn widen(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(HostTensor::of(tensor)?.floats())
+}
+
+/// The bytes of a BF16, F16 or F32 tensor with these values, rounded.
+pub(crate) fn narrow(dtype: DType, values: &[f32]) -> Vec<u8> {
+    let values = values.iter();
+    match dtype {
+        DType::Bf16 => values.flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+        DType::F16 => values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+        _ => values.flat_map(|value| value.to_le_bytes()).collect(),
     }
 }

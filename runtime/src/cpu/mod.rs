@@ -3,51 +3,89 @@
 
 pub(crate) mod decode;
 mod experts;
+mod faults;
 mod host;
-pub(crate) mod matrix;
+mod matrix;
 pub(crate) mod number;
+mod places;
 pub(crate) mod router;
+mod stored;
 
 use std::collections::BTreeMap;
 
 use half::bf16;
-use nibble_moe_codegen::spec::{Definition, Projection};
-use nibble_moe_codegen::{Shape, Spec};
+use nibble_moe_codegen::spec::{Definition, Kind, Projection};
+use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use rayon::prelude::*;
 
-pub(crate) use host::HostTensor;
-use matrix::Matrix;
+#[allow(unused_imports)]
+pub(crate) use host::{HostTensor, narrow, widen};
+pub(crate) use matrix::dot_products;
+#[allow(unused_imports)]
+pub(crate) use places::{Offsets, Places};
 use router::Router;
+pub(crate) use stored::Rows;
+use stored::Stored;
 
-/// A layer on the CPU. Its results depend on neither the thread count nor the rest of the batch.
+use crate::{Error, Result, Tensor};
+
+/// A layer, a dense expert or a linear on the CPU. Its results depend on neither the thread count
+/// nor the rest of the batch.
 pub(crate) struct CpuLayer {
     spec: Spec,
     shape: Shape,
-    gate: Option<Matrix>,
-    up: Matrix,
-    down: Matrix,
+    gate: Option<Stored>,
+    up: Stored,
+    down: Option<Stored>,
     /// The values of each of the epilogue's `PerExpert` parameters.
     parameters: Vec<Vec<f32>>,
     router: Option<Router>,
 }
 
+/// What a call reads, with a dense row per token.
+#[derive(Default, Clone, Copy)]
+pub(crate) struct Inputs<'a> {
+    pub(crate) x: &'a [f32],
+    /// Only routed experts read these two.
+    pub(crate) ids: &'a [i32],
+    pub(crate) weights: &'a [f32],
+    /// Each token's result is multiplied by the sigmoid of its logit.
+    pub(crate) gate_logits: Option<&'a [f32]>,
+    /// The output as it was before the call, to which the result is added.
+    pub(crate) previous: Option<&'a [f32]>,
+    /// Asks routed experts for `[T, k, H]`: each slot's result without its output weight, or zeros
+    /// for another rank's.
+    pub(crate) unsummed: bool,
+}
+
 impl CpuLayer {
-    /// Takes tensors whose names, types and shapes are checked, and checks their scales.
+    /// Takes tensors whose names, types and shapes are checked, and checks their values.
     pub(crate) fn new(
         spec: &Spec,
         shape: &Shape,
-        tensors: BTreeMap<String, HostTensor>,
+        mut tensors: BTreeMap<String, HostTensor>,
     ) -> Result<Self, String> {
         let definition = Definition::of(spec);
         definition.check(shape).map_err(|error| error.to_string())?;
-        let matrix = |projection| Matrix::new(definition, projection, shape, &tensors);
+        let routed = definition.kind == Kind::Routed;
+        if !routed {
+            tensors = tensors.into_iter().map(|(name, it)| (name, it.with_expert_axis())).collect();
+        }
+        let matrix = |projection| {
+            let stored = Stored::new(definition, projection, shape, &tensors);
+            let experts = (0..stored.experts()).into_par_iter();
+            experts
+                .find_map_first(|expert| stored.expert(expert).fault(routed.then_some(expert)))
+                .map_or(Ok(stored), Err)
+        };
+        let optional = |it| definition.projections().contains(&it).then(|| matrix(it)).transpose();
         let parameter = |name| tensors[&format!("epilogue.{name}")].floats();
         Ok(Self {
             spec: spec.clone(),
             shape: shape.clone(),
-            gate: definition.epilogue.gated.then(|| matrix(Projection::Gate)).transpose()?,
+            gate: optional(Projection::Gate)?,
             up: matrix(Projection::Up)?,
-            down: matrix(Projection::Down)?,
+            down: optional(Projection::Down)?,
             parameters: definition.epilogue.per_expert.iter().map(parameter).collect(),
             router: definition.routing.clone().map(|routing| Router {
                 routing,
@@ -55,6 +93,36 @@ impl CpuLayer {
                 top_k: shape.top_k(),
             }),
         })
+    }
+
+    /// Takes the tensors that it needs, and shares the memory of those on the host.
+    pub(crate) fn from_tensors(
+        spec: &Spec,
+        shape: &Shape,
+        tensors: &BTreeMap<String, Tensor>,
+    ) -> Result<Self> {
+        let on_host = |needed: TensorSpec| {
+            let (name, dtype, shape) = (needed.name(), needed.dtype(), needed.shape());
+            let tensor = tensors.get(name).filter(|it| needed.accepts(it.dtype(), it.shape()));
+            let tensor = tensor.ok_or_else(|| {
+                Error::Tensor(format!("the layer needs a {dtype} {shape:?} tensor `{name}`"))
+            })?;
+            Ok((name.to_owned(), HostTensor::of(tensor)?))
+        };
+        let tensors = spec.tensors(shape)?.into_iter().map(on_host).collect::<Result<_>>()?;
+        Self::new(spec, shape, tensors).map_err(Error::Tensor)
+    }
+
+    fn definition(&self) -> &Definition {
+        Definition::of(&self.spec)
+    }
+
+    pub(crate) fn input_width(&self) -> usize {
+        self.shape.hidden()
+    }
+
+    fn output_width(&self) -> usize {
+        self.down.as_ref().unwrap_or(&self.up).source.rows
     }
 
     /// The router, if the layer declares one.
@@ -68,8 +136,35 @@ impl CpuLayer {
         logits.par_chunks(self.shape.experts()).flat_map_iter(|row| router.route(row)).unzip()
     }
 
+    /// The `[T, k]` weights of ids that the host chose. The layer must have routing.
+    #[allow(dead_code)]
+    pub(crate) fn weigh(&self, logits: &[f32], ids: &[i32]) -> Vec<f32> {
+        let router = self.router().expect("only a layer with routing is given logits");
+        let tokens =
+            logits.par_chunks(self.shape.experts()).zip(ids.par_chunks(self.shape.top_k()));
+        tokens.flat_map_iter(|(logits, ids)| router.weigh::<f32>(logits, ids)).collect()
+    }
+
+    /// The output, rounded to its type.
+    pub(crate) fn run(&self, inputs: &Inputs) -> Vec<f32> {
+        self.evaluate(inputs)
+    }
+
     /// The `[T, H]` output for a `[T, H]` input and `[T, k]` ids and weights.
+    #[allow(dead_code)]
     pub(crate) fn forward(&self, x: &[bf16], ids: &[i32], weights: &[f32]) -> Vec<bf16> {
-        self.evaluate::<f32>(x, ids, weights).into_iter().map(bf16::from_f32).collect()
+        let x: Vec<f32> = x.iter().map(|value| value.to_f32()).collect();
+        let output = self.run(&Inputs { x: &x, ids, weights, ..Inputs::default() });
+        output.into_iter().map(bf16::from_f32).collect()
+    }
+
+    /// One of a local expert's matrices in FP32, if there is such a one.
+    pub(crate) fn unrounded(&self, projection: Projection, expert: usize) -> Option<Vec<f32>> {
+        let matrix = match projection {
+            Projection::Gate => self.gate.as_ref()?,
+            Projection::Up => &self.up,
+            Projection::Down => self.down.as_ref()?,
+        };
+        (expert < matrix.experts()).then(|| matrix.expert(expert).unrounded())
     }
 }

@@ -1,10 +1,11 @@
 //! The arithmetic that a layer is evaluated in: plain values for the CPU device, and intervals for
 //! the bound on a kernel's error.
 
-use half::bf16;
+use half::{bf16, f16};
+use nibble_moe_codegen::DType;
 use nibble_moe_codegen::spec::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
 
-use super::matrix::{Rows, dot_products};
+use super::{Rows, dot_products};
 
 /// Stands for one FP32 value.
 pub(crate) trait Number: Copy + Send + Sync + From<f32> {
@@ -19,7 +20,8 @@ pub(crate) trait Number: Copy + Send + Sync + From<f32> {
     fn compare(self, comparison: Comparison, other: Self) -> Option<bool>;
     /// One of two values that are both right.
     fn either(self, other: Self) -> Self;
-    fn round_to_bf16(self) -> Self;
+    /// To BF16, F16 or F32.
+    fn round_to(self, dtype: DType) -> Self;
     /// A bias, which a kernel that splits K may add before it sums the parts.
     fn bias(value: f32) -> Self;
 
@@ -73,8 +75,12 @@ impl Number for f32 {
         self
     }
 
-    fn round_to_bf16(self) -> Self {
-        bf16::from_f32(self).to_f32()
+    fn round_to(self, dtype: DType) -> Self {
+        match dtype {
+            DType::Bf16 => bf16::from_f32(self).to_f32(),
+            DType::F16 => f16::from_f32(self).to_f32(),
+            _ => self,
+        }
     }
 
     fn bias(value: f32) -> Self {

@@ -28,6 +28,14 @@ impl Router {
         chosen.into_iter().map(|expert| expert as i32).zip(weights)
     }
 
+    /// The weights of ids that the host chose. One that names no expert scores 0.
+    pub(crate) fn weigh<N: Number>(&self, logits: &[f32], ids: &[i32]) -> Vec<N> {
+        let mut scores = self.scores(logits);
+        scores.push(0.0.into());
+        let position = |&id| usize::try_from(id).unwrap_or(usize::MAX).min(logits.len());
+        self.weights(&scores, &ids.iter().map(position).collect::<Vec<_>>())
+    }
+
     pub(crate) fn scores<N: Number>(&self, logits: &[f32]) -> Vec<N> {
         let values = logits.iter().map(|&logit| N::from(logit));
         match &self.routing.score {

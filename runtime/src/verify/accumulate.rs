@@ -2,7 +2,7 @@
 
 use super::interval::{Interval, SMALLEST_NORMAL, ULP};
 use crate::cpu::decode::quantum;
-use crate::cpu::matrix::{Rows, dot_products};
+use crate::cpu::{Rows, dot_products};
 
 /// Products that one tensor-core step adds to its accumulator.
 const PRODUCTS_PER_STEP: usize = 16;
@@ -32,6 +32,8 @@ pub(super) struct Activations {
     /// `|middle| + radius·2(1 + γ)/γ`: one product with |weights| then yields both the error that
     /// the radii carry in and the error of the sum itself.
     magnitudes: Vec<f64>,
+    /// The greatest magnitude in each range.
+    peaks: Vec<f64>,
     tokens: Vec<Token>,
 }
 
@@ -70,25 +72,28 @@ impl Activations {
                 magnitudes.push(middle.abs() + radius * radius_weight);
             }
         }
-        Self { middles, magnitudes, tokens }
+        let peaks = values.iter().map(|value| value.magnitude()).collect();
+        Self { middles, magnitudes, peaks, tokens }
     }
 
     pub(super) fn multiply(&self, mut rows: Rows) -> Vec<Interval> {
         let sums = dot_products(&self.middles, &rows.weights, rows.width);
         rows.weights.iter_mut().for_each(|weight| *weight = weight.abs());
         let magnitudes = dot_products(&self.magnitudes, &rows.weights, rows.width);
+        let drifts = dot_products(&self.peaks, &rows.slack, rows.width);
 
         let pairs =
             self.tokens.iter().flat_map(|token| rows.quanta.iter().map(move |q| (token, q)));
-        let range = |((token, row_quantum), (sum, magnitude)): ((&Token, &f64), (f64, f64))| {
+        let range = |(index, (token, row_quantum)): (usize, (&Token, &f64))| {
+            let (sum, drift) = (sums[index], drifts.get(index).copied().unwrap_or(0.0));
             // No partial sum passes that of all the positive, or all the negative, products.
-            let largest = (magnitude + sum.abs()) / 2.0;
-            let exact = is_exact(largest, token.quantum * row_quantum);
+            let largest = (magnitudes[index] + sum.abs()) / 2.0 + drift;
+            let exact = drift == 0.0 && is_exact(largest, token.quantum * row_quantum);
             let error =
                 if exact { SPLIT_ERROR * largest } else { token.gamma * largest + token.underflow };
-            Interval::around(sum - error, sum + error)
+            Interval::around(sum - error - drift, sum + error + drift)
         };
-        pairs.zip(sums.into_iter().zip(magnitudes)).map(range).collect()
+        pairs.enumerate().map(range).collect()
     }
 }
 

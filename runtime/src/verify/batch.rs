@@ -1,15 +1,21 @@
 //! Seeded inputs.
 
 use fastrand::Rng;
-use half::bf16;
-use nibble_moe_codegen::Shape;
+use half::{bf16, f16};
+use nibble_moe_codegen::spec::{self, Definition, Projection};
+use nibble_moe_codegen::{DType, Shape, Spec};
 
 use super::Kind;
 use super::random::{generator, uniform};
+use super::recipe::Recipe;
+use crate::Tensor;
+use crate::cpu::narrow;
 
-/// The most that a coarse token's integers add up to in magnitude. With the narrow spread of
-/// [`Kind::Varied`] scales, every partial sum of the first product then fits FP32's 24 bits.
+/// The most that a coarse token's integers add up to in magnitude. With [`Kind::Varied`] weights of
+/// MxInt4, NVFP4 or MXFP4, every partial sum of the first product then fits FP32's 24 bits.
 const COARSE_SUM: f32 = 16_000.0;
+/// The least that they add up to, for weights too fine for any sum to be exact.
+const SPARSE_SUM: f32 = 128.0;
 /// Values in a fine token. The bound on a sum that rounds grows with the number of its terms.
 const FINE_VALUES: usize = 64;
 /// The root mean square of a [`Kind::Varied`] token.
@@ -20,7 +26,7 @@ const TOKEN_RMS: f32 = 1.5;
 pub struct Batch {
     /// T.
     pub tokens: usize,
-    /// `[T, H]`.
+    /// `[T, H]`. Seeded values are exact in F16 too.
     pub x: Vec<bf16>,
     /// `[T, k]`, distinct within a token.
     pub ids: Vec<i32>,
@@ -33,15 +39,35 @@ pub struct Batch {
 impl Batch {
     /// Tokens that all differ. With one seed, a smaller batch is the start of a larger one.
     pub fn synthetic(shape: &Shape, kind: Kind, tokens: usize, seed: u64) -> Self {
+        Self::seeded(shape, kind, tokens, seed, COARSE_SUM, 1.0)
+    }
+
+    /// [`Self::synthetic`] for the seeded tensors of any layer. Finer weights get sparser tokens,
+    /// which keeps the bound tight, and weights that no scale makes small get smaller tokens.
+    pub fn for_layer(spec: &Spec, shape: &Shape, kind: Kind, tokens: usize, seed: u64) -> Self {
+        let definition = Definition::of(spec);
+        let first = Recipe::new(definition, Projection::Up, shape, Kind::Varied);
+        // A linear has no second product to magnify the first one's bound.
+        let exact_sum = if definition.kind == spec::Kind::Linear {
+            COARSE_SUM
+        } else {
+            ((1 << f32::MANTISSA_DIGITS) as f32 / first.quanta()).clamp(SPARSE_SUM, COARSE_SUM)
+        };
+        let size = if kind == Kind::Varied { 1.0 / first.excess_gain() } else { 1.0 };
+        Self::seeded(shape, kind, tokens, seed, exact_sum, size)
+    }
+
+    /// `size` is a power of two.
+    fn seeded(shape: &Shape, kind: Kind, tokens: usize, seed: u64, sum: f32, size: f32) -> Self {
         let mut batch = Self { tokens, ..Self::default() };
         for token in 0..tokens {
             let rng = &mut generator(seed, "token", token);
             let x = match kind {
                 Kind::Varied if token % 3 == 2 => fine_token(shape.hidden(), rng),
-                Kind::Varied => coarse_token(shape.hidden(), rng),
+                Kind::Varied => coarse_token(shape.hidden(), sum, rng),
                 Kind::SmallIntegers => sparse_token(shape.hidden(), 2, rng, sign),
             };
-            batch.x.extend(x.into_iter().map(bf16::from_f32));
+            batch.x.extend(x.into_iter().map(|value| in_both_precisions(value * size)));
             let mut ids = rng.choose_multiple(0..shape.experts() as i32, shape.top_k());
             rng.shuffle(&mut ids);
             batch.ids.extend(ids);
@@ -64,25 +90,40 @@ impl Batch {
 
     /// The tokens at these positions.
     pub fn select(&self, tokens: &[usize]) -> Self {
-        let mut batch = Self { tokens: tokens.len(), ..Self::default() };
-        for &token in tokens {
-            batch.x.extend(self.row(&self.x, token));
-            batch.ids.extend(self.row(&self.ids, token));
-            batch.weights.extend(self.row(&self.weights, token));
-            batch.logits.extend(self.row(&self.logits, token));
+        Self {
+            tokens: tokens.len(),
+            x: rows(&self.x, self.tokens, tokens),
+            ids: rows(&self.ids, self.tokens, tokens),
+            weights: rows(&self.weights, self.tokens, tokens),
+            logits: rows(&self.logits, self.tokens, tokens),
         }
-        batch
     }
 
-    pub(super) fn row<'a, T>(&self, values: &'a [T], token: usize) -> &'a [T] {
-        let width = values.len() / self.tokens;
-        &values[token * width..][..width]
+    /// The tokens as a host tensor of a layer's precision.
+    pub fn input(&self, dtype: DType) -> Tensor {
+        let x: Vec<f32> = self.x.iter().map(|value| value.to_f32()).collect();
+        let shape = [self.tokens, x.len() / self.tokens.max(1)];
+        Tensor::from_bytes(dtype, &shape, narrow(dtype, &x)).expect("the tokens are of one width")
     }
 }
 
-/// Dense, and on a grid coarse enough that the first product is exact at any width.
-fn coarse_token(width: usize, rng: &mut Rng) -> Vec<f32> {
-    let reach = (2.0 * COARSE_SUM / width as f32).min(255.0);
+/// One of `count` equal rows.
+pub(super) fn row<T>(values: &[T], count: usize, index: usize) -> &[T] {
+    let width = values.len() / count;
+    &values[index * width..][..width]
+}
+
+pub(super) fn rows<T: Copy>(values: &[T], count: usize, indices: &[usize]) -> Vec<T> {
+    indices.iter().map(|&index| row(values, count, index)).collect::<Vec<_>>().concat()
+}
+
+fn in_both_precisions(value: f32) -> bf16 {
+    bf16::from_f32(f16::from_f32(bf16::from_f32(value).to_f32()).to_f32())
+}
+
+/// Integers whose magnitudes add up to about `sum`, so that the first product can be exact.
+fn coarse_token(width: usize, sum: f32, rng: &mut Rng) -> Vec<f32> {
+    let reach = (2.0 * sum / width as f32).min(255.0);
     // Rounding at random keeps the mean magnitude, also where it is below 1.
     let integer = |_| (reach * rng.f32() + rng.f32()).floor() * sign(rng);
     normalized((0..width).map(integer).collect())

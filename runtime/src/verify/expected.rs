@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use half::bf16;
+use half::{bf16, f16};
+use nibble_moe_codegen::DType;
+use rayon::prelude::*;
 
 use super::interval::Interval;
+use crate::Tensor;
 
 /// Failures that a [`Mismatch`] lists one by one.
 const LISTED: usize = 8;
@@ -17,10 +20,10 @@ pub struct Expected {
 }
 
 impl Expected {
-    /// Allows only these values, in rows of `hidden`. The two zeros count as equal.
-    pub fn exactly(values: &[bf16], hidden: usize) -> Self {
-        let points = |row: &[bf16]| row.iter().map(|value| value.to_f32().into()).collect();
-        Self { rows: values.chunks_exact(hidden).map(points).collect() }
+    /// Allows only these values, in rows of `width`. The two zeros count as equal.
+    pub fn exactly<T: Copy + Into<f32>>(values: &[T], width: usize) -> Self {
+        let points = |row: &[T]| row.iter().map(|&value| Interval::from(value.into())).collect();
+        Self { rows: values.chunks_exact(width).map(points).collect() }
     }
 
     /// How far the ranges reach from their middles, relative to the output, both in the L2 norm.
@@ -34,26 +37,47 @@ impl Expected {
         if radii == 0.0 { 0.0 } else { (radii / middles).sqrt() }
     }
 
-    /// Checks each element of a dense `[T, H]` output. One with no finite range fails.
+    /// Checks each element of a dense output. One with no finite range fails.
     ///
     /// # Panics
     /// If the output is not of the batch's size.
     pub fn check(&self, output: &[bf16]) -> Result<(), Mismatch> {
-        let hidden = self.rows.first().map_or(0, |row| row.len());
-        assert_eq!(output.len(), self.rows.len() * hidden, "the output is of another batch");
-        let mut mismatch = Mismatch { total: output.len(), ..Mismatch::default() };
-        for (index, (allowed, got)) in self.ranges().zip(output).enumerate() {
-            let got = got.to_f32();
-            if !(allowed.is_finite() && allowed.contains(got)) {
-                mismatch.add(Failure {
-                    token: index / hidden,
-                    column: index % hidden,
-                    got,
+        self.check_values(output)
+    }
+
+    /// [`Self::check`] for an output of any type.
+    pub fn check_values<T: Copy + Sync + Into<f32>>(&self, output: &[T]) -> Result<(), Mismatch> {
+        let width = self.rows.first().map_or(1, |row| row.len());
+        assert_eq!(output.len(), self.rows.len() * width, "the output is of another batch");
+        let failures = |token: usize| {
+            let pairs = self.rows[token].iter().zip(&output[token * width..]).enumerate();
+            pairs
+                .map(move |(column, (&allowed, &got))| Failure {
+                    token,
+                    column,
+                    got: got.into(),
                     allowed,
-                });
-            }
-        }
+                })
+                .filter(|it| !(it.allowed.is_finite() && it.allowed.contains(it.got)))
+        };
+        let tokens = (0..self.rows.len()).into_par_iter();
+        let failed: Vec<usize> = tokens.filter(|&token| failures(token).next().is_some()).collect();
+        let mut mismatch = Mismatch { total: output.len(), ..Mismatch::default() };
+        failed.into_iter().flat_map(failures).for_each(|failure| mismatch.add(failure));
         if mismatch.count == 0 { Ok(()) } else { Err(mismatch) }
+    }
+
+    /// [`Self::check`] for a BF16, F16 or F32 tensor on any device.
+    ///
+    /// # Panics
+    /// Also if the tensor cannot be read.
+    pub fn check_tensor(&self, output: &Tensor) -> Result<(), Mismatch> {
+        const READABLE: &str = "the output can be read";
+        match output.dtype() {
+            DType::Bf16 => self.check_values(&output.to_vec::<bf16>().expect(READABLE)),
+            DType::F16 => self.check_values(&output.to_vec::<f16>().expect(READABLE)),
+            _ => self.check_values(&output.to_vec::<f32>().expect(READABLE)),
+        }
     }
 
     fn ranges(&self) -> impl Iterator<Item = Interval> {

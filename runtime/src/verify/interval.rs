@@ -1,9 +1,10 @@
 //! Ranges that hold every value a correct kernel may compute. `docs/testing.md` derives them.
 
+use nibble_moe_codegen::DType;
 use nibble_moe_codegen::spec::{BinaryOp, Comparison, UnaryOp};
 
 use super::accumulate::{Activations, SPLIT_ERROR, Total};
-use crate::cpu::matrix::Rows;
+use crate::cpu::Rows;
 use crate::cpu::number::{self, Number};
 
 /// One unit in the last place of FP32, relative to the value.
@@ -151,8 +152,8 @@ impl Number for Interval {
     }
 
     /// Rounding is monotonic, so it costs nothing unless the range spans a rounding boundary.
-    fn round_to_bf16(self) -> Self {
-        Self { low: self.low.round_to_bf16(), high: self.high.round_to_bf16() }
+    fn round_to(self, dtype: DType) -> Self {
+        Self { low: self.low.round_to(dtype), high: self.high.round_to(dtype) }
     }
 
     fn bias(value: f32) -> Self {

@@ -10,6 +10,7 @@ mod expected;
 mod interval;
 mod oracle;
 mod random;
+mod recipe;
 mod report;
 mod routing;
 mod weights;
@@ -19,11 +20,12 @@ use std::collections::BTreeSet;
 pub use batch::Batch;
 pub use expected::{Expected, Mismatch};
 use nibble_moe_codegen::spec::Definition;
-use nibble_moe_codegen::{Arch, DType, Plan, Shape, Spec, Target};
-pub use oracle::Oracle;
+use nibble_moe_codegen::{Arch, Plan, Shape, Spec, Target};
+pub use oracle::{Oracle, dequantized};
+pub use recipe::Kind;
 pub use report::Report;
 use report::Run;
-pub use weights::{Kind, synthetic_tensors};
+pub use weights::synthetic_tensors;
 
 use crate::{Device, Layer, Result, Route, Tensor};
 
@@ -55,17 +57,17 @@ pub fn verify(spec: &Spec, shape: &Shape, device: &Device) -> Result<Report> {
         .tensors(tensors)
         .max_tokens(most_tokens)
         .build(device)?;
-    let pool = Batch::synthetic(shape, Kind::Varied, distinct.min(most_tokens), SEED);
+    let pool = Batch::for_layer(spec, shape, Kind::Varied, distinct.min(most_tokens), SEED);
 
     let mut runs = Vec::new();
     for &tokens in counts.iter().rev() {
         for from_logits in definition.routing.iter().map(|_| true).chain([false]) {
             let mut batch = pool.resized(tokens);
-            let output = launch(&layer, shape, device, &mut batch, from_logits)?.to_vec()?;
+            let output = launch(&layer, shape, device, &mut batch, from_logits)?;
             let routed = if from_logits { oracle.check_routing(&batch) } else { Ok(()) };
             let outcome = routed.and_then(|()| {
                 let expected = oracle.expect(&batch);
-                expected.check(&output).map_err(|mismatch| mismatch.to_string())?;
+                expected.check_tensor(&output).map_err(|mismatch| mismatch.to_string())?;
                 Ok(expected.tolerance())
             });
             runs.push(Run { tokens, from_logits, outcome });
@@ -101,12 +103,12 @@ fn launch(
     from_logits: bool,
 ) -> Result<Tensor> {
     let (tokens, top_k) = (batch.tokens, shape.top_k());
-    let x = Tensor::from_slice(&[tokens, shape.hidden()], &batch.x)?.to(device)?;
+    let definition = Definition::of(layer.spec());
+    let x = batch.input(definition.precision.dtype()).to(device)?;
     let mut ids = Tensor::from_slice(&[tokens, top_k], &batch.ids)?.to(device)?;
     let mut weights = Tensor::from_slice(&[tokens, top_k], &batch.weights)?.to(device)?;
     // NaN, so that an element that is never written cannot pass.
-    let poison = vec![u8::MAX; batch.x.len() * DType::Bf16.size()];
-    let mut output = Tensor::from_bytes(DType::Bf16, x.shape(), poison)?.to(device)?;
+    let mut output = Tensor::filled(device, definition.output_dtype(), x.shape(), u8::MAX)?;
     let (mut workspace, stream) = (layer.workspace()?, device.stream()?);
     if from_logits {
         let logits = Tensor::from_slice(&[tokens, shape.experts()], &batch.logits)?.to(device)?;

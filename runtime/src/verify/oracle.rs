@@ -3,39 +3,34 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use half::bf16;
-use nibble_moe_codegen::{Shape, Spec, TensorSpec};
+use bytemuck::cast_slice;
+use nibble_moe_codegen::spec::Projection;
+use nibble_moe_codegen::{Shape, Spec};
 use rayon::prelude::*;
+use sha2::{Digest, Sha256};
 
+use super::batch::{row, rows};
 use super::interval::Interval;
 use super::{Batch, Expected, routing};
-use crate::cpu::{CpuLayer, HostTensor};
+use crate::cpu::{CpuLayer, Inputs};
 use crate::{Error, Result, Tensor};
+
+/// A digest of all that a token's output depends on.
+type Key = [u8; 32];
 
 /// Says what a layer's kernels may compute.
 pub struct Oracle {
     layer: CpuLayer,
-    shape: Shape,
     exact: bool,
-    /// The output row of each token seen so far, by the bytes of its input, ids and weights.
-    known: HashMap<Vec<u8>, Arc<[Interval]>>,
+    /// The output row of each token seen so far.
+    known: HashMap<Key, Arc<[Interval]>>,
 }
 
 impl Oracle {
     /// Shares the host tensors' memory.
     pub fn new(spec: &Spec, shape: &Shape, tensors: &BTreeMap<String, Tensor>) -> Result<Self> {
-        let on_host = |needed: TensorSpec| {
-            let (name, dtype, shape) = (needed.name(), needed.dtype(), needed.shape());
-            let tensor = tensors.get(name).filter(|t| needed.accepts(t.dtype(), t.shape()));
-            let tensor = tensor.ok_or_else(|| {
-                Error::Tensor(format!("the layer needs a {dtype} {shape:?} tensor `{name}`"))
-            })?;
-            let shape = tensor.shape().to_vec();
-            Ok((name.to_owned(), HostTensor { dtype, shape, pieces: tensor.pieces()? }))
-        };
-        let tensors = spec.tensors(shape)?.into_iter().map(on_host).collect::<Result<_>>()?;
-        let layer = CpuLayer::new(spec, shape, tensors).map_err(Error::Tensor)?;
-        Ok(Self { layer, shape: shape.clone(), exact: false, known: HashMap::new() })
+        let layer = CpuLayer::from_tensors(spec, shape, tensors)?;
+        Ok(Self { layer, exact: false, known: HashMap::new() })
     }
 
     /// Allows only the CPU device's own output, for data on which no rounding matters.
@@ -47,31 +42,67 @@ impl Oracle {
     /// The outputs allowed for a batch's ids and weights. Only tokens that are new cost work, and
     /// each call dequantizes the experts that they use, so start with the largest batch.
     pub fn expect(&mut self, batch: &Batch) -> Expected {
-        let inputs = |token| {
-            (
-                batch.row(&batch.x, token),
-                batch.row(&batch.ids, token),
-                batch.row(&batch.weights, token),
-            )
+        self.expect_joined(batch, None, None)
+    }
+
+    /// [`Self::expect`] for a dense expert or a linear whose result is weighted by the sigmoid of
+    /// a logit per token, or added to the output that was there before.
+    pub fn expect_joined(
+        &mut self,
+        batch: &Batch,
+        gate_logits: Option<&[f32]>,
+        previous: Option<&[f32]>,
+    ) -> Expected {
+        self.expect_batch(batch, Inputs { gate_logits, previous, ..Inputs::default() })
+    }
+
+    /// [`Self::expect`] for the `[T, k, H]` output that is not summed.
+    pub fn expect_unsummed(&mut self, batch: &Batch) -> Expected {
+        self.expect_batch(batch, Inputs { unsummed: true, ..Inputs::default() })
+    }
+
+    fn expect_batch(&mut self, batch: &Batch, options: Inputs) -> Expected {
+        let x: Vec<f32> = batch.x.iter().map(|value| value.to_f32()).collect();
+        self.expect_inputs(&Inputs { x: &x, ids: &batch.ids, weights: &batch.weights, ..options })
+    }
+
+    pub(super) fn expect_inputs(&mut self, inputs: &Inputs) -> Expected {
+        let tokens = inputs.x.len() / self.layer.input_width();
+        let (gate_logits, previous) =
+            (inputs.gate_logits.unwrap_or_default(), inputs.previous.unwrap_or_default());
+        let key = |token| {
+            let floats = [inputs.x, inputs.weights, gate_logits, previous];
+            let mut key = Sha256::new_with_prefix(cast_slice(row(inputs.ids, tokens, token)));
+            key.update([u8::from(inputs.unsummed)]);
+            for values in floats {
+                key.update((values.len() / tokens).to_le_bytes());
+                key.update(cast_slice(row(values, tokens, token)));
+            }
+            key.finalize().into()
         };
-        let key = |(x, ids, weights): (&[bf16], &[i32], &[f32])| {
-            use bytemuck::cast_slice;
-            [cast_slice::<_, u8>(x), cast_slice(ids), cast_slice(weights)].concat()
-        };
-        let keys: Vec<Vec<u8>> = (0..batch.tokens).map(inputs).map(key).collect();
+        let keys: Vec<Key> = (0..tokens).into_par_iter().map(key).collect();
 
         let mut seen = HashSet::new();
         let is_new =
             |&token: &usize| !self.known.contains_key(&keys[token]) && seen.insert(&keys[token]);
-        let new: Vec<usize> = (0..batch.tokens).filter(is_new).collect();
-        let Batch { x, ids, weights, .. } = &batch.select(&new);
-        let ranges: Vec<Interval> = if self.exact {
-            self.layer.evaluate::<f32>(x, ids, weights).into_iter().map(Interval::from).collect()
-        } else {
-            self.layer.evaluate(x, ids, weights)
+        let new: Vec<usize> = (0..tokens).filter(is_new).collect();
+        let [x, weights, gate_logits, previous] =
+            [inputs.x, inputs.weights, gate_logits, previous].map(|all| rows(all, tokens, &new));
+        let inputs = Inputs {
+            x: &x,
+            ids: &rows(inputs.ids, tokens, &new),
+            weights: &weights,
+            gate_logits: inputs.gate_logits.and(Some(&gate_logits)),
+            previous: inputs.previous.and(Some(&previous)),
+            unsummed: inputs.unsummed,
         };
-        for (&token, row) in new.iter().zip(ranges.chunks_exact(self.shape.hidden())) {
-            self.known.insert(keys[token].clone(), row.into());
+        let ranges: Vec<Interval> = if self.exact {
+            self.layer.run(&inputs).into_iter().map(Interval::from).collect()
+        } else {
+            self.layer.evaluate(&inputs)
+        };
+        for (index, &token) in new.iter().enumerate() {
+            self.known.insert(keys[token], row(&ranges, new.len(), index).into());
         }
         Expected { rows: keys.iter().map(|key| self.known[key].clone()).collect() }
     }
@@ -80,8 +111,9 @@ impl Oracle {
     pub fn check_routing(&self, batch: &Batch) -> Result<(), String> {
         let router = self.layer.router().ok_or("the layer has no routing")?;
         let failure = (0..batch.tokens).into_par_iter().find_map_first(|token| {
-            let (logits, ids) = (batch.row(&batch.logits, token), batch.row(&batch.ids, token));
-            let weights = batch.row(&batch.weights, token);
+            let [logits, weights] =
+                [&batch.logits, &batch.weights].map(|all| row(all, batch.tokens, token));
+            let ids = row(&batch.ids, batch.tokens, token);
             let problem = routing::check_token(router, logits, ids, weights).err()?;
             let (right_ids, right_weights) = self.layer.route(logits);
             Some(format!(
@@ -91,4 +123,30 @@ impl Oracle {
         });
         failure.map_or(Ok(()), Err)
     }
+
+    /// Checks that a batch's weights are ones that its logits may give to ids that the host chose.
+    pub fn check_weights(&self, batch: &Batch) -> Result<(), String> {
+        let router = self.layer.router().ok_or("the layer has no routing")?;
+        (0..batch.tokens).try_for_each(|token| {
+            let [logits, weights] =
+                [&batch.logits, &batch.weights].map(|all| row(all, batch.tokens, token));
+            let allowed = router.weigh(logits, row(&batch.ids, batch.tokens, token));
+            routing::check_weights(&allowed, weights).map_err(|it| format!("token {token}: {it}"))
+        })
+    }
+}
+
+/// One expert's matrix as `[rows, columns]` FP32 values: each element times the FP32 product of its
+/// scale and the global scale, or their quotient, with no rounding to the layer's precision.
+pub fn dequantized(
+    spec: &Spec,
+    shape: &Shape,
+    tensors: &BTreeMap<String, Tensor>,
+    projection: Projection,
+    local_expert: usize,
+) -> Result<Vec<f32>> {
+    let layer = CpuLayer::from_tensors(spec, shape, tensors)?;
+    layer.unrounded(projection, local_expert).ok_or_else(|| {
+        Error::Usage(format!("`{}` has no {projection:?} of expert {local_expert}", spec.name()))
+    })
 }

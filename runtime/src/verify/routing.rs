@@ -43,8 +43,11 @@ pub(super) fn check_token(
         chosen.push(expert);
     }
 
-    for (slot, (allowed, &got)) in router.weights(&scores, &chosen).iter().zip(weights).enumerate()
-    {
+    check_weights(&router.weights(&scores, &chosen), weights)
+}
+
+pub(super) fn check_weights(allowed: &[Interval], weights: &[f32]) -> Result<(), String> {
+    for (slot, (allowed, &got)) in allowed.iter().zip(weights).enumerate() {
         if allowed.is_finite() && !allowed.contains(got) {
             let Interval { low, high } = allowed;
             return Err(format!("slot {slot} has weight {got:?}, allowed {low:?} to {high:?}"));

@@ -3,31 +3,22 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use half::bf16;
-use nibble_moe_codegen::spec::{Definition, Format, GlobalScale, Matrix, Projection, ScaleType};
+use nibble_moe_codegen::spec::{self, Definition, Projection, Source};
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use rayon::prelude::*;
 
 use super::random::{generator, uniform};
-use crate::cpu::decode;
+use super::recipe::{Kind, Recipe};
+use crate::cpu::{HostTensor, Places, narrow};
 use crate::{Error, Result, Tensor};
 
-/// Fills the padding between scales. It is NaN in every scale type, so reading it shows.
+/// Fills the padding between scales. It is NaN in every scale type and no zero point, so reading it
+/// shows.
 const JUNK: u8 = 0xFF;
 /// Weights in a [`Kind::SmallIntegers`] row of the down matrix. Gate and up are at most 5 (two
 /// products of up to 2, and a bias), their product 25, and so a row's result 5·2·25 + 1 < 256.
+/// With routing weights of up to 3 on the input, scales are 1 and it is 5·49 + 1.
 const SMALL_DOWN_WEIGHTS: usize = 5;
-
-/// What synthetic data looks like.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// Every code, scales that differ from block to block, and global scales that differ from
-    /// matrix to matrix. Values going into the epilogue are of the order of 1.
-    Varied,
-    /// Sparse small integers. With an epilogue such as `Relu2` or `gate * up`, no rounding before
-    /// the last changes a value, so there is one right output.
-    SmallIntegers,
-}
 
 /// Host tensors for a layer, by name. They depend only on the arguments.
 pub fn synthetic_tensors(
@@ -38,161 +29,184 @@ pub fn synthetic_tensors(
 ) -> Result<BTreeMap<String, Tensor>> {
     let definition = Definition::of(spec);
     definition.check(shape)?;
-    let make = |tensor: TensorSpec| {
-        let (prefix, part) = tensor.name().split_once('.').expect("a name has two parts");
-        let projection = if prefix == "down" { Projection::Down } else { Projection::Up };
+    let routed = definition.kind == spec::Kind::Routed;
+    let mut seeded = Seeded { needed: spec.tensors(shape)?, routed, seed, made: BTreeMap::new() };
+    for &projection in definition.projections() {
         let source = definition.source(projection, shape);
-        let matrix = SyntheticMatrix {
-            storage: definition.matrix(projection.gemm()),
-            rows: source.tensor_rows,
-            columns: source.columns,
-            sparse: projection == Projection::Down,
-            kind,
-        };
-        let floats = |value: &(dyn Fn(&mut Rng) -> f32 + Sync)| {
-            fill(&tensor, seed, |rng, bytes| {
-                bytes.as_chunks_mut().0.fill_with(|| value(rng).to_le_bytes())
-            })
-        };
-        let filled = match (prefix, part, kind) {
-            ("routing", ..) => floats(&|rng| uniform(rng, -0.1, 0.1)),
-            ("epilogue", _, Kind::Varied) => floats(&|rng| uniform(rng, 1.0, 3.0)),
-            ("epilogue", _, Kind::SmallIntegers) => floats(&|rng| rng.u8(1..=3).into()),
-            (_, "global_scale", _) => floats(&|rng| matrix.global_scale(rng)),
-            (_, "weight", _) => fill(&tensor, seed, |rng, bytes| matrix.codes(rng, bytes)),
-            (_, "bias", _) => fill(&tensor, seed, |rng, bytes| matrix.biases(rng, bytes)),
-            (_, "scale", _) => {
-                let offsets = matrix.scale_offsets();
-                fill(&tensor, seed, |rng, bytes| matrix.scales(&offsets, rng, bytes))
-            }
-            _ => unreachable!("a layer has no tensor `{}`", tensor.name()),
-        };
-        Ok((tensor.name().to_owned(), filled?))
-    };
-    spec.tensors(shape)?.into_iter().map(make).collect()
+        let places = Places::new(definition.matrix(projection.gemm()), &source);
+        let recipe = Recipe::new(definition, projection, shape, kind);
+        SeededMatrix { source, places, recipe, is_down: projection == Projection::Down }
+            .make(definition, &mut seeded)?;
+    }
+    for name in &definition.epilogue.per_expert {
+        seeded.floats(&format!("epilogue.{name}"), |rng| match kind {
+            Kind::Varied => uniform(rng, 1.0, 3.0),
+            Kind::SmallIntegers => rng.u8(1..=3).into(),
+        })?;
+    }
+    seeded.floats("routing.bias", |rng| uniform(rng, -0.1, 0.1))?;
+    Ok(seeded.made)
 }
 
-/// Makes a tensor, giving each expert a generator of its own.
-fn fill(
-    tensor: &TensorSpec,
+struct Seeded {
+    needed: Vec<TensorSpec>,
+    routed: bool,
     seed: u64,
-    expert: impl Fn(&mut Rng, &mut [u8]) + Sync,
-) -> Result<Tensor> {
-    let size = tensor.shape().iter().product::<usize>() * tensor.dtype().size();
-    let mut bytes: Vec<u8> = bytemuck::allocation::try_zeroed_vec(size).map_err(|()| {
-        Error::Device(format!(
-            "the host could not allocate {size} bytes for `{}`; try fewer experts",
-            tensor.name()
-        ))
-    })?;
-    bytes.par_chunks_mut(size / tensor.shape()[0]).enumerate().for_each(|(index, bytes)| {
-        expert(&mut generator(seed, tensor.name(), index), bytes);
-    });
-    Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes)
+    made: BTreeMap<String, Tensor>,
 }
 
-/// One expert's share of the tensors with one prefix.
-struct SyntheticMatrix<'a> {
-    storage: &'a Matrix,
-    rows: usize,
-    columns: usize,
-    sparse: bool,
-    kind: Kind,
-}
-
-impl SyntheticMatrix<'_> {
-    fn codes(&self, rng: &mut Rng, bytes: &mut [u8]) {
-        if self.kind == Kind::Varied {
-            return rng.fill(bytes);
-        }
-        let elements = decode::elements(self.storage.format.element);
-        let codes = [0.0, 1.0, -1.0].map(|value| {
-            (0..16).find(|&code| elements[usize::from(code)] == value).expect("it has 0 and ±1")
+impl Seeded {
+    /// Makes a tensor if it is still needed, giving each expert a generator of its own.
+    fn fill(&mut self, name: &str, each: impl Fn(usize, &mut Rng, &mut [u8]) + Sync) -> Result<()> {
+        let Some(tensor) = self.needed.extract_if(.., |it| it.name() == name).next() else {
+            return Ok(());
+        };
+        let size = tensor.shape().iter().product::<usize>() * tensor.dtype().size();
+        let mut bytes: Vec<u8> = bytemuck::allocation::try_zeroed_vec(size).map_err(|()| {
+            Error::Device(format!(
+                "the host could not allocate {size} bytes for `{name}`; try fewer experts"
+            ))
+        })?;
+        let experts = if self.routed { tensor.shape()[0] } else { 1 };
+        bytes.par_chunks_mut(size / experts).enumerate().for_each(|(expert, bytes)| {
+            each(expert, &mut generator(self.seed, name, expert), bytes);
         });
-        if !self.sparse {
-            return bytes.fill_with(|| codes[rng.usize(..3)] | codes[rng.usize(..3)] << 4);
+        self.made.insert(name.into(), Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes)?);
+        Ok(())
+    }
+
+    fn floats(&mut self, name: &str, value: impl Fn(&mut Rng) -> f32 + Sync) -> Result<()> {
+        self.fill(name, |_, rng, bytes| {
+            bytes.as_chunks_mut().0.fill_with(|| value(rng).to_le_bytes());
+        })
+    }
+
+    fn by_expert(&self, name: &str) -> Result<Option<HostTensor>> {
+        let tensor = self.made.get(name).map(HostTensor::of).transpose()?;
+        Ok(tensor.map(|tensor| if self.routed { tensor } else { tensor.with_expert_axis() }))
+    }
+}
+
+/// The tensors with one prefix.
+struct SeededMatrix {
+    source: Source,
+    places: Places,
+    recipe: Recipe,
+    is_down: bool,
+}
+
+impl SeededMatrix {
+    fn make(&self, definition: &Definition, seeded: &mut Seeded) -> Result<()> {
+        let (name, recipe) = (|part| self.source.tensor(part), &self.recipe);
+        seeded.floats(&name("global_scale"), |rng| recipe.global_scale(rng))?;
+        seeded.fill(&name("scale"), |_, rng, bytes| self.scales(rng, bytes))?;
+        seeded.fill(&name("zero_point"), |_, rng, bytes| self.zero_points(rng, bytes))?;
+        seeded.fill(&name("group_index"), |_, rng, bytes| self.group_index(rng, bytes))?;
+        seeded.fill(&name("bias"), |_, rng, bytes| {
+            bytes.copy_from_slice(&narrow(definition.precision.dtype(), &self.biases(rng)));
+        })?;
+        if recipe.kind == Kind::Varied {
+            return seeded.fill(&name("weight"), |_, rng, bytes| self.varied_codes(rng, bytes));
         }
-        let zero: u8 = codes[0];
-        bytes.fill(zero | zero << 4);
-        for row in bytes.chunks_exact_mut(self.columns / 2) {
-            for _ in 0..SMALL_DOWN_WEIGHTS {
-                let byte = zero | codes[rng.usize(1..3)] << 4;
-                row[rng.usize(..row.len())] = if rng.bool() { byte } else { byte.rotate_left(4) };
+        let zero_points = seeded.by_expert(&name("zero_point"))?;
+        let group_index = seeded.by_expert(&name("group_index"))?;
+        let small = if zero_points.is_some() { None } else { Some(self.small_codes()?) };
+        seeded.fill(&name("weight"), |expert, rng, bytes| {
+            let groups = self.groups(group_index.as_ref().map(|it| it.outer(expert)).as_deref());
+            for row in 0..self.places.rows {
+                let signs = self.small_row(rng).into_iter();
+                let codes = if let Some(codes) = small {
+                    signs.map(|sign| codes[sign]).collect::<Vec<_>>()
+                } else {
+                    let all = zero_points.as_ref().expect("there are zero points").outer(expert);
+                    let zeros: Vec<u8> = self.places.scales_of(row).map(|at| all[at]).collect();
+                    let code = |(sign, &group): (usize, &usize)| zeros[group] - 1 + sign as u8;
+                    signs.zip(&groups).map(code).map(u16::from).collect()
+                };
+                self.places.write_codes(row, &codes, bytes);
             }
+        })
+    }
+
+    fn varied_codes(&self, rng: &mut Rng, bytes: &mut [u8]) {
+        let codes = &self.recipe.codes;
+        rng.fill(bytes);
+        // Random bits become codes in place, which keeps a matrix of 10^9 weights quick.
+        let code = |random: usize, bits: u32| codes[(random * codes.len()) >> bits];
+        match self.recipe.format.element.bits() {
+            _ if codes.len() == self.recipe.elements.len() => {}
+            4 => bytes.iter_mut().for_each(|byte| {
+                let [low, high] = [*byte & 15, *byte >> 4].map(|it| code(it.into(), 4) as u8);
+                *byte = low | high << 4;
+            }),
+            8 => bytes.iter_mut().for_each(|byte| *byte = code((*byte).into(), 8) as u8),
+            _ => bytes.as_chunks_mut().0.iter_mut().for_each(|pair| {
+                *pair = code(u16::from_le_bytes(*pair).into(), 16).to_le_bytes();
+            }),
         }
     }
 
-    fn biases(&self, rng: &mut Rng, bytes: &mut [u8]) {
-        let bias = || match self.kind {
-            Kind::Varied => uniform(rng, -1.0, 1.0),
+    /// The codes of −1, 0 and 1.
+    fn small_codes(&self) -> Result<[u16; 3]> {
+        let code = |value| self.recipe.elements.iter().position(|&element| element == value);
+        match [-1.0, 0.0, 1.0].map(code) {
+            [Some(minus), Some(zero), Some(plus)] => Ok([minus, zero, plus].map(|it| it as u16)),
+            _ => Err(Error::Usage("small integers need a table that holds 0, 1 and -1".into())),
+        }
+    }
+
+    /// A row of −1, 0 and 1, each plus 1.
+    fn small_row(&self, rng: &mut Rng) -> Vec<usize> {
+        let mut row = vec![1; self.source.columns];
+        if self.is_down {
+            (0..SMALL_DOWN_WEIGHTS)
+                .for_each(|_| row[rng.usize(..self.source.columns)] = 2 * rng.usize(..2));
+        } else {
+            row.fill_with(|| rng.usize(..3));
+        }
+        row
+    }
+
+    /// Which of its row's scales each column has.
+    fn groups(&self, group_index: Option<&[u8]>) -> Vec<usize> {
+        let group = |column: usize| match group_index {
+            Some(bytes) => i32::from_le_bytes(bytes.as_chunks().0[column]) as usize,
+            None => column / self.places.span[1],
+        };
+        (0..self.source.columns).map(group).collect()
+    }
+
+    fn biases(&self, rng: &mut Rng) -> Vec<f32> {
+        // Smaller tokens make up for the first matrix's gain, and nothing does for the second's.
+        let size = if self.is_down { self.recipe.excess_gain() } else { 1.0 };
+        let bias = |_| match self.recipe.kind {
+            Kind::Varied => uniform(rng, -size, size),
             Kind::SmallIntegers => rng.i8(-1..=1).into(),
         };
-        let biases = std::iter::repeat_with(bias).map(|bias| bf16::from_f32(bias).to_le_bytes());
-        bytes.as_chunks_mut().0.iter_mut().zip(biases).for_each(|(bytes, bias)| *bytes = bias);
+        (0..self.places.rows).map(bias).collect()
     }
 
-    fn scale_offsets(&self) -> Vec<usize> {
-        let blocks = self.columns / self.storage.format.transitional_block();
-        let layout = &self.storage.scales;
-        let padded = layout.padded(self.rows, blocks);
-        let offset = |index| layout.offset(index / blocks, index % blocks, padded);
-        (0..self.rows * blocks).into_par_iter().filter_map(offset).collect()
-    }
-
-    /// The spread is a few binades, so that the first product can be exact and its bound tight.
-    fn scales(&self, offsets: &[usize], rng: &mut Rng, bytes: &mut [u8]) {
-        let scale = self.storage.format.transitional_scale();
-        let (exponent_bias, mantissa_bits) = match scale {
-            ScaleType::Bf16 => (127, 7),
-            ScaleType::E4m3 => (7, 3),
-            ScaleType::Ue8m0 => (127, 0),
-            _ => unreachable!("the parser does not accept it"),
-        };
-        let bits_of_power = |exponent: i32| ((exponent + exponent_bias) as u16) << mantissa_bits;
-        let lowest = self.lowest_exponent();
-        let varied = bits_of_power(lowest)..bits_of_power(lowest + self.binades());
+    fn scales(&self, rng: &mut Rng, bytes: &mut [u8]) {
+        let of_type = self.recipe.format.scale.expect("it has a scale tensor").of_type;
+        let size = of_type.dtype().size();
         bytes.fill(JUNK);
-        for &offset in offsets {
-            let bits = match self.kind {
-                Kind::Varied => rng.u16(varied.clone()),
-                Kind::SmallIntegers => bits_of_power(rng.i32(0..=1)),
-            };
-            if scale == ScaleType::Bf16 {
-                let sign = u16::from(rng.bool()) << 15;
-                bytes.as_chunks_mut().0[offset] = (sign | bits).to_le_bytes();
-            } else {
-                bytes[offset] = bits as u8;
-            }
-        }
+        self.places.scales.all().for_each(|offset| {
+            let bits = self.recipe.scale(of_type, rng).to_le_bytes();
+            bytes[offset * size..][..size].iter_mut().zip(bits).for_each(|(to, byte)| *to = byte);
+        });
     }
 
-    fn global_scale(&self, rng: &mut Rng) -> f32 {
-        if self.kind == Kind::SmallIntegers {
-            return 1.0;
-        }
-        let factor = self.ideal_scale() / libm::ldexpf(1.0, self.lowest_exponent());
-        let factor = factor * uniform(rng, 0.5, 2.0);
-        if self.storage.format.global == Some(GlobalScale::Divisor) { 1.0 / factor } else { factor }
+    fn zero_points(&self, rng: &mut Rng, bytes: &mut [u8]) {
+        let range = if self.recipe.kind == Kind::Varied { 0..16 } else { 1..15 };
+        bytes.fill(JUNK);
+        self.places.scales.all().for_each(|offset| bytes[offset] = rng.u8(range.clone()));
     }
 
-    fn binades(&self) -> i32 {
-        if self.storage.format.transitional_scale() == ScaleType::Bf16 { 2 } else { 4 }
-    }
-
-    /// The least block scale at which a row about keeps the size of its input.
-    fn ideal_scale(&self) -> f32 {
-        let elements = decode::elements(self.storage.format.element);
-        let mean_square = elements.iter().map(|element| element * element).sum::<f32>() / 16.0;
-        libm::ldexpf(1.0, 1 - self.binades()) / (mean_square * self.columns as f32).sqrt()
-    }
-
-    fn lowest_exponent(&self) -> i32 {
-        let ideal = libm::ilogbf(self.ideal_scale());
-        match self.storage.format {
-            // Exporters choose the global scale so that block scales are large.
-            Format { global: Some(_), .. } => 4,
-            format if format.transitional_scale() == ScaleType::E4m3 => ideal.max(-6),
-            _ => ideal,
-        }
+    /// As act-order leaves it: groups of one size, with their columns scattered.
+    fn group_index(&self, rng: &mut Rng, bytes: &mut [u8]) {
+        let mut groups = self.groups(None);
+        rng.shuffle(&mut groups);
+        let words = bytes.as_chunks_mut().0.iter_mut();
+        words.zip(groups).for_each(|(word, group)| *word = (group as i32).to_le_bytes());
     }
 }
