@@ -1,9 +1,112 @@
 //! The `FILE.moe --shape H,I,E,K` that several subcommands take.
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_moe::{Shape, Spec};
+use nibble_moe_codegen::spec::{Definition, Kind};
+
+#[derive(clap::Args)]
+pub(crate) struct Items {
+    /// The declarations. Every `pub` item is used.
+    #[arg(value_name = "FILE.moe")]
+    pub file: PathBuf,
+    /// Hidden size, intermediate size, experts and top-k. A linear maps H values to I.
+    #[arg(long, value_name = "H,I,E,K")]
+    shape: Sizes,
+    #[command(flatten)]
+    widths: Widths,
+}
+
+impl Items {
+    pub fn read(&self) -> Result<Vec<(Spec, Shape)>> {
+        read(&self.file, self.shape, &self.widths)
+    }
+}
+
+/// The value of `--shape`. Its limits depend on the item, since a linear ignores E and K.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes([usize; 4]);
+
+impl FromStr for Sizes {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let sizes: Option<Vec<_>> = text.split(',').map(|size| size.trim().parse().ok()).collect();
+        let four = sizes.and_then(|sizes| sizes.try_into().ok());
+        four.map(Self).ok_or("expected four whole numbers, such as 2048,512,256,8")
+    }
+}
+
+/// The sizes that only a block has.
+#[derive(clap::Args)]
+pub(crate) struct Widths {
+    /// For a block: the combined width of its shared experts. By default, I.
+    #[arg(long, value_name = "WIDTH", requires = "shape")]
+    shared: Option<usize>,
+    /// For a block with latent projections: the routed experts' width. By default, H.
+    #[arg(long, value_name = "WIDTH", requires = "shape")]
+    latent: Option<usize>,
+}
+
+/// A file's `pub` items, each with a shape that suits it. There is at least one.
+pub(crate) fn read(file: &Path, sizes: Sizes, widths: &Widths) -> Result<Vec<(Spec, Shape)>> {
+    let specs = nibble_moe::parse_file(file)?.layers().to_vec();
+    let file = file.display();
+    ensure!(
+        !specs.is_empty(),
+        "{file} has no `pub layer`, `pub linear` or `pub block`; write `pub` before the one to use"
+    );
+    let blocks = || specs.iter().filter_map(|spec| Definition::of(spec).block.as_deref());
+    ensure!(
+        widths.shared.is_none() || blocks().any(|block| block.shared.is_some()),
+        "--shared is given, but no `pub block` in {file} has `shared` experts"
+    );
+    ensure!(
+        widths.latent.is_none() || blocks().any(|block| block.latent.is_some()),
+        "--latent is given, but no `pub block` in {file} has `latent` projections"
+    );
+    let sized = specs.into_iter().map(|spec| {
+        let shape = shape_of(&spec, sizes, widths);
+        let shape = shape.with_context(|| format!("`{}` in {file}", spec.name()))?;
+        Ok((spec, shape))
+    });
+    sized.collect()
+}
+
+fn shape_of(spec: &Spec, sizes: Sizes, widths: &Widths) -> nibble_moe::Result<Shape> {
+    let (definition, Sizes([hidden, intermediate, experts, top_k])) = (Definition::of(spec), sizes);
+    let shape = if definition.kind == Kind::Linear {
+        Shape::linear(hidden, intermediate)?
+    } else {
+        let mut shape = Shape::builder()
+            .hidden(hidden)
+            .intermediate(intermediate)
+            .experts(experts)
+            .top_k(top_k);
+        let block = definition.block.as_deref();
+        if let Some(shared) = block.and_then(|block| block.shared.as_ref().and(widths.shared)) {
+            shape = shape.shared(shared);
+        }
+        if let Some(latent) = block.and_then(|block| block.latent.as_ref().and(widths.latent)) {
+            shape = shape.latent(latent);
+        }
+        shape.build()?
+    };
+    spec.tensors(&shape).map(|_| shape)
+}
+
+/// The keyword that declares it.
+pub(crate) fn keyword(spec: &Spec) -> &'static str {
+    match Definition::of(spec) {
+        Definition { block: Some(_), .. } => "block",
+        Definition { kind: Kind::Linear, .. } => "linear",
+        _ => "layer",
+    }
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Declared {

@@ -4,10 +4,12 @@
 
 mod bench;
 mod cache;
+mod check;
 mod declared;
 mod device;
 mod doctor;
 mod emit;
+mod explain;
 mod output;
 mod run;
 mod subject;
@@ -26,6 +28,8 @@ use clap::Parser;
 #[command(name = "nibble-moe", version)]
 enum Command {
     Run(run::Run),
+    Check(check::Check),
+    Explain(explain::Explain),
     Emit(emit::Emit),
     Verify(verify::Verify),
     Tune(tune::Tune),
@@ -54,6 +58,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let out = &mut io::stdout();
     let result = match command {
         Command::Run(run) => run.execute(out),
+        Command::Check(check) => check.execute(out),
+        Command::Explain(explain) => explain.execute(out),
         Command::Emit(emit) => emit.execute(out),
         Command::Verify(verify) => verify.execute(out),
         Command::Tune(tune) => tune.execute(out),

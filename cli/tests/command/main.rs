@@ -1,5 +1,6 @@
 //! The command, through its real binary.
 
+mod authoring;
 mod declarations;
 mod run;
 mod setup;
@@ -20,6 +21,7 @@ fn main() {
     let groups = [
         ("run", run::TESTS, false),
         ("gpu::run", run::GPU_TESTS, absent),
+        ("authoring", authoring::TESTS, false),
         ("declarations", declarations::TESTS, false),
         ("gpu::declarations", declarations::GPU_TESTS, absent),
         ("setup", setup::TESTS, false),

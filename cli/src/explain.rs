@@ -1,0 +1,169 @@
+//! `nibble-moe explain`
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use nibble_moe::{Arch, Shape, Spec};
+use nibble_moe_codegen::{
+    Kernel, MAX_TOKENS, Plan, Target,
+    spec::{Definition, Gemm, Kind, Knobs},
+};
+use nibble_moe_runtime::{Compiled, Compiler};
+
+use crate::declared::{self, Items};
+
+/// Show the tensors, schedules and kernels of a file's declarations. Needs no GPU.
+#[derive(clap::Args)]
+pub(crate) struct Explain {
+    #[command(flatten)]
+    items: Items,
+    /// The GPU architecture.
+    #[arg(long, default_value = "sm_90a")]
+    arch: Arch,
+    /// The most tokens in a call.
+    #[arg(long, value_name = "COUNT", default_value_t = 8192)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_TOKENS as i64))]
+    max_tokens: u32,
+}
+
+impl Explain {
+    pub fn execute(self, out: &mut impl Write) -> Result<()> {
+        let items = self.items.read()?;
+        let compiler = Compiler::find();
+        for (spec, shape) in &items {
+            self.item(spec, shape, compiler.as_ref().ok(), out)
+                .with_context(|| format!("cannot explain `{}`", spec.name()))?;
+        }
+        match compiler {
+            Ok(compiler) => writeln!(out, "Registers and spills are from {compiler}.")?,
+            Err(why) => writeln!(out, "Registers and spills are not shown: {why}")?,
+        }
+        Ok(())
+    }
+
+    fn item(
+        &self,
+        spec: &Spec,
+        shape: &Shape,
+        compiler: Option<&Compiler>,
+        out: &mut impl Write,
+    ) -> Result<()> {
+        let (keyword, name, arch) = (declared::keyword(spec), spec.name(), self.arch);
+        writeln!(out, "{keyword} {name} at {} on {arch}\n", sizes(spec, shape))?;
+        writeln!(out, "Tensors")?;
+        let tensors = spec.tensors(shape)?;
+        let rows = tensors.iter().map(|tensor| {
+            [tensor.name().into(), tensor.dtype().to_string(), format!("{:?}", tensor.shape())]
+        });
+        table(rows.collect(), out)?;
+
+        let plan = |spec, shape| {
+            Plan::new(spec, shape, Target::reference(arch), self.max_tokens as usize, &[])
+        };
+        let parts = Definition::of(spec).parts(shape)?;
+        if parts.is_empty() {
+            self.plan(spec, &plan(spec, shape)?, compiler, out)?;
+        }
+        for part in &parts {
+            let plan = plan(&part.spec, &part.shape).map_err(|error| part.blame(error))?;
+            let (prefix, sizes) = (part.role.prefix(), sizes(&part.spec, &part.shape));
+            writeln!(out, "Part `{prefix}` of {name}, at {sizes}\n")?;
+            self.plan(&part.spec, &plan, compiler, out)?;
+        }
+        Ok(())
+    }
+
+    fn plan(
+        &self,
+        spec: &Spec,
+        plan: &Plan,
+        compiler: Option<&Compiler>,
+        out: &mut impl Write,
+    ) -> Result<()> {
+        writeln!(out, "Schedules")?;
+        for (tokens, knobs) in plan.schedules() {
+            writeln!(out, "  tokens {tokens:?}")?;
+            for &gemm in Definition::of(spec).gemms() {
+                writeln!(out, "    {}", tile(gemm, knobs[gemm as usize]))?;
+            }
+        }
+        writeln!(out)?;
+        let compiled = compiler.map(|it| it.compile_all(plan.kernels(), self.arch)).transpose()?;
+        kernels(plan.kernels(), compiled.as_deref().unwrap_or_default(), out)
+    }
+}
+
+fn sizes(spec: &Spec, shape: &Shape) -> String {
+    let (definition, h, i) = (Definition::of(spec), shape.hidden(), shape.intermediate());
+    match definition.kind {
+        Kind::Linear => format!("input width {h}, output width {i}"),
+        Kind::Dense => format!("H={h}, I={i}"),
+        Kind::Routed => format!("H={h}, I={i}, E={}, k={}", shape.experts(), shape.top_k()),
+    }
+}
+
+/// The choices as a declaration would state them.
+fn tile(gemm: Gemm, knobs: Knobs) -> String {
+    let Knobs { tile_rows, tile_tokens, tile_k, stages, warps, split_k, scheduler } = knobs;
+    let sizes = [
+        ("tile_rows", tile_rows),
+        ("tile_tokens", tile_tokens),
+        ("tile_k", tile_k),
+        ("stages", stages),
+        ("warps", warps),
+        ("split_k", split_k),
+    ];
+    let mut fields = vec![format!("gemm: {gemm:?}")];
+    fields.extend(sizes.into_iter().filter_map(|(name, size)| Some(format!("{name}: {}", size?))));
+    fields.extend(scheduler.map(|scheduler| format!("scheduler: {scheduler:?}")));
+    format!("Tile {{ {} }}", fields.join(", "))
+}
+
+/// `compiled` is empty without NVRTC.
+fn kernels(kernels: &[Kernel], compiled: &[Compiled], out: &mut impl Write) -> Result<()> {
+    let heading = ["kernel", "threads", "shared bytes", "registers", "spilled bytes"];
+    let mut rows = vec![heading.map(String::from)];
+    for (index, kernel) in kernels.iter().enumerate() {
+        let log = compiled.get(index).map_or("", |compiled| &compiled.log);
+        let shared = kernel.shared_bytes + logged(log, "bytes smem").unwrap_or(0);
+        let [registers, spilled] = ["registers", "bytes spill stores"]
+            .map(|unit| logged(log, unit).map_or("?".into(), |count| count.to_string()));
+        let (name, threads) = (kernel.name.clone(), kernel.threads.to_string());
+        rows.push([name, threads, shared.to_string(), registers, spilled]);
+    }
+    writeln!(out, "Kernels")?;
+    table(rows, out)
+}
+
+/// The largest figure that ptxas gives in this unit, as in `Used 168 registers, 16 bytes smem`.
+fn logged(log: &str, unit: &str) -> Option<u32> {
+    let phrases = log.lines().flat_map(|line| line.split(','));
+    let figures = phrases.filter_map(|phrase| {
+        phrase.trim_end().strip_suffix(unit)?.split_whitespace().next_back()?.parse().ok()
+    });
+    figures.max()
+}
+
+fn table<const N: usize>(rows: Vec<[String; N]>, out: &mut impl Write) -> Result<()> {
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    for row in &rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
+        writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+    }
+    Ok(writeln!(out)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::logged;
+
+    #[test]
+    fn figures_are_read_from_the_assemblers_log() {
+        let log = "ptxas info    : Function properties for scale\n    \
+                   264 bytes stack frame, 260 bytes spill stores, 280 bytes spill loads\n\
+                   ptxas info    : Used 32 registers, used 1 barriers, 4100 bytes smem\n";
+        let units = ["registers", "bytes spill stores", "bytes smem", "bytes cmem"];
+        assert_eq!(units.map(|unit| logged(log, unit)), [Some(32), Some(260), Some(4100), None]);
+    }
+}

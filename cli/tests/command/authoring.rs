@@ -1,0 +1,95 @@
+//! `check` and `explain`.
+
+use crate::{Scratch, Test, tests};
+
+pub const TESTS: &[Test] = tests![
+    check_lists_the_items_of_a_sound_file,
+    check_reports_every_mistake_with_its_place,
+    check_with_sizes_tries_layouts_and_tiles,
+    a_linear_ignores_experts_and_top_k,
+    a_block_takes_its_other_widths_from_options,
+    explain_shows_each_range_and_does_without_nvrtc,
+    explain_shows_registers_and_spills,
+];
+
+const EXPERTS: &str = "layer Experts { weights: MxFp4 as Bf16, epilogue: SwiGlu, routing: TopK }";
+const HEAD: &str = "pub linear Head { weights: NvFp4 as Bf16 }";
+const BLOCK: &str = "pub block Whole {
+    experts: Experts, shared: { weights: MxInt4, epilogue: Relu2 }, latent: { weights: Bf16 },
+}";
+const SHAPE: &str = "--shape 128,64,4,2";
+
+/// The words of the first line that starts with this one.
+#[track_caller]
+fn row<'a>(text: &'a str, first: &str) -> Vec<&'a str> {
+    let line = text.lines().find(|line| line.trim_start().starts_with(first));
+    line.unwrap_or_else(|| panic!("no `{first}` in:\n{text}")).split_whitespace().collect()
+}
+
+fn check_lists_the_items_of_a_sound_file(scratch: &Scratch) {
+    scratch.write("a.moe", [EXPERTS, HEAD, BLOCK].join("\n"));
+    let said = scratch.succeeds("NIBBLE_MOE_NVRTC=absent check a.moe");
+    assert_eq!(said, "a.moe: no mistakes\n  pub linear Head\n  pub block Whole\n");
+    scratch.write("common.moe", "format Mine { element: Int8 }");
+    assert_eq!(scratch.succeeds("check common.moe"), "common.moe: no mistakes\n");
+}
+
+fn check_reports_every_mistake_with_its_place(scratch: &Scratch) {
+    scratch.write("a.moe", [&EXPERTS.replace("TopK", "Topk"), "linear L {}"].join("\n"));
+    scratch.fails("check a.moe", &["a.moe:1:68", "did you mean `TopK`?", "a.moe:2:8", "`weights`"]);
+    scratch.fails("check absent.moe", &["cannot read absent.moe"]);
+    scratch.fails("check a.moe --shared 64", &["--shape"]);
+}
+
+fn check_with_sizes_tries_layouts_and_tiles(scratch: &Scratch) {
+    let layer =
+        |fields| format!("pub layer L {{ weights: MxFp4 as Bf16, epilogue: Relu, {fields} }}");
+    scratch.write("a.moe", layer("scales: Four") + "layout Four(row, col) { row * 4 + col }");
+    scratch.succeeds("check a.moe --shape 128,128,4,2");
+    scratch.fails("check a.moe --shape 256,128,4,2", &["`L` in a.moe", "as an earlier scale is"]);
+    scratch.write("b.moe", layer("tiling: [Tile { scheduler: PerSlot, warps: 2 }]"));
+    scratch.succeeds("check b.moe --shape 128,128,4,2");
+    scratch.fails("check b.moe --shape 128,128,4,3", &["`warps` is 2"]);
+}
+
+fn a_linear_ignores_experts_and_top_k(scratch: &Scratch) {
+    scratch.write("a.moe", HEAD);
+    let said = scratch.succeeds("NIBBLE_MOE_NVRTC=absent explain a.moe --shape 2048,248320,0,9");
+    assert_eq!(row(&said, "weight"), ["weight", "U8", "[248320,", "1024]"]);
+}
+
+fn a_block_takes_its_other_widths_from_options(scratch: &Scratch) {
+    scratch.write("a.moe", [EXPERTS, BLOCK].join("\n"));
+    for (options, shared, latent) in [("", 64, 128), ("--shared 96 --latent 32", 96, 32)] {
+        let said =
+            scratch.succeeds(&format!("NIBBLE_MOE_NVRTC=absent explain a.moe {SHAPE} {options}"));
+        assert_eq!(row(&said, "shared.up.weight")[2], format!("[{shared},"));
+        assert_eq!(row(&said, "latent_down.weight")[2], format!("[{latent},"));
+        assert!(said.contains(&format!("Part `experts` of Whole, at H={latent}, I=64")), "{said}");
+    }
+    scratch.write("b.moe", HEAD);
+    scratch.fails(&format!("explain b.moe {SHAPE} --latent 32"), &["--latent", "no `pub block`"]);
+}
+
+fn explain_shows_each_range_and_does_without_nvrtc(scratch: &Scratch) {
+    let tile = "tile_rows: 64, tile_tokens: 24, tile_k: 128, stages: 5, warps: 4";
+    let tiled =
+        EXPERTS.replace("TopK", &format!("TopK, tiling: [Tile {{ batch: 7..=9, {tile} }}]"));
+    scratch.write("a.moe", format!("pub {tiled}"));
+    let said = scratch.succeeds(&format!("NIBBLE_MOE_NVRTC=absent explain a.moe {SHAPE}"));
+    assert_eq!(row(&said, "down.scale"), ["down.scale", "F8_E8M0", "[4,", "128,", "2]"]);
+    for part in ["tokens 7..=9", tile, "Registers and spills are not shown", "pip install"] {
+        assert!(said.contains(part), "no `{part}` in:\n{said}");
+    }
+}
+
+fn explain_shows_registers_and_spills(scratch: &Scratch) {
+    scratch.write("a.moe", format!("pub {EXPERTS}"));
+    let said = scratch.succeeds(&format!("explain a.moe {SHAPE} --max-tokens 1"));
+    let kernels = said.lines().skip_while(|&line| line != "Kernels").skip(2);
+    let figures =
+        |line: &str| line.split_whitespace().skip(1).map(|it| it.parse().unwrap()).collect();
+    let kernels: Vec<Vec<u32>> = kernels.take_while(|line| !line.is_empty()).map(figures).collect();
+    assert_eq!(kernels.len(), 3, "{said}");
+    assert!(kernels.iter().all(|row| matches!(row[..], [32..=1024, _, 8..=255, 0])), "{said}");
+}
