@@ -4,6 +4,10 @@ PYTHON ?= python3
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 STAGE := $(TARGET)/stage
 
+# An example outside the workspace.
+VARIANT := examples/new_variant
+IN_VARIANT := --manifest-path $(VARIANT)/Cargo.toml --target-dir "$(TARGET)"
+
 VENV := .tools/venv
 TOOLS := $(VENV)/installed
 TORCH_VENV := .tools/torch
@@ -27,11 +31,14 @@ demo: $(TOOLS)
 # The linters and every Rust test. Those that need a GPU are reported as ignored without one.
 test: lint
 	cargo test --locked
-	cargo run --locked --example variant
+	cargo test $(IN_VARIANT)
+	cargo run $(IN_VARIANT)
 
-lint: $(TOOLS)
+lint: $(TOOLS) $(VARIANT)/Cargo.lock
 	cargo fmt --all --check
+	cargo fmt --check --manifest-path $(VARIANT)/Cargo.toml
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy $(IN_VARIANT) --all-targets -- -D warnings
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 
@@ -48,8 +55,9 @@ test-python: $(TORCH)
 	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/pytest
 
 # Rewrites every snapshot, kernels_generated/ among them.
-snapshots: $(TOOLS)
-	INSTA_UPDATE=always cargo test --locked
+snapshots: $(TOOLS) $(VARIANT)/Cargo.lock
+	INSTA_UPDATE=always TRYBUILD=overwrite cargo test --locked
+	INSTA_UPDATE=always cargo test $(IN_VARIANT)
 
 # The Python package and the peers, for the benchmark on a machine with no Rust and no network.
 bench-stage: $(PEERS)
@@ -67,6 +75,10 @@ define python-package
 rm -rf "$2/nibble_moe" && mkdir -p "$2" && cp -R python/nibble_moe "$2"
 cp "$(TARGET)/$1/libnibble_moe_native.so" "$2/nibble_moe/_native.abi3.so"
 endef
+
+# The example takes the workspace's versions, so that nothing is fetched or built twice.
+$(VARIANT)/Cargo.lock: Cargo.lock
+	cp $< $@
 
 $(TOOLS): .ci/tools.txt
 	$(PYTHON) -m venv $(VENV)
