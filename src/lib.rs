@@ -10,8 +10,8 @@ pub use moe::__private;
 pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
 pub use nibble_moe_runtime::{
-    Call, Device, Element, Error, Graph, Layer, LayerBuilder, Progress, Result, Route, Schedule,
-    Stream, Tensor, Tuner, TuningReport, Workspace,
+    Block, Builder, Call, Device, Element, Error, Graph, Layer, Linear, Progress, Result, Route,
+    Schedule, Stream, Tensor, Tuner, TuningReport, Workspace,
 };
 
 #[cfg(doctest)]

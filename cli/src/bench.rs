@@ -6,27 +6,34 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nibble_moe::Device;
+use nibble_moe::{Device, Spec};
 use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::{
     internal::bench::{self, Benchmark, Speed},
     verify::{Kind, synthetic_tensors},
 };
 
-use crate::subject::{self, Subject, Subjects};
+use crate::{
+    device::DeviceChoice,
+    subject::{self, Subject, Subjects},
+};
 
 const MIB: f64 = (1 << 20) as f64;
+const NAME_WIDTH: usize = 56;
 
-/// Time a layer, whole and kernel by kernel, with its start-up and memory. Needs a GPU.
+/// Time a layer, a linear or a block, whole and kernel by kernel, with its start-up and memory.
+/// Needs a GPU.
 #[derive(clap::Args)]
 pub(crate) struct Bench {
     #[command(flatten)]
     subjects: Subjects,
+    #[command(flatten)]
+    device: DeviceChoice,
     /// The token counts to time.
     #[arg(long, value_name = "T,...", default_value = "1,8,64,256,1024,8192")]
     #[arg(value_delimiter = ',', value_parser = subject::token_count())]
     tokens: Vec<usize>,
-    /// Route from logits, in place of given ids and weights.
+    /// Route a layer from logits, in place of given ids and weights.
     #[arg(long)]
     logits: bool,
     /// A file from `tune` to take schedules from.
@@ -42,19 +49,19 @@ impl Bench {
         let subjects = self.subjects.open()?;
         for Subject { spec, .. } in &subjects {
             ensure!(
-                !self.logits || Definition::of(spec).routing.is_some(),
+                !self.logits || spec.is_linear() || Definition::of(spec).routing.is_some(),
                 "`{}` declares no routing; declare `routing`, or leave --logits out",
                 spec.name()
             );
         }
-        let device = subject::gpu()?;
+        let device = subject::gpu(&self.device)?;
         let mut layers = Vec::new();
         for subject in &subjects {
             let measured = self.measure(subject, &device);
             let layer =
                 measured.with_context(|| format!("cannot time `{}`", subject.spec.name()))?;
             if !self.json {
-                print(out, &layer, &device)?;
+                print(out, &layer, &subject.spec, &device)?;
             }
             layers.push(layer);
         }
@@ -82,15 +89,14 @@ impl Bench {
     }
 }
 
-fn print(out: &mut impl Write, layer: &Benchmark, device: &Device) -> io::Result<()> {
+fn print(out: &mut impl Write, layer: &Benchmark, spec: &Spec, device: &Device) -> io::Result<()> {
     let Benchmark { name, hidden, intermediate, experts, local_experts, top_k, .. } = layer;
     let Benchmark { ceilings, startup, memory, .. } = layer;
     let local =
         if local_experts < experts { format!(" ({local_experts} local)") } else { "".into() };
-    writeln!(
-        out,
-        "{name} at H={hidden}, I={intermediate}, E={experts}{local}, k={top_k} on {device}"
-    )?;
+    let routed =
+        if spec.is_linear() { "".into() } else { format!(", E={experts}{local}, k={top_k}") };
+    writeln!(out, "{name} at H={hidden}, I={intermediate}{routed} on {device}")?;
     writeln!(out, "ceilings  {:.2} TB/s, {:.0} TFLOP/s", ceilings.tb_s, ceilings.tflop_s)?;
     writeln!(
         out,
@@ -110,13 +116,19 @@ fn print(out: &mut impl Write, layer: &Benchmark, device: &Device) -> io::Result
         memory.workspace_bytes as f64 / MIB,
         layer.max_tokens
     )?;
-    writeln!(out, "\n{:<44}        µs    TB/s  TFLOP/s  floor µs  % of floor", "")?;
+    writeln!(out, "\n{:<NAME_WIDTH$}        µs    TB/s  TFLOP/s  floor µs  % of floor", "")?;
     for cell in &layer.cells {
         let routing = cell.routing_us.map(|us| format!(", routing {us:.1} µs")).unwrap_or_default();
         let title = format!("T={} (host {:.1} µs{routing})", cell.tokens, cell.host_us);
         row(out, &title, &cell.speed)?;
         for kernel in &cell.kernels {
-            row(out, &format!("  {}", kernel.name), &kernel.speed)?;
+            let part = kernel.part.map(|part| format!("{part}: ")).unwrap_or_default();
+            row(out, &format!("  {part}{}", kernel.name), &kernel.speed)?;
+        }
+        if let Some(us) = cell.experts_us {
+            let title =
+                format!("  its routed experts alone; the block adds {:.1}", cell.speed.us - us);
+            writeln!(out, "{title:<NAME_WIDTH$}{us:>10.1}")?;
         }
     }
     writeln!(out)
@@ -127,7 +139,7 @@ fn row(out: &mut impl Write, title: &str, speed: &Speed) -> io::Result<()> {
         |value: Option<f64>, digits| value.map_or("-".into(), |it| format!("{it:.digits$}"));
     writeln!(
         out,
-        "{title:<44}{:>10.1}{:>8}{:>9}{:>10}{:>12}",
+        "{title:<NAME_WIDTH$}{:>10.1}{:>8}{:>9}{:>10}{:>12}",
         speed.us,
         shown(speed.tb_s, 2),
         shown(speed.tflop_s, 1),

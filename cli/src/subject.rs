@@ -7,16 +7,22 @@ use clap::builder::RangedU64ValueParser;
 use nibble_moe::{Checkpoint, Device, RoutedExperts, Shape, Spec};
 use nibble_moe_runtime::internal::MOST_TIMED_TOKENS;
 
-use crate::declared::{Declared, parse_shape};
+use crate::{
+    declared::{self, Sizes, Widths},
+    device::DeviceChoice,
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Subjects {
     /// Declarations, of which every `pub` item is used, or a Hugging Face model folder.
     #[arg(value_name = "FILE.moe|CHECKPOINT")]
     path: PathBuf,
-    /// For declarations: hidden size, intermediate size, experts and top-k.
-    #[arg(long, value_name = "H,I,E,K", value_parser = parse_shape)]
-    shape: Option<Shape>,
+    /// For declarations: hidden size, intermediate size, experts and top-k. A linear maps H values
+    /// to I.
+    #[arg(long, value_name = "H,I,E,K")]
+    shape: Option<Sizes>,
+    #[command(flatten)]
+    widths: Widths,
     /// For declarations: how many of the experts this GPU holds. By default, all.
     #[arg(long, value_name = "COUNT", requires = "shape")]
     local_experts: Option<usize>,
@@ -35,7 +41,7 @@ pub(crate) struct Subject {
 impl Subjects {
     pub fn open(&self) -> Result<Vec<Subject>> {
         let path = self.path.display();
-        let Some(whole) = &self.shape else {
+        let Some(sizes) = self.shape else {
             ensure!(self.path.exists(), "{path} does not exist");
             ensure!(self.path.is_dir(), "{path} is not a checkpoint's folder, so it needs --shape");
             let (_, experts) = open_block(&self.path, self.block.as_deref())?;
@@ -43,18 +49,14 @@ impl Subjects {
             return Ok(vec![Subject { spec, shape, experts: Some(experts) }]);
         };
         ensure!(!self.path.is_dir(), "{path} is a folder, and a checkpoint takes no --shape");
-        let shape = Shape::builder()
-            .hidden(whole.hidden())
-            .intermediate(whole.intermediate())
-            .experts(whole.experts())
-            .top_k(whole.top_k())
-            .local_experts(0..self.local_experts.unwrap_or(whole.experts()))
-            .build()?;
-        let layers = Declared { file: self.path.clone(), shape: shape.clone() }.layers()?;
-        Ok(layers
-            .into_iter()
-            .map(|spec| Subject { spec, shape: shape.clone(), experts: None })
-            .collect())
+        let items = declared::read(&self.path, sizes, &self.widths)?;
+        let subject = |(spec, mut shape): (Spec, Shape)| {
+            if let Some(count) = self.local_experts.filter(|_| !spec.is_linear()) {
+                shape = shape.to_builder().local_experts(0..count).build()?;
+            }
+            Ok(Subject { spec, shape, experts: None })
+        };
+        items.into_iter().map(subject).collect()
     }
 }
 
@@ -78,6 +80,6 @@ pub(crate) fn token_count() -> RangedU64ValueParser<usize> {
     (1..=MOST_TIMED_TOKENS as u64).into()
 }
 
-pub(crate) fn gpu() -> Result<Device> {
-    Device::cuda(0).context("cannot time kernels, since there is no GPU to run them on")
+pub(crate) fn gpu(choice: &DeviceChoice) -> Result<Device> {
+    choice.gpu().context("cannot time kernels, since there is no GPU to run them on")
 }

@@ -6,13 +6,18 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nibble_moe::Tuner;
 
-use crate::subject::{self, Subject, Subjects};
+use crate::{
+    device::DeviceChoice,
+    subject::{self, Subject, Subjects},
+};
 
-/// Check and time a layer's schedules, and write the fastest to a tuning file. Needs a GPU.
+/// Check and time the schedules of a layer, a linear or a block, and write the fastest to a tuning file. Needs a GPU.
 #[derive(clap::Args)]
 pub(crate) struct Tune {
     #[command(flatten)]
     subjects: Subjects,
+    #[command(flatten)]
+    device: DeviceChoice,
     /// The token counts to tune for. By default, the powers of two up to 8192.
     #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = subject::token_count())]
     tokens: Option<Vec<usize>>,
@@ -24,7 +29,7 @@ pub(crate) struct Tune {
 impl Tune {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
         let subjects = self.subjects.open()?;
-        let device = subject::gpu()?;
+        let device = subject::gpu(&self.device)?;
         let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}")?;
         let mut failed = Vec::new();
         for Subject { spec, shape, .. } in &subjects {

@@ -2,12 +2,15 @@
 
 use std::{path::Path, time::Duration};
 
-use nibble_moe_codegen::{Plan, Shape, Spec, spec::Tile};
+use nibble_moe_codegen::{
+    Plan, Shape, Spec,
+    spec::{Definition, Part, Role, Tile},
+};
 
 use crate::{
-    Call, Device, Error, Layer, Result, Schedule, Stream,
+    Device, Error, Layer, Result, Schedule, Stream,
     cuda::Event,
-    layer::Selection,
+    layer::own_shape,
     measure,
     schedule::with_tiling,
     tuning::{Gpu, TuningFile},
@@ -20,41 +23,36 @@ pub use crate::{
 
 /// A second layer over the same packed weights, with other tiles and another token limit.
 pub fn retuned(layer: &Layer, tuning: &[Tile], max_tokens: usize) -> Result<Layer> {
-    layer.retuned(layer.spec(), tuning, max_tokens)
+    layer.0.retuned(layer.spec(), tuning, max_tokens).map(Layer)
 }
 
 /// A spec that declares the schedules that `spec` gets with a tuning file, up to the most
-/// tokens that can be tuned for.
+/// tokens that can be tuned for. In a block, only the routed and the shared experts get them.
 pub fn declaring_tuned(spec: &Spec, shape: &Shape, device: &Device, file: &Path) -> Result<Spec> {
-    let gpu = Gpu::of(measure::gpu(device)?)?;
-    let tiles = TuningFile::open(file)?.tuned(gpu, spec, shape).tiles;
-    let plan = Plan::new(spec, shape, gpu.target, measure::MOST_TOKENS, &tiles)?;
-    let bands = plan.schedules().flat_map(|(range, knobs)| Schedule(knobs).tiles(range));
-    Ok(with_tiling(spec, bands.collect()))
+    let (gpu, file) = (Gpu::of(measure::gpu(device)?)?, TuningFile::open(file)?);
+    let tiling = |spec: &Spec, shape: &Shape| -> Result<Vec<Tile>> {
+        let tiles = file.tuned(gpu, spec, shape).tiles;
+        let plan = Plan::new(spec, shape, gpu.target, measure::MOST_TOKENS, &tiles)?;
+        Ok(plan.schedules().flat_map(|(range, knobs)| Schedule(knobs).tiles(range)).collect())
+    };
+    if !spec.is_block() {
+        return Ok(with_tiling(spec, tiling(spec, &own_shape(spec, shape)?)?));
+    }
+    let mut definition = Definition::of(spec).clone();
+    for Part { role, spec, shape } in definition.parts(shape)? {
+        let shared = definition.block.as_mut().and_then(|block| block.shared.as_mut());
+        match (role, shared) {
+            (Role::Experts, _) => definition.tiling = tiling(&spec, &shape)?,
+            (Role::Shared, Some(shared)) => shared.expert.tiling = tiling(&spec, &shape)?,
+            _ => (),
+        }
+    }
+    Ok(definition.into_spec())
 }
 
 /// Why a layer's tuning file, or a part of it, was passed over.
 pub fn tuning_warnings(layer: &Layer) -> &[String] {
-    layer.gpu().map_or(&[], |gpu| &gpu.tuning_warnings)
-}
-
-/// The plan of a layer on a GPU.
-pub fn plan(layer: &Layer) -> Option<&Plan> {
-    layer.gpu().map(|gpu| &gpu.plan)
-}
-
-/// The size of a layer's packed weights on a GPU.
-pub fn packed_bytes(layer: &Layer) -> Option<usize> {
-    layer.gpu().map(|gpu| gpu.weights.memory.extent().bytes())
-}
-
-/// Has a call on a GPU queue only the launches at these positions of `Plan::launches`.
-///
-/// # Safety
-/// When it runs, the workspace holds what the launches left out would have put there, as it does
-/// after a whole call with the same plan and inputs. Kernels trust the indices that they find.
-pub unsafe fn only<'a>(call: Call<'a>, positions: &[usize]) -> Call<'a> {
-    call.select(Selection::of(positions))
+    &layer.0.tuning_warnings
 }
 
 /// The GPU's time, by events, for what `launch` queues on the stream. Waits for it.

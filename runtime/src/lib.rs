@@ -22,7 +22,7 @@ mod workspace;
 pub use device::Device;
 pub use graph::Graph;
 pub use jit::{Compiled, Compiler, add_site_packages};
-pub use layer::{Call, Layer, LayerBuilder, Route};
+pub use layer::{Block, Builder, Call, Layer, Linear, Route};
 pub use nibble_moe_codegen::Error;
 pub use schedule::Schedule;
 pub use stream::Stream;

@@ -9,7 +9,7 @@ use nibble_moe_codegen::{
 
 use crate::Result;
 
-/// The kernels that run a call: the tiles of both matrix products, and how they are dealt out.
+/// The kernels that run a call: the tiles of its matrix products, and how they are dealt out.
 ///
 /// [`Layer::schedules`](crate::Layer::schedules) lists them. Schedules differ in speed and in the
 /// order of their sums. Their text is for people, and may change in any release.
@@ -34,19 +34,21 @@ impl Schedule {
 
     /// The tiles of a plan that is only run at its most tokens, and so should compile little else.
     /// Per-slot kernels differ between the smallest counts, where tiled ones are the same for all.
-    pub(crate) fn trial_tiles(&self, tokens: usize) -> [Tile; 2] {
+    pub(crate) fn trial_tiles(&self, tokens: usize) -> Vec<Tile> {
         let last = tokens as u32;
         self.tiles(if self.is_per_slot() { last..=last } else { 1..=last })
     }
 
     /// The tiles that choose it for these token counts.
-    pub(crate) fn tiles(&self, batch: RangeInclusive<u32>) -> [Tile; 2] {
-        [Gemm::GateUp, Gemm::Down].map(|gemm| Tile {
-            arch: None,
-            batch: batch.clone(),
-            gemm: Some(gemm),
-            knobs: self.0[gemm as usize],
-        })
+    pub(crate) fn tiles(&self, batch: RangeInclusive<u32>) -> Vec<Tile> {
+        let tile =
+            |(gemm, knobs)| Tile { arch: None, batch: batch.clone(), gemm: Some(gemm), knobs };
+        [Gemm::GateUp, Gemm::Down].into_iter().zip(self.0).take(self.gemms()).map(tile).collect()
+    }
+
+    /// A linear's second knobs are all open.
+    pub(crate) fn gemms(&self) -> usize {
+        if self.0[1] == Knobs::default() { 1 } else { 2 }
     }
 }
 
@@ -71,7 +73,7 @@ impl fmt::Display for Schedule {
                 split_k.filter(|&ways| ways > 1).map(|ways| format!(", K split {ways} ways"));
             format!("{sizes}{dealt}, {stages} stages, {warps} warps{}", split.unwrap_or_default())
         });
-        f.pad(&format!("GateUp {first}; Down {second}"))
+        f.pad(&if self.gemms() == 1 { first } else { format!("GateUp {first}; Down {second}") })
     }
 }
 

@@ -4,7 +4,7 @@ use nibble_moe_codegen::DType;
 
 use crate::{Error, Result, Tensor};
 
-const ALIGNMENT: u64 = 256;
+pub(crate) const ALIGNMENT: u64 = 256;
 
 /// Scratch memory for a layer's launches. It needs no initial contents, and may be shared by every
 /// layer on its device that it is large enough for.

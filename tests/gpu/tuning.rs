@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::{fs, thread};
 
-use nibble_moe::{Device, Layer, LayerBuilder, Schedule, Tuner};
+use nibble_moe::{Builder, Device, Layer, Schedule, Tuner};
 use nibble_moe_runtime::internal;
 use nibble_moe_runtime::verify::{Batch, Kind, Oracle, synthetic_tensors};
 
@@ -36,7 +36,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn prepare(fields: &str, sizes: [usize; 4]) -> Outcome<(LayerBuilder, Oracle, Batch)> {
+fn prepare(fields: &str, sizes: [usize; 4]) -> Outcome<(Builder<Layer>, Oracle, Batch)> {
     let (spec, shape) = (support::spec(fields), support::shape(sizes));
     let tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1)?;
     let oracle = Oracle::new(&spec, &shape, &tensors)?;

@@ -1,6 +1,6 @@
 //! A chain of kernels that is queued as one graph, with new arguments each time.
 
-use std::{ptr, sync::Mutex};
+use std::sync::Mutex;
 
 use cudarc::driver::sys;
 
@@ -11,7 +11,7 @@ use crate::{Result, lock};
 /// four.
 pub(crate) struct Chain {
     exec: GraphExec,
-    /// Each kernel's function, and its node in `_template`.
+    /// Each kernel's function, and its node in `_template`, in the order of launch.
     nodes: Vec<(sys::CUfunction, sys::CUgraphNode)>,
     _template: Template,
     /// Held from the first update to the launch.
@@ -24,21 +24,37 @@ unsafe impl Send for Chain {}
 unsafe impl Sync for Chain {}
 
 impl Chain {
-    /// Captures what `enqueue` launches, which must be kernels that all differ. It never runs with
-    /// those arguments.
-    pub fn new(current: &Current, enqueue: impl FnOnce(&Queue) -> Result<()>) -> Result<Self> {
-        let template = Template::capture(current, enqueue)?;
+    /// Takes each kernel with a parameter, with which it never runs, and whether it starts early.
+    ///
+    /// # Safety
+    /// Each parameter has its kernel's size, and only a kernel that waits starts early.
+    pub unsafe fn new<'a>(
+        current: &Current,
+        kernels: impl Iterator<Item = (&'a Module, impl AsRef<[u8]>, bool)>,
+    ) -> Result<Self> {
+        // The driver lists nodes in no order, so each one's grid is its place in the chain.
+        let template = Template::capture(current, |queue| {
+            kernels.zip(1..).try_for_each(|((module, arguments, start_early), place)| {
+                // SAFETY: by the caller's terms, and the launch is only captured.
+                unsafe { module.launch(current, queue, place, arguments.as_ref(), start_early) }
+            })
+        })?;
         let exec = GraphExec::of(current, &template)?;
         exec.upload(current)?;
         let nodes = template.kernel_nodes(current)?;
         Ok(Self { exec, nodes, _template: template, last_stream: Mutex::default() })
     }
 
+    /// Whether it has these kernels, in this order.
+    pub fn runs<'a>(&self, modules: impl Iterator<Item = &'a Module>) -> bool {
+        modules.map(Module::function).eq(self.nodes.iter().map(|&(function, _)| function))
+    }
+
     /// Queues the chain with these blocks and parameters, unless its kernels are better launched
     /// one by one; returns whether it did.
     ///
     /// # Safety
-    /// `launches` has each captured kernel once, on the terms of [`Module::launch`].
+    /// It [`Self::runs`] the kernels of `launches`, which are on the terms of [`Module::launch`].
     pub unsafe fn try_launch<'a>(
         &self,
         current: &Current,
@@ -54,12 +70,10 @@ impl Chain {
         if last_stream.replace(queue.handle).is_some_and(|last| last != queue.handle) {
             return Ok(false);
         }
-        for (module, blocks, arguments) in launches {
+        for ((module, blocks, arguments), &(_, node)) in launches.zip(&self.nodes) {
             let mut parameters = [arguments.as_ref().as_ptr().cast_mut().cast()];
             let settings = module.node_settings(blocks, &mut parameters);
-            let node = self.nodes.iter().find(|(function, _)| *function == settings.func);
-            let node = node.map_or(ptr::null_mut(), |&(_, node)| node);
-            // SAFETY: the driver refuses a null node, and copies the parameter before it returns.
+            // SAFETY: the node is this kernel's, and the driver copies the parameter before it returns.
             // Runs that are already queued keep their own.
             let status = unsafe {
                 sys::cuGraphExecKernelNodeSetParams_v2(*self.exec.handle(), node, &settings)

@@ -32,7 +32,7 @@ impl Template {
         queued.and(check("end a capture", ended)).map(|()| template)
     }
 
-    /// Each node with its function, in no order. Fails if one is not a kernel.
+    /// Each node with its function, from the smallest grid to the largest. Fails if one is not a kernel.
     pub fn kernel_nodes(&self, _: &Current) -> Result<Vec<(sys::CUfunction, sys::CUgraphNode)>> {
         let (action, mut count) = ("list a graph's kernels", 0);
         // SAFETY: the graph is valid, and with no array the driver writes only the count.
@@ -47,9 +47,11 @@ impl Template {
             let mut settings: sys::CUDA_KERNEL_NODE_PARAMS = unsafe { mem::zeroed() };
             // SAFETY: the node is valid, and the driver writes one struct.
             check(action, unsafe { sys::cuGraphKernelNodeGetParams_v2(node, &mut settings) })?;
-            Ok((settings.func, node))
+            Ok((settings.gridDimX, settings.func, node))
         };
-        nodes.into_iter().map(with_function).collect()
+        let mut nodes: Vec<_> = nodes.into_iter().map(with_function).collect::<Result<_>>()?;
+        nodes.sort_by_key(|&(blocks, ..)| blocks);
+        Ok(nodes.into_iter().map(|(_, function, node)| (function, node)).collect())
     }
 }
 

@@ -160,19 +160,28 @@ impl<'a> Transfer<'a> {
     /// # Safety
     /// Both are device memory of one width and count, apart, and valid until the transfer ends.
     pub unsafe fn copy(&self, to: Rows, from: Rows) -> Result<()> {
-        debug_assert_eq!((to.count, to.width), (from.count, from.width));
-        let stream = self.queue.handle;
-        let status = match from.bytes() {
-            0 => return Ok(()),
-            // SAFETY: by the caller's terms, and the context is current.
-            bytes if to.is_dense() && from.is_dense() => unsafe {
-                sys::cuMemcpyDtoDAsync_v2(to.address, from.address, bytes, stream)
-            },
-            // SAFETY: as above.
-            _ => unsafe { sys::cuMemcpy2DAsync_v2(&strided_copy(to, from), stream) },
-        };
-        check("copy within the GPU", status)
+        // SAFETY: by the caller's terms.
+        unsafe { copy(self.current, &self.queue, to, from) }
     }
+}
+
+/// Queues a copy within the GPU, which a graph can capture.
+///
+/// # Safety
+/// Both are device memory of one width and count, apart, and valid until the copy has run.
+pub(crate) unsafe fn copy(_: &Current, queue: &Queue, to: Rows, from: Rows) -> Result<()> {
+    debug_assert_eq!((to.count, to.width), (from.count, from.width));
+    let stream = queue.handle;
+    let status = match from.bytes() {
+        0 => return Ok(()),
+        // SAFETY: by the caller's terms, and the context is current.
+        bytes if to.is_dense() && from.is_dense() => unsafe {
+            sys::cuMemcpyDtoDAsync_v2(to.address, from.address, bytes, stream)
+        },
+        // SAFETY: as above.
+        _ => unsafe { sys::cuMemcpy2DAsync_v2(&strided_copy(to, from), stream) },
+    };
+    check("copy within the GPU", status)
 }
 
 /// A copy with both ends on the device.

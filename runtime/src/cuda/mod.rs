@@ -16,7 +16,7 @@ pub(crate) use context::{Context, Current};
 use cudarc::driver::{DriverError, sys::CUresult};
 pub use driver::Driver;
 pub(crate) use graph::GraphExec;
-pub(crate) use memory::{Allocation, Rows, Transfer};
+pub(crate) use memory::{Allocation, Rows, Transfer, copy};
 pub(crate) use module::Module;
 pub(crate) use stream::{Event, Queue};
 

@@ -66,6 +66,10 @@ impl Module {
         Ok(module)
     }
 
+    pub(super) fn function(&self) -> sys::CUfunction {
+        self.function
+    }
+
     /// The same launch as a node of a graph.
     pub(super) fn node_settings(
         &self,

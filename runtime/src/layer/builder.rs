@@ -1,24 +1,37 @@
-//! Collecting and checking what a layer is built from.
+//! Collecting what a layer, a linear or a block is built from, and building it.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{convert::identity, path::PathBuf, sync::Arc};
 
-use nibble_moe_codegen::{MAX_TOKENS, Shape, Spec};
+use nibble_moe_codegen::{CallAddresses, MAX_TOKENS, Shape, Spec};
 
-use super::{Engine, GpuLayer, Layer, Prepared};
+use super::{
+    Prepared, Stage,
+    enqueue::Chains,
+    gpu::{self, BuildTimes},
+    prepared::Engine,
+    tensors::{self, Draft},
+};
 use crate::{
     Device, Error, Result, Tensor,
-    cpu::{CpuLayer, HostTensor},
+    cpu::CpuLayer,
     tuning::{Gpu, Tuned, TuningFile},
 };
 
 pub(crate) const DEFAULT_MAX_TOKENS: usize = 8192;
-/// More faults than this are counted, as when a whole checkpoint is passed by mistake.
-const FAULTS_SHOWN: usize = 12;
 
-/// Collects the weights and options of a [`Layer`].
-#[derive(Debug, Clone)]
+/// Collects the weights and options of a [`Layer`](super::Layer), a [`Linear`](super::Linear) or a
+/// [`Block`](super::Block).
+#[derive(Debug)]
 #[must_use]
-pub struct LayerBuilder {
+pub struct Builder<T> {
+    settings: Settings,
+    /// What the spec must have been declared as, if that matters.
+    keyword: Option<&'static str>,
+    wrap: fn(Arc<Prepared>) -> T,
+}
+
+#[derive(Debug, Clone)]
+struct Settings {
     spec: Spec,
     shape: Shape,
     tensors: Vec<(String, Tensor)>,
@@ -27,125 +40,151 @@ pub struct LayerBuilder {
     tuning: Option<PathBuf>,
 }
 
-impl LayerBuilder {
-    pub(super) fn new(spec: Spec, shape: Shape) -> Self {
-        Self {
+impl<T> Clone for Builder<T> {
+    fn clone(&self) -> Self {
+        Self { settings: self.settings.clone(), ..*self }
+    }
+}
+
+impl Prepared {
+    /// Takes any spec, also that of a block's part.
+    pub fn builder(spec: Spec, shape: &Shape) -> Builder<Arc<Self>> {
+        Builder::new(spec, shape, None, identity)
+    }
+}
+
+impl<T> Builder<T> {
+    pub(super) fn new(
+        spec: Spec,
+        shape: &Shape,
+        keyword: Option<&'static str>,
+        wrap: fn(Arc<Prepared>) -> T,
+    ) -> Self {
+        let settings = Settings {
             spec,
-            shape,
+            shape: shape.clone(),
             tensors: Vec::new(),
             max_tokens: DEFAULT_MAX_TOKENS,
             pdl: true,
             tuning: None,
-        }
+        };
+        Self { settings, keyword, wrap }
     }
 
-    /// Adds tensors under the names that [`Spec::tensors`] lists, on the host or the layer's device.
-    /// Later changes to them do not reach the layer.
+    /// Adds tensors under the names that [`Spec::tensors`] lists, on the host or the device that it
+    /// is built for. Later changes to them have no effect on it.
     pub fn tensors(
         mut self,
         tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
     ) -> Self {
-        self.tensors.extend(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)));
+        self.settings.tensors.extend(tensors::named(tensors));
         self
     }
 
     /// The most tokens that one call may have; 8192 if left out. It sizes the workspace.
-    pub fn max_tokens(self, max_tokens: usize) -> Self {
-        Self { max_tokens, ..self }
+    pub fn max_tokens(mut self, max_tokens: usize) -> Self {
+        self.settings.max_tokens = max_tokens;
+        self
     }
 
     /// Whether kernels overlap by programmatic dependent launch; on if left out. It changes no
     /// result.
-    pub fn pdl(self, pdl: bool) -> Self {
-        Self { pdl, ..self }
+    pub fn pdl(mut self, pdl: bool) -> Self {
+        self.settings.pdl = pdl;
+        self
     }
 
     /// Takes schedules from a file that a [`Tuner`](crate::Tuner) wrote. Declared tiles beat it.
     ///
     /// A file that cannot be read fails the build, on the CPU too. Where it has no schedule that
-    /// applies to this layer and GPU, the heuristic chooses, and a warning goes to `tracing`.
-    pub fn tuning(self, file: impl Into<PathBuf>) -> Self {
-        Self { tuning: Some(file.into()), ..self }
+    /// applies to these weights and this GPU, the heuristic chooses, and a warning goes to `tracing`.
+    pub fn tuning(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.tuning = Some(file.into());
+        self
     }
 
     /// Checks the tensors, compiles what no cache holds and packs the weights. It waits for work
     /// that is queued on the device.
-    pub fn build(self, device: &Device) -> Result<Layer> {
-        let Self { spec, shape, tensors, max_tokens, pdl, tuning } = self;
-        if !(1..=MAX_TOKENS).contains(&max_tokens) {
-            return Err(Error::Shape(format!(
-                "`max_tokens` is {max_tokens}, but must be 1 to {MAX_TOKENS}"
+    pub fn build(self, device: &Device) -> Result<T> {
+        let spec = &self.settings.spec;
+        let (declared, builder) = match spec {
+            _ if spec.is_block() => ("block", "Block"),
+            _ if spec.is_linear() => ("linear", "Linear"),
+            _ => ("layer", "Layer"),
+        };
+        if let Some(wanted) = self.keyword.filter(|&wanted| wanted != declared) {
+            return Err(Error::Usage(format!(
+                "`{}` is a {declared}, not a {wanted}; build it with `{builder}::builder`",
+                spec.name()
             )));
         }
-        let tensors = checked(&spec, &shape, tensors, device)?;
-        let tuning = tuning.as_deref().map(TuningFile::open).transpose()?;
-        let engine = match device.0 {
-            Some(context) => {
-                let gpu = Gpu::of(context)?;
-                let tuned =
-                    tuning.map_or_else(Tuned::default, |file| file.tuned(gpu, &spec, &shape));
-                let layer =
-                    GpuLayer::new(context, &spec, &shape, &tensors, max_tokens, pdl, tuned)?;
-                Engine::Gpu(Box::new(layer))
-            }
-            None => Engine::Cpu(Box::new(on_cpu(&spec, &shape, tensors)?)),
-        };
-        Ok(Layer(Arc::new(Prepared { spec, shape, device: device.clone(), max_tokens, engine })))
+        self.settings.build(device).map(self.wrap)
     }
 }
 
-fn on_cpu(spec: &Spec, shape: &Shape, tensors: BTreeMap<String, Tensor>) -> Result<CpuLayer> {
-    let tensors = tensors.into_iter().map(|(name, tensor)| {
-        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
-        Ok((name, HostTensor { dtype, shape, pieces: tensor.pieces()? }))
-    });
-    let tensors = tensors.collect::<Result<_>>()?;
-    CpuLayer::new(spec, shape, tensors).map_err(Error::Tensor)
+/// A linear has no experts, whatever its shape says.
+pub(crate) fn own_shape(spec: &Spec, shape: &Shape) -> Result<Shape> {
+    if spec.is_linear() {
+        Shape::linear(shape.hidden(), shape.intermediate())
+    } else {
+        Ok(shape.clone())
+    }
 }
 
-/// Exactly the tensors that the layer needs, or every way in which they are not.
-fn checked(
-    spec: &Spec,
-    shape: &Shape,
-    given: Vec<(String, Tensor)>,
-    device: &Device,
-) -> Result<BTreeMap<String, Tensor>> {
-    let needed = spec.tensors(shape)?;
-    let mut faults = Vec::new();
-    let mut tensors = BTreeMap::new();
-    for (name, tensor) in given {
-        if tensors.insert(name.clone(), tensor).is_some() {
-            faults.push(format!("`{name}` is given twice"));
+impl Settings {
+    fn build(self, device: &Device) -> Result<Arc<Prepared>> {
+        let Self { spec, shape, tensors, max_tokens, pdl, tuning } = self;
+        // A block's latent rows are gathered from the workspace as the host's are from its input.
+        let latent = if spec.is_block() { shape.latent() } else { 1 };
+        let most = MAX_TOKENS.min((CallAddresses::MAX_SPAN / latent as u64) as usize);
+        if !(1..=most).contains(&max_tokens) {
+            return Err(Error::Shape(format!(
+                "`max_tokens` is {max_tokens}, but must be 1 to {most}"
+            )));
         }
-    }
-    for need in &needed {
-        let (name, wanted) = (need.name(), format!("{} {:?}", need.dtype(), need.shape()));
-        faults.extend(match tensors.get(name) {
-            None => Some(format!("`{name}` is missing, and must be {wanted}")),
-            Some(tensor) if !need.accepts(tensor.dtype(), tensor.shape()) => {
-                Some(format!("`{name}` is {}, but must be {wanted}", tensor.describe()))
-            }
-            Some(tensor) if tensor.device().is_cuda() && tensor.device() != *device => Some(format!(
-                "`{name}` is on {}, but the layer is for {device}; move it there or to the host",
-                tensor.device()
-            )),
-            Some(_) => None,
+        let shape = own_shape(&spec, &shape)?;
+        let tensors = tensors::checked(spec.name(), &spec.tensors(&shape)?, tensors, device)?;
+        let tuning = tuning.as_deref().map(TuningFile::open).transpose()?;
+        let drafts = Draft::all(&spec, &shape, tensors)?;
+
+        let (mut tuning_warnings, mut build_times) = (Vec::new(), BuildTimes::default());
+        let engines: Vec<_> = if let Some(context) = device.0 {
+            let card = Gpu::of(context)?;
+            let tiles = drafts.iter().map(|Draft { spec, shape, .. }| {
+                let file = tuning.as_ref();
+                let tuned = file.map_or_else(Tuned::default, |file| file.tuned(card, spec, shape));
+                tuning_warnings.extend(tuned.warnings);
+                tuned.tiles
+            });
+            let tiles: Vec<_> = tiles.collect();
+            let stages;
+            (stages, build_times) = gpu::build(context, &drafts, &tiles, max_tokens)?;
+            stages.into_iter().map(Engine::Gpu).collect()
+        } else {
+            let on_cpu = |draft: &Draft| {
+                let layer = CpuLayer::from_tensors(&draft.spec, &draft.shape, &draft.tensors);
+                Ok(Engine::Cpu(Arc::new(layer.map_err(|error| draft.blame(error))?)))
+            };
+            drafts.iter().map(on_cpu).collect::<Result<_>>()?
+        };
+        // A router's terms have the same entry.
+        tuning_warnings.dedup();
+        let stages = drafts.into_iter().zip(engines).map(|(draft, engine)| {
+            let Draft { role, spec, shape, wiring, .. } = draft;
+            Stage { role, spec, shape, wiring, engine }
         });
+        let (device, chains, stages) = (device.clone(), Chains::default(), stages.collect());
+        Prepared {
+            spec,
+            shape,
+            device,
+            max_tokens,
+            pdl,
+            chains,
+            stages,
+            tuning_warnings,
+            build_times,
+        }
+        .with_chains()
     }
-    let names: Vec<_> = needed.iter().map(|need| need.name()).collect();
-    let unexpected = tensors.keys().filter(|name| !names.contains(&name.as_str()));
-    faults.extend(unexpected.map(|name| format!("`{name}` is unexpected")));
-    if faults.is_empty() {
-        return Ok(tensors);
-    }
-    if faults.len() > FAULTS_SHOWN {
-        let hidden = faults.drain(FAULTS_SHOWN..).count();
-        faults.push(format!("and {hidden} more"));
-    }
-    Err(Error::Tensor(format!(
-        "the tensors do not suit `{}`, which takes {}:\n  {}",
-        spec.name(),
-        names.join(", "),
-        faults.join("\n  ")
-    )))
 }

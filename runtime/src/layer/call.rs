@@ -1,100 +1,148 @@
-//! One use of a layer, as the host describes it.
+//! One use of a layer, a linear or a block, as the host describes it.
 
-use nibble_moe_codegen::DType;
+use std::{marker::PhantomData, sync::Arc};
 
 use super::{
-    Layer,
-    job::{Job, Routing, Selection},
+    Block, Layer, Prepared,
+    job::{Job, Options},
 };
-use crate::{Error, Result, Stream, Tensor, Workspace};
+use crate::{Result, Stream, Tensor, Workspace};
 
 /// Which experts each token goes to.
 #[derive(Debug, Clone, Copy)]
-pub struct Route<'a>(Source<'a>);
-
-#[derive(Debug, Clone, Copy)]
-enum Source<'a> {
-    TopK { ids: &'a Tensor, weights: &'a Tensor },
-    Logits(&'a Tensor),
+pub struct Route<'a> {
+    ids: Option<&'a Tensor>,
+    weights: Option<&'a Tensor>,
+    logits: Option<&'a Tensor>,
 }
 
 impl<'a> Route<'a> {
+    /// For what has no experts, or has a router of its own.
+    pub(crate) const NONE: Self = Self { ids: None, weights: None, logits: None };
+
     /// The host's own choice: dense I32 ids and F32 weights, both `[tokens, top_k]`. The weights
     /// are used as given, and an id outside the layer's local experts adds nothing.
     pub fn top_k(ids: &'a Tensor, weights: &'a Tensor) -> Self {
-        Self(Source::TopK { ids, weights })
+        Self { ids: Some(ids), weights: Some(weights), logits: None }
     }
 
     /// The declared routing's choice, from F32, BF16 or F16 logits of `[tokens, experts]`.
     pub fn logits(logits: &'a Tensor) -> Self {
-        Self(Source::Logits(logits))
+        Self { logits: Some(logits), ..Self::NONE }
+    }
+
+    /// The host's dense I32 ids, `[tokens, top_k]`, with the weights that the declared routing gives
+    /// those experts from the logits. An id of no expert has a score of zero.
+    pub fn ids_and_logits(ids: &'a Tensor, logits: &'a Tensor) -> Self {
+        Self { ids: Some(ids), ..Self::logits(logits) }
     }
 }
 
-/// A layer and its inputs, from [`Layer::call`].
+/// A [`Layer`], a [`Linear`](super::Linear) or a [`Block`] with its inputs, from its `call`.
 #[derive(Debug)]
 #[must_use = "a call does nothing until it is launched or run"]
-pub struct Call<'a> {
-    layer: &'a Layer,
+pub struct Call<'a, T = Layer> {
+    layer: &'a Arc<Prepared>,
     x: &'a Tensor,
-    route: Route<'a>,
-    record: Option<(&'a Tensor, &'a Tensor)>,
-    selection: Selection,
+    options: Options,
+    of: PhantomData<&'a T>,
 }
 
-impl<'a> Call<'a> {
-    pub(super) fn new(layer: &'a Layer, x: &'a Tensor, route: Route<'a>) -> Self {
-        Self { layer, x, route, record: None, selection: Selection::ALL }
-    }
-
+impl<'a> Call<'a, Layer> {
     /// Also writes what routing from logits chose: dense I32 ids and F32 weights, both
     /// `[tokens, top_k]`.
     pub fn record_routing(self, ids: &'a mut Tensor, weights: &'a mut Tensor) -> Self {
-        Self { record: Some((ids, weights)), ..self }
+        self.recording_choice(ids, weights)
     }
 
-    pub(crate) fn select(self, selection: Selection) -> Self {
-        Self { selection, ..self }
+    /// Leaves each token's results unsummed, in a dense output of `[tokens, top_k, hidden]`. They
+    /// are not yet weighted, unless the routing weights the input. Other ranks' slots are zeros.
+    pub fn unsummed(mut self) -> Self {
+        self.options.unsummed = true;
+        self
+    }
+}
+
+impl<'a> Call<'a, Block> {
+    /// Takes these dense I32 ids, `[tokens, top_k]`, in place of the router's choice. The router
+    /// still gives their weights.
+    pub fn ids(mut self, ids: &'a Tensor) -> Self {
+        self.options.ids = Some(ids.clone());
+        self
     }
 
-    /// Queues the layer on `stream`, writing BF16 `[tokens, hidden]` into `out`. It never compiles,
-    /// allocates or waits, so a graph can capture it.
+    /// Also writes the chosen experts: dense I32 ids and F32 weights, both `[tokens, top_k]`.
+    pub fn record_routing(self, ids: &'a mut Tensor, weights: &'a mut Tensor) -> Self {
+        self.recording_choice(ids, weights)
+    }
+
+    /// Also writes the router's logits, F32 `[tokens, experts]`. It costs a copy.
+    pub fn record_logits(mut self, logits: &'a mut Tensor) -> Self {
+        self.options.recorded_logits = Some(logits.clone());
+        self
+    }
+
+    /// Also writes the routed experts' input, which a latent projection made.
+    #[allow(dead_code)]
+    pub(crate) fn record_latent(mut self, latent: &'a mut Tensor) -> Self {
+        self.options.recorded_latent = Some(latent.clone());
+        self
+    }
+
+    /// Also writes the routed experts' output, which is as the block's. With latent projections it
+    /// is `[tokens, latent]`, in the input's type. It costs a copy.
+    pub fn record_routed(mut self, routed: &'a mut Tensor) -> Self {
+        self.options.recorded_routed = Some(routed.clone());
+        self
+    }
+}
+
+impl<'a, T> Call<'a, T> {
+    /// The route is `NONE` unless the layer [takes one](Prepared::takes_route).
+    pub(crate) fn new(layer: &'a Arc<Prepared>, x: &'a Tensor, route: Route<'a>) -> Self {
+        let [ids, weights, logits] = [route.ids, route.weights, route.logits].map(|it| it.cloned());
+        let options = Options { ids, weights, logits, ..Options::default() };
+        Self { layer, x, options, of: PhantomData }
+    }
+
+    fn recording_choice(mut self, ids: &Tensor, weights: &Tensor) -> Self {
+        self.options.recorded_choice = Some((ids.clone(), weights.clone()));
+        self
+    }
+
+    /// Leaves out the later launches. No kernel reads what they would write.
+    pub(crate) fn only_first(mut self, launches: usize) -> Self {
+        self.options.first_launches = Some(launches);
+        self
+    }
+
+    /// Queues the call on `stream`, writing its result into `out`. It never compiles, allocates or
+    /// waits, so a graph can capture it.
     ///
-    /// Every tensor is on the layer's device. The rows of the input and of `out` are aligned to
-    /// 16 bytes, and nothing that is written overlaps anything else.
+    /// The input has the declared precision, and so has `out` unless `output: F32` is declared.
+    /// Their rows are aligned to 16 bytes. Every tensor is on the stream's device, and nothing that
+    /// is written overlaps anything else.
     pub fn launch(
         self,
         out: &mut Tensor,
         workspace: &mut Workspace,
         stream: &Stream,
     ) -> Result<()> {
-        let routing = match (self.route.0, self.record) {
-            (Source::TopK { ids, weights }, None) => {
-                Routing::TopK { ids: ids.clone(), weights: weights.clone() }
-            }
-            (Source::Logits(logits), record) => Routing::Logits {
-                logits: logits.clone(),
-                record: record.map(|(ids, weights)| (ids.clone(), weights.clone())),
-            },
-            (Source::TopK { .. }, Some(_)) => {
-                return Err(Error::Usage(
-                    "`record_routing` needs `Route::logits`; with `Route::top_k` the ids and \
-                     weights are the ones given"
-                        .into(),
-                ));
-            }
-        };
-        let (layer, input, output) = (self.layer.0.clone(), self.x.clone(), out.clone());
-        let (workspace, selection) = (workspace.0.clone(), self.selection);
-        Job { layer, input, routing, output, workspace, selection }.submit(stream)
+        let (layer, input, output) = (self.layer.clone(), self.x.clone(), out.clone());
+        Job { layer, input, output, workspace: workspace.0.clone(), options: self.options }
+            .submit(stream)
     }
 
-    /// Runs the layer after all queued work, with an output, workspace and stream of its own, and
+    /// Runs the call after all queued work, with an output, workspace and stream of its own, and
     /// waits for the result. [`Self::launch`] is the fast way.
     pub fn run(self) -> Result<Tensor> {
-        let device = self.layer.device();
-        let mut out = Tensor::allocate(device, DType::Bf16, self.x.shape())?;
-        let (mut workspace, stream) = (self.layer.workspace()?, device.stream()?);
+        let (layer, device) = (self.layer, &self.layer.device);
+        let (tokens, (dtype, width)) = (layer.tokens_of(self.x)?, layer.output());
+        let mut out = match self.options.unsummed {
+            true => Tensor::allocate(device, dtype, &[tokens, layer.shape.top_k(), width])?,
+            false => Tensor::allocate(device, dtype, &[tokens, width])?,
+        };
+        let (mut workspace, stream) = (layer.workspace(tokens)?, device.stream()?);
         device.0.map_or(Ok(()), |context| context.enter()?.synchronize())?;
         self.launch(&mut out, &mut workspace, &stream)?;
         stream.synchronize().map(|()| out)

@@ -1,52 +1,64 @@
 //! Packing a layer's tensors into one allocation on the GPU.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
-use nibble_moe_codegen::{DType, Packing};
+use nibble_moe_codegen::{
+    DType,
+    spec::{Definition, Kind},
+};
 
+use super::{
+    gpu::Packer,
+    tensors::{Draft, ROUTING_BIAS},
+};
 use crate::{
     Device, Result, Tensor,
-    cuda::{Context, Module, Transfer},
-    jit::Shared,
+    cuda::{Context, Transfer},
 };
 
 /// The staging buffer's size, unless one expert is larger.
 const STAGING_BYTES: usize = 64 << 20;
 /// What the packing kernels ask of their sources.
 const ALIGNMENT: usize = 16;
-/// The one tensor that does not have the local experts as its first axis.
-const ROUTING_BIAS: &str = "routing.bias";
 
-/// Packs checked tensors, and waits until that is done.
-pub(super) fn pack(
+/// Packs checked tensors into a new allocation, and waits until that is done.
+pub(super) fn pack(context: &'static Context, packer: &Packer, draft: &Draft) -> Result<Tensor> {
+    let packed = Tensor::zeros(&Device(Some(context)), DType::U8, &[packer.packing.bytes()])?;
+    pack_into(context, packer, &packed, draft, 0..draft.shape.local_experts().len())
+        .map(|()| packed)
+}
+
+/// Packs some local experts, which are all that the draft's tensors hold, and waits until that is
+/// done. Their part of `packed` is zeroed, and so is its status.
+pub(super) fn pack_into(
     context: &'static Context,
-    packing: &Packing,
-    packers: &[Shared<Module>],
-    tensors: &BTreeMap<String, Tensor>,
-    experts: usize,
-) -> Result<Tensor> {
-    let device = Device(Some(context));
+    Packer { packing, modules }: &Packer,
+    packed: &Tensor,
+    Draft { spec, tensors, .. }: &Draft,
+    experts: Range<usize>,
+) -> Result<()> {
+    let has_expert_axis = Definition::of(spec).kind == Kind::Routed;
     let per_expert = tensors.iter().filter(|(name, _)| *name != ROUTING_BIAS);
-    let staging = Staging::new(per_expert.map(|(name, tensor)| (name.as_str(), tensor)), experts);
-    let packed = Tensor::allocate(&device, DType::U8, &[packing.bytes()])?;
-    let buffer = Tensor::allocate(&device, DType::U8, &[staging.bytes])?;
+    let per_expert = per_expert.map(|(name, tensor)| (name.as_str(), tensor));
+    let staging = Staging::new(per_expert, experts.len());
+    let buffer = Tensor::allocate(&packed.device(), DType::U8, &[staging.bytes])?;
     let (packed_at, buffer_at) = (packed.extent().address, buffer.extent().address);
 
     // One stream orders it all, so a step's copies wait for the kernels of the step before.
     let current = context.enter()?;
     Transfer::run(&current, |transfer| {
-        // SAFETY: the range is the new allocation.
-        unsafe { transfer.fill(packed_at, packing.bytes(), 0) }?;
         if let Some(bias) = tensors.get(ROUTING_BIAS) {
             let to = bias.extent().dense_at(packed_at + packing.routing_bias_offset() as u64);
             // SAFETY: the packed layout has room for the bias there.
             unsafe { bias.send(transfer, to) }?;
         }
-        for first in (0..experts).step_by(staging.experts_per_step) {
-            let step = first..experts.min(first + staging.experts_per_step);
+        for first in experts.clone().step_by(staging.experts_per_step) {
+            let step = first..experts.end.min(first + staging.experts_per_step);
+            let rows = step.start - experts.start..step.end - experts.start;
             let mut sources = BTreeMap::new();
             for &(name, tensor, offset) in &staging.tensors {
-                let part = tensor.rows(step.clone())?;
+                let part =
+                    if has_expert_axis { tensor.rows(rows.clone())? } else { tensor.clone() };
                 let mut address = part.extent().address;
                 if let Some(offset) = offset {
                     address = buffer_at + offset as u64;
@@ -56,7 +68,7 @@ pub(super) fn pack(
                 sources.insert(name, (address, tensor.shape()));
             }
             for launch in packing.launches(packed_at, step, &|name| sources[name]) {
-                let (module, queue) = (&*packers[launch.kernel], &transfer.queue);
+                let (module, queue) = (&*modules[launch.kernel], &transfer.queue);
                 let arguments = launch.arguments.as_bytes();
                 // SAFETY: the sources have the checked shapes, and outlive the transfer.
                 unsafe { module.launch(&current, queue, launch.blocks, arguments, false) }?;
@@ -64,8 +76,7 @@ pub(super) fn pack(
         }
         Ok(())
     })?;
-    packing.check_status(&packed.rows(packing.status_range())?.to_vec()?)?;
-    Ok(packed)
+    packing.check_status(&packed.rows(packing.status_range())?.to_vec()?)
 }
 
 /// How tensors that the kernels cannot read in place pass through a buffer, some experts at a time.

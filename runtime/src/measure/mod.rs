@@ -2,6 +2,7 @@
 
 pub mod bench;
 mod stopwatch;
+mod work;
 mod workload;
 
 pub(crate) use stopwatch::{Samples, Stopwatch};

@@ -1,19 +1,25 @@
-//! The consecutive batches of a timed graph, in which no expert is read twice while others are cold.
+//! The consecutive batches of a timed graph, in which no weights are read twice while others are
+//! cold.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use fastrand::Rng;
-use half::bf16;
-use nibble_moe_codegen::{CallAddresses, DType, Shape, Spec};
+use nibble_moe_codegen::{DType, Shape};
 
-use super::{Samples, stopwatch::rest_after};
-use crate::{Call, Element, Graph, Layer, Result, Route, Stream, Tensor, Workspace, internal};
+use super::{Samples, stopwatch::rest_after, work::expert_bytes};
+use crate::{
+    Block, Call, Device, Element, Graph, Layer, Result, Route, Stream, Tensor, Workspace,
+    cpu::narrow,
+    layer::{Prepared, Stage, Step, Weights},
+};
 
 /// Once a graph reads this much, its start is too small a part of it to need more batches.
 const ENOUGH_BYTES: f64 = 2e9;
 /// Inputs repeat after this many values. It is prime, so that rows differ.
 const DISTINCT_INPUTS: usize = 65_537;
 const HOST_LAUNCHES: usize = 15;
+/// What the logits of a token's intended experts have over the others'.
+const FAVOUR: f32 = 5.0;
 
 /// Seeded inputs on a layer's device, with an output to write.
 pub(crate) struct Workload {
@@ -22,12 +28,15 @@ pub(crate) struct Workload {
     output: Tensor,
 }
 
+#[derive(Clone)]
 struct Batch {
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
     /// If present, these are routed from.
     logits: Option<Tensor>,
+    /// By stage. What every token reads is a copy of this batch's own, as another layer's would be.
+    packed: Vec<Arc<Weights>>,
 }
 
 /// A graph of a workload's batches.
@@ -45,64 +54,120 @@ pub(super) struct Demand {
 
 impl Workload {
     /// Batches that are routed uniformly at random.
-    pub fn new(layer: &Layer, tokens: usize) -> Result<Self> {
-        let (shape, rng) = (layer.shape(), &mut Rng::with_seed(tokens as u64));
-        let count = batch_count(shape, tokens, expert_bytes(layer.spec(), shape)?.iter().sum());
-        let values: Vec<_> = (0..DISTINCT_INPUTS).map(|_| bf16::from_f32(bell(rng))).collect();
+    pub fn new(layer: &Prepared, tokens: usize) -> Result<Self> {
+        let (shape, rng) = (&layer.shape, &mut Rng::with_seed(tokens as u64));
+        let (device, count) = (&layer.device, batch_count(layer, tokens)?);
+        let values: Vec<_> = (0..DISTINCT_INPUTS).map(|_| bell(rng)).collect();
         let x: Vec<_> = values.into_iter().cycle().take(tokens * shape.hidden()).collect();
+        let x = input(layer, &x)?;
         let batches = rotating_ids(shape, tokens, count, rng).into_iter().map(|ids| {
             let weights: Vec<_> = ids.iter().map(|_| rng.f32() / shape.top_k() as f32).collect();
+            let packed = layer.stages.iter().map(|stage| {
+                let own = &stage.gpu().expect("a timed layer is on a GPU").weights;
+                if stage.is_routed() { Ok(own.clone()) } else { own.copy() }
+            });
             Ok(Batch {
-                x: upload(layer, tokens, &x)?,
-                ids: upload(layer, tokens, &ids)?,
-                weights: upload(layer, tokens, &weights)?,
+                x: x.to(device)?,
+                ids: upload(device, tokens, &ids)?,
+                weights: upload(device, tokens, &weights)?,
                 logits: None,
+                packed: packed.collect::<Result<_>>()?,
             })
         });
-        let output = Tensor::allocate(layer.device(), DType::Bf16, &[tokens, shape.hidden()])?;
+        let (dtype, width) = layer.output();
+        let output = Tensor::allocate(device, dtype, &[tokens, width])?;
         Ok(Self { tokens, batches: batches.collect::<Result<_>>()?, output })
     }
 
     /// The same batches from logits that favour their experts. A router with groups or a bias may
     /// choose others, so these batches' ids and weights become its choice.
-    pub(super) fn routed_by(&mut self, layer: &Layer) -> Result<Self> {
-        let (shape, rng) = (layer.shape(), &mut Rng::with_seed(0));
-        let (experts, top_k) = (shape.experts(), shape.top_k());
-        let mut batches = Vec::new();
-        for Batch { x, ids, weights, .. } in &mut self.batches {
+    pub(super) fn routed_by(&self, layer: &Arc<Prepared>) -> Result<Self> {
+        let rng = &mut Rng::with_seed(0);
+        let (experts, top_k) = (layer.shape.experts(), layer.shape.top_k());
+        let mut batches = self.batches.clone();
+        for Batch { x, ids, weights, logits: routed_from, .. } in &mut batches {
             let mut logits: Vec<_> = (0..self.tokens * experts).map(|_| rng.f32() - 3.0).collect();
             for (slot, id) in ids.to_vec::<i32>()?.into_iter().enumerate() {
-                logits[slot / top_k * experts + id as usize] += 5.0;
+                logits[slot / top_k * experts + id as usize] += FAVOUR;
             }
-            let logits = upload(layer, self.tokens, &logits)?;
-            layer.call(x, Route::logits(&logits)).record_routing(ids, weights).run()?;
-            let [x, ids, weights] = [x, ids, weights].map(|tensor| tensor.clone());
-            batches.push(Batch { x, ids, weights, logits: Some(logits) });
+            let logits = routed_from.insert(upload(&layer.device, self.tokens, &logits)?);
+            Call::<Layer>::new(layer, x, Route::logits(logits))
+                .record_routing(ids, weights)
+                .run()?;
         }
         Ok(Self { tokens: self.tokens, batches, output: self.output.clone() })
     }
 
-    /// The names of the kernels that a batch launches, in order.
-    pub fn kernels<'a>(&self, layer: &'a Layer) -> Vec<&'a str> {
-        let call = CallAddresses::nowhere(self.tokens as u32, self.batches[0].logits.is_some());
-        let plan = internal::plan(layer).expect("a timed layer is on a GPU");
-        plan.launches(&call).map(|launch| plan.kernels()[launch.kernel].name.as_str()).collect()
+    /// Makes each token a sum of its experts' rows in a block's router, so that the router favours
+    /// them. The batches' ids, weights and logits become what it then gives.
+    pub(super) fn steer(&mut self, block: &Arc<Prepared>, router: &[f32]) -> Result<()> {
+        let shape = &block.shape;
+        let rows = Vec::from_iter(router.chunks(shape.hidden()));
+        let squares = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>();
+        let gains = Vec::from_iter(rows.iter().map(|row| FAVOUR / squares(row).max(1e-3)));
+        for Batch { x, ids, weights, logits, .. } in &mut self.batches {
+            let mut sums = vec![0.0; self.tokens * shape.hidden()];
+            let intended = ids.to_vec::<i32>()?;
+            for (sum, ids) in sums.chunks_mut(shape.hidden()).zip(intended.chunks(shape.top_k())) {
+                for (row, gain) in ids.iter().map(|&id| (rows[id as usize], gains[id as usize])) {
+                    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += gain * value);
+                }
+            }
+            x.copy_from(&input(block, &sums)?)?;
+            let sizes = [self.tokens, shape.experts()];
+            let logits = logits.insert(Tensor::allocate(&block.device, DType::F32, &sizes)?);
+            let call = Call::<Block>::new(block, x, Route::NONE);
+            call.record_routing(ids, weights).record_logits(logits).run()?;
+        }
+        Ok(())
     }
 
-    /// A graph of the first `kernels` launches of every batch.
+    /// A steered workload's routing for the block's experts alone: from logits, and then as given.
+    pub(super) fn for_experts(&self, experts: &Prepared) -> Result<[Self; 2]> {
+        let Self { tokens, batches, output } = Self::new(experts, self.tokens)?;
+        Ok([true, false].map(|from_logits| {
+            let batches =
+                self.batches.iter().zip(batches.iter().cycle()).map(|(routed, own)| Batch {
+                    x: own.x.clone(),
+                    packed: own.packed.clone(),
+                    logits: routed.logits.clone().filter(|_| from_logits),
+                    ..routed.clone()
+                });
+            Self { tokens, batches: batches.collect(), output: output.clone() }
+        }))
+    }
+
+    /// The kernels that a batch launches, in order.
+    pub fn steps<'a>(&self, layer: &'a Prepared) -> Vec<Step<'a>> {
+        layer.steps_for(self.tokens, self.batches[0].logits.is_some()).collect()
+    }
+
+    /// A graph of every batch.
     pub fn replay(
         &self,
-        layer: &Layer,
-        kernels: usize,
+        layer: &Prepared,
         workspace: &mut Workspace,
         stream: &Stream,
     ) -> Result<Replay> {
-        let positions: Vec<_> = (0..kernels).collect();
+        self.replay_first(self.steps(layer).len(), layer, workspace, stream)
+    }
+
+    /// A graph of the first so many launches of every batch.
+    pub fn replay_first(
+        &self,
+        launches: usize,
+        layer: &Prepared,
+        workspace: &mut Workspace,
+        stream: &Stream,
+    ) -> Result<Replay> {
         let graph = stream.capture(|stream| {
             self.batches.iter().try_for_each(|batch| {
-                // SAFETY: only later launches are left out, and no kernel reads what they write.
-                let call = unsafe { internal::only(batch.call(layer), &positions) };
-                call.launch(&mut self.output.clone(), workspace, stream)
+                let layer = layer.on_weights(&batch.packed);
+                batch.call(&layer).only_first(launches).launch(
+                    &mut self.output.clone(),
+                    workspace,
+                    stream,
+                )
             })
         })?;
         Ok(Replay { graph, batches: self.batches.len() })
@@ -111,7 +176,7 @@ impl Workload {
     /// The microseconds that the host spends in one launch, with no graph.
     pub(super) fn host_time(
         &self,
-        layer: &Layer,
+        layer: &Arc<Prepared>,
         workspace: &mut Workspace,
         stream: &Stream,
     ) -> Result<f64> {
@@ -127,11 +192,14 @@ impl Workload {
         Ok(samples.median())
     }
 
-    pub(super) fn demand(&self, shape: &Shape) -> Result<Demand> {
+    pub(super) fn demand(&self, stage: &Stage) -> Result<Demand> {
+        if !stage.is_routed() {
+            return Ok(Demand { experts: 1.0, slots: self.tokens as f64 });
+        }
         let (mut experts, mut slots) = (0, 0);
         for batch in &self.batches {
             let mut ids = batch.ids.to_vec::<i32>()?;
-            ids.retain(|&id| shape.local_experts().contains(&(id as usize)));
+            ids.retain(|&id| stage.shape.local_experts().contains(&(id as usize)));
             slots += ids.len();
             experts += BTreeSet::from_iter(ids).len();
         }
@@ -141,32 +209,30 @@ impl Workload {
 }
 
 impl Batch {
-    fn call<'a>(&'a self, layer: &'a Layer) -> Call<'a> {
-        let given = Route::top_k(&self.ids, &self.weights);
-        layer.call(&self.x, self.logits.as_ref().map_or(given, Route::logits))
+    fn call<'a>(&'a self, layer: &'a Arc<Prepared>) -> Call<'a, ()> {
+        let route = match &self.logits {
+            _ if !layer.takes_route() => Route::NONE,
+            Some(logits) => Route::logits(logits),
+            None => Route::top_k(&self.ids, &self.weights),
+        };
+        Call::new(layer, &self.x, route)
     }
 }
 
-/// The bytes of one expert's tensors that each GEMM reads, as the host stores them.
-pub(super) fn expert_bytes(spec: &Spec, shape: &Shape) -> Result<[f64; 2]> {
-    let mut bytes = [0.0; 2];
-    for tensor in spec.tensors(shape)?.iter().filter(|it| !it.name().starts_with("routing.")) {
-        let size = tensor.shape()[1..].iter().product::<usize>() * tensor.dtype().size();
-        bytes[usize::from(tensor.name().starts_with("down."))] += size as f64;
-    }
-    Ok(bytes)
-}
-
-fn batch_count(shape: &Shape, tokens: usize, expert_bytes: f64) -> usize {
+fn batch_count(layer: &Prepared, tokens: usize) -> Result<usize> {
     let most = match tokens {
         ..=16 => 32,
         17..=256 => 8,
         257..=2048 => 4,
         _ => 2,
     };
-    let idle = (1.0 - shape.top_k() as f64 / shape.experts() as f64).powf(tokens as f64);
-    let batch_bytes = (1.0 - idle) * shape.local_experts().len() as f64 * expert_bytes;
-    ((ENOUGH_BYTES / batch_bytes).ceil() as usize).clamp(1, most)
+    let stage_bytes = layer.stages.iter().map(|Stage { spec, shape, .. }| {
+        let idle = (1.0 - shape.top_k() as f64 / shape.experts() as f64).powf(tokens as f64);
+        let expert_bytes: f64 = expert_bytes(spec, shape)?.iter().sum();
+        Ok((1.0 - idle) * shape.local_experts().len() as f64 * expert_bytes)
+    });
+    let batch_bytes = stage_bytes.sum::<Result<f64>>()?;
+    Ok(((ENOUGH_BYTES / batch_bytes).ceil() as usize).clamp(1, most))
 }
 
 /// Uniform routing, with each batch's local experts renamed to the least recently used.
@@ -196,8 +262,14 @@ fn rotating_ids(shape: &Shape, tokens: usize, batches: usize, rng: &mut Rng) -> 
     (0..batches).map(batch).collect()
 }
 
-fn upload<T: Element>(layer: &Layer, tokens: usize, values: &[T]) -> Result<Tensor> {
-    Tensor::from_slice(&[tokens, values.len() / tokens], values)?.to(layer.device())
+fn upload<T: Element>(device: &Device, tokens: usize, values: &[T]) -> Result<Tensor> {
+    Tensor::from_slice(&[tokens, values.len() / tokens], values)?.to(device)
+}
+
+/// Tokens on the host, in a layer's precision.
+fn input(layer: &Prepared, values: &[f32]) -> Result<Tensor> {
+    let (dtype, width) = (layer.precision(), layer.shape.hidden());
+    Tensor::from_bytes(dtype, &[values.len() / width, width], narrow(dtype, values))
 }
 
 /// Roughly normal, with variance 1.

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use nibble_moe_codegen::{
     Shape, Spec, Target, check_tiles,
-    spec::{BlockScale, Definition, Element, Format, Knobs, Span, Tile},
+    spec::{BlockScale, Definition, Element, Format, Kind, Knobs, Span, Tile},
 };
 use serde::{Deserialize, Serialize};
 
@@ -66,6 +66,8 @@ struct Sizes {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Weights {
+    /// `dense` or `linear`; left out for routed experts.
+    kind: Option<String>,
     gate_up: String,
     down: String,
     gated: bool,
@@ -96,6 +98,11 @@ impl Entry {
                 top_k: shape.top_k(),
             },
             weights: Weights {
+                kind: match definition.kind {
+                    Kind::Routed => None,
+                    Kind::Dense => Some("dense".into()),
+                    Kind::Linear => Some("linear".into()),
+                },
                 gate_up: describe(definition.gate_up.format),
                 down: describe(definition.down.format),
                 gated: definition.epilogue.gated,
@@ -116,7 +123,7 @@ impl Entry {
                 let tiles = Schedule(knobs).tiles(batch);
                 check_tiles(spec, shape, target, &tiles).map(|()| tiles).map_err(|e| e.to_string())
             };
-            match bucket.knobs().map(|knobs| knobs.and_then(checked)) {
+            match bucket.knobs(spec.is_linear()).map(|knobs| knobs.and_then(checked)) {
                 Some(Ok(tiles)) => tuned.tiles.extend(tiles),
                 Some(Err(problem)) => tuned.warnings.push(format!(
                     "the schedule for {} tokens does not apply: {problem}",
@@ -143,8 +150,12 @@ impl Entry {
 }
 
 impl Bucket {
-    fn knobs(&self) -> Option<Result<[Knobs; 2], String>> {
+    fn knobs(&self, is_linear: bool) -> Option<Result<[Knobs; 2], String>> {
         match (&self.gate_up, &self.down) {
+            (Some(only), None) if is_linear => {
+                Some(knobs::parse(only).map(|knobs| [knobs, Knobs::default()]))
+            }
+            (_, Some(_)) if is_linear => Some(Err("a linear has no `down`".into())),
             (Some(gate_up), Some(down)) => {
                 Some(knobs::parse(gate_up).and_then(|first| Ok([first, knobs::parse(down)?])))
             }

@@ -7,23 +7,32 @@ use super::{entry::Bucket, knobs, search::Outcome};
 /// What [`Tuner::tune`](super::Tuner::tune) found. It displays as a table.
 #[derive(Debug)]
 #[must_use = "`passed` says whether a schedule gave wrong results"]
-pub struct TuningReport {
+pub struct TuningReport(pub(super) Vec<Section>);
+
+/// What was found for a layer, a linear or one part of a block.
+#[derive(Debug)]
+pub(super) struct Section {
     /// The layer, its sizes and the device.
-    pub(super) subject: String,
-    pub(super) outcomes: Vec<(usize, Outcome)>,
+    pub subject: String,
+    pub outcomes: Vec<(usize, Outcome)>,
 }
 
 impl TuningReport {
     /// Whether every schedule that was tried compiled and gave right results. One that did not is
     /// never written to the file, but it is a bug in this library.
     pub fn passed(&self) -> bool {
-        self.outcomes.iter().all(|(_, outcome)| outcome.faults.is_empty())
+        self.0.iter().flat_map(|it| &it.outcomes).all(|(_, outcome)| outcome.faults.is_empty())
     }
+}
 
-    pub(super) fn buckets(&self) -> Vec<Bucket> {
+impl Section {
+    pub fn buckets(&self) -> Vec<Bucket> {
         let rounded = |us: f64| (us * 100.0).round() / 100.0;
         let bucket = |(tokens, Outcome { winner, default_us, .. }): &(usize, Outcome)| {
-            let text = |gemm: usize| winner.as_ref().map(|(it, _)| knobs::text(it.0[gemm]));
+            let text = |gemm: usize| {
+                let winner = winner.as_ref().filter(|(schedule, _)| gemm < schedule.gemms());
+                winner.map(|(schedule, _)| knobs::text(schedule.0[gemm]))
+            };
             Bucket {
                 tokens: *tokens as u32,
                 gate_up: text(0),
@@ -37,6 +46,12 @@ impl TuningReport {
 }
 
 impl fmt::Display for TuningReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.0.iter().map(Section::to_string)).join("\n"))
+    }
+}
+
+impl fmt::Display for Section {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}\n tokens  default µs    tuned µs  schedule", self.subject)?;
         for (tokens, Outcome { default_us, winner, faults }) in &self.outcomes {

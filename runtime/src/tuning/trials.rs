@@ -1,11 +1,14 @@
 //! Checking and timing schedules on a GPU.
 
-use half::bf16;
+use std::sync::Arc;
+
+use bytes::Bytes;
 use nibble_moe_codegen::{DType, Shape, Spec, spec::Definition};
 
 use super::search::Trials;
 use crate::{
-    Device, Error, Layer, Result, Route, Schedule, Tensor, Workspace,
+    Call, Device, Error, Result, Route, Schedule, Tensor, Workspace,
+    layer::Prepared,
     measure::{Samples, Stopwatch, Workload},
     verify::{Batch, Expected, Kind, Oracle, synthetic_tensors},
 };
@@ -21,7 +24,7 @@ const CLOSE_ROUNDS: usize = 9;
 /// What every bucket shares. The weights are seeded, because the oracle's bound is tight only on
 /// such data, and speed does not depend on them.
 pub(super) struct Rig {
-    layer: Layer,
+    layer: Arc<Prepared>,
     oracle: Oracle,
     distinct: Batch,
     stopwatch: Stopwatch,
@@ -33,11 +36,11 @@ impl Rig {
         let tensors = synthetic_tensors(spec, shape, Kind::Varied, SEED)?;
         let mut oracle = Oracle::new(spec, shape, &tensors)?;
         let layer =
-            Layer::builder(spec.clone(), shape).tensors(tensors).max_tokens(1).build(device)?;
+            Prepared::builder(spec.clone(), shape).tensors(tensors).max_tokens(1).build(device)?;
 
         let matrices = shape.top_k() * Definition::of(spec).projections().len();
         let count = ORACLE_WORK / (matrices * shape.hidden() * shape.intermediate());
-        let mut distinct = Batch::synthetic(shape, Kind::Varied, count.clamp(16, 128), SEED);
+        let mut distinct = Batch::for_layer(spec, shape, Kind::Varied, count.clamp(16, 128), SEED);
         // A token with no local expert would check nothing.
         let local = shape.local_experts();
         for (ids, spare) in distinct.ids.chunks_mut(shape.top_k()).zip(local.clone().cycle()) {
@@ -56,19 +59,19 @@ impl Rig {
         tokens: usize,
         starting: &'a mut dyn FnMut(&Schedule),
     ) -> Result<BucketTrials<'a>> {
-        let (batch, device) = (self.distinct.resized(tokens), self.layer.device());
-        let [hidden, top_k] = [self.layer.shape().hidden(), self.layer.shape().top_k()];
+        let (batch, device) = (self.distinct.resized(tokens), &self.layer.device);
+        let top_k = self.layer.shape.top_k();
         Ok(BucketTrials {
             tokens,
             starting,
             base: &self.layer,
             stopwatch: &self.stopwatch,
             workload: Workload::new(&self.layer, tokens)?,
-            x: Tensor::from_slice(&[tokens, hidden], &batch.x)?.to(device)?,
+            x: batch.input(self.layer.precision()).to(device)?,
             ids: Tensor::from_slice(&[tokens, top_k], &batch.ids)?.to(device)?,
             weights: Tensor::from_slice(&[tokens, top_k], &batch.weights)?.to(device)?,
             expected: self.oracle.expect(&batch),
-            passed: Vec::new(),
+            passed: Bytes::new(),
         })
     }
 }
@@ -76,7 +79,7 @@ impl Rig {
 pub(super) struct BucketTrials<'a> {
     tokens: usize,
     starting: &'a mut dyn FnMut(&Schedule),
-    base: &'a Layer,
+    base: &'a Prepared,
     stopwatch: &'a Stopwatch,
     workload: Workload,
     /// The batch that is checked.
@@ -85,11 +88,11 @@ pub(super) struct BucketTrials<'a> {
     weights: Tensor,
     expected: Expected,
     /// The last output that passed. Most schedules give the same bits, which are quick to compare.
-    passed: Vec<u16>,
+    passed: Bytes,
 }
 
 impl BucketTrials<'_> {
-    fn layer(&self, schedule: &Schedule) -> Result<Layer> {
+    fn layer(&self, schedule: &Schedule) -> Result<Arc<Prepared>> {
         self.base.replanned(&schedule.trial_tiles(self.tokens), self.tokens)
     }
 }
@@ -102,21 +105,24 @@ impl Trials for BucketTrials<'_> {
             built => built?,
         };
         // Otherwise what the last schedule wrote could stand in for what this one leaves out.
-        let poisoned =
-            |dtype, shape: &[usize]| Tensor::filled(layer.device(), dtype, shape, POISON);
-        let mut workspace = Workspace(poisoned(DType::U8, &[layer.workspace_bytes()])?);
-        let mut output = poisoned(DType::Bf16, self.x.shape())?;
+        let poisoned = |dtype, shape: &[usize]| Tensor::filled(&layer.device, dtype, shape, POISON);
+        let mut workspace = Workspace(poisoned(DType::U8, &[layer.workspace_bytes(self.tokens)])?);
+        let (dtype, width) = layer.output();
+        let mut output = poisoned(dtype, &[self.tokens, width])?;
         let stream = &self.stopwatch.stream;
-        let call = layer.call(&self.x, Route::top_k(&self.ids, &self.weights));
+        let given = Route::top_k(&self.ids, &self.weights);
+        let call =
+            Call::<()>::new(&layer, &self.x, if layer.takes_route() { given } else { Route::NONE });
         let ran =
             call.launch(&mut output, &mut workspace, stream).and_then(|()| stream.synchronize());
         ran.map_err(|error| {
             Error::Device(format!("{schedule}, at {} tokens: {error}", self.tokens))
         })?;
 
-        let bits: Vec<u16> = bytemuck::cast_vec(output.to_vec::<bf16>()?);
+        let output = output.to(&Device::cpu())?;
+        let bits = output.bytes()?;
         if bits != self.passed {
-            if let Err(mismatch) = self.expected.check(bytemuck::cast_slice(&bits)) {
+            if let Err(mismatch) = self.expected.check_tensor(&output) {
                 return Ok(Some(mismatch.to_string()));
             }
             self.passed = bits;
@@ -126,9 +132,11 @@ impl Trials for BucketTrials<'_> {
 
     fn halves(&mut self, schedule: &Schedule) -> Result<[f64; 2]> {
         let (layer, stream) = (self.layer(schedule)?, &self.stopwatch.stream);
-        let (kernels, workspace) = (self.workload.kernels(&layer), &mut layer.workspace()?);
-        let first_half = kernels.iter().take_while(|name| !name.contains("_down")).count();
-        let mut replay = |count| self.workload.replay(&layer, count, workspace, stream);
+        let (kernels, workspace) =
+            (self.workload.steps(&layer), &mut layer.workspace(self.tokens)?);
+        let first_half =
+            kernels.iter().take_while(|step| !step.kernel.name.contains("_down")).count();
+        let mut replay = |count| self.workload.replay_first(count, &layer, workspace, stream);
         let replays = [replay(first_half)?, replay(kernels.len())?];
         let samples = self.stopwatch.race(&replays, ROUGH_ROUNDS)?;
         Ok([samples[0].median(), samples[1].median() - samples[0].median()])
@@ -137,8 +145,7 @@ impl Trials for BucketTrials<'_> {
     fn race(&mut self, schedules: &[Schedule]) -> Result<Vec<Samples>> {
         let replay = |schedule| {
             let layer = self.layer(schedule)?;
-            let kernels = self.workload.kernels(&layer).len();
-            self.workload.replay(&layer, kernels, &mut layer.workspace()?, &self.stopwatch.stream)
+            self.workload.replay(&layer, &mut layer.workspace(self.tokens)?, &self.stopwatch.stream)
         };
         let replays: Vec<_> = schedules.iter().map(replay).collect::<Result<_>>()?;
         self.stopwatch.race(&replays, CLOSE_ROUNDS)

@@ -2,20 +2,25 @@
 
 use std::{collections::HashSet, fmt, panic, path::Path, sync::mpsc, thread};
 
-use nibble_moe_codegen::{Kernel, Packing, Plan, Shape, Spec, Target, spec::Definition};
+use nibble_moe_codegen::{
+    Kernel, Packing, Plan, Shape, Spec, Target,
+    spec::{Definition, Kind, Role},
+};
 
-use super::{Gpu, TuningFile, TuningReport, entry::Entry, search::search, trials::Rig};
+use super::{
+    Gpu, TuningFile, TuningReport, entry::Entry, report::Section, search::search, trials::Rig,
+};
 use crate::{
     Device, Result, Schedule,
     cuda::{Context, Module},
     jit::{self, Shared},
-    layer::DEFAULT_MAX_TOKENS,
+    layer::{DEFAULT_MAX_TOKENS, own_shape},
     measure,
     schedule::with_tiling,
 };
 
-/// Times a layer's schedules on a GPU, and records the fastest in a tuning file for
-/// [`LayerBuilder::tuning`](crate::LayerBuilder::tuning).
+/// Times the schedules of a layer, a linear or a block on a GPU, and records the fastest in a tuning file for
+/// [`Builder::tuning`](crate::Builder::tuning). A block's parts are tuned one by one.
 #[must_use = "a tuner does nothing until `tune` is called"]
 pub struct Tuner<'a> {
     spec: Spec,
@@ -32,15 +37,21 @@ pub struct Progress {
     activity: String,
 }
 
-/// Each token count with its candidates.
-type Buckets = Vec<(usize, Vec<Schedule>)>;
+/// A layer, a linear or one part of a block, with no declared tiles.
+struct Subject {
+    title: String,
+    spec: Spec,
+    shape: Shape,
+    /// Each token count with its candidates.
+    buckets: Vec<(usize, Vec<Schedule>)>,
+}
 
 impl<'a> Tuner<'a> {
     /// Needs no weights. Declared tiles play no part, so the result suits every declaration of the
     /// same formats.
     pub fn new(spec: Spec, shape: &Shape) -> Self {
         Self {
-            spec: with_tiling(&spec, Vec::new()),
+            spec,
             shape: shape.clone(),
             tokens: (0..=DEFAULT_MAX_TOKENS.ilog2()).map(|power| 1 << power).collect(),
             progress: Box::new(|_| ()),
@@ -68,45 +79,67 @@ impl<'a> Tuner<'a> {
         let context = measure::gpu(device)?;
         let gpu = Gpu::of(context)?;
 
-        let bucket =
-            |tokens| Ok((tokens, Schedule::candidates(&spec, &shape, gpu.target, tokens)?));
-        let buckets: Buckets = counts.into_iter().map(bucket).collect::<Result<_>>()?;
-        let kernels = kernels(&spec, &shape, gpu.target, &buckets)?;
-        let total = kernels.len() + buckets.iter().map(|bucket| bucket.1.len()).sum::<usize>();
+        let subjects = Subject::all(&spec, &shape, gpu.target, &counts)?;
+        let kernels = subjects.iter().map(|subject| kernels(subject, gpu.target));
+        let kernels = kernels.collect::<Result<Vec<_>>>()?.concat();
+        let buckets = subjects.iter().flat_map(|subject| &subject.buckets);
+        let total = kernels.len() + buckets.map(|bucket| bucket.1.len()).sum::<usize>();
         let mut tell = |done, activity: &str| {
             listener(&Progress { done, total, activity: activity.into() });
         };
 
         let _modules = compile(context, &kernels, |done| tell(done, "compiling"));
-        let mut done = kernels.len();
-        tell(done, "making weights and their expected outputs");
-        let mut rig = Rig::new(&spec, &shape, device)?;
-        let mut outcomes = Vec::new();
-        for (tokens, candidates) in buckets {
-            let starting = &mut |schedule: &Schedule| {
-                tell(done, &format!("{tokens} tokens: {schedule}"));
-                done += usize::from(candidates.contains(schedule));
-            };
-            let outcome = search(&candidates, &mut rig.bucket(tokens, starting)?)?;
-            for (schedule, fault) in &outcome.faults {
-                tracing::error!(tokens, %schedule, "a schedule fails its check: {fault}");
+        let (mut done, mut sections) = (kernels.len(), Vec::new());
+        for Subject { title, spec, shape, buckets } in subjects {
+            tell(done, "making weights and their expected outputs");
+            let mut rig = Rig::new(&spec, &shape, device)?;
+            let mut outcomes = Vec::new();
+            for (tokens, candidates) in buckets {
+                let starting = &mut |schedule: &Schedule| {
+                    tell(done, &format!("{tokens} tokens: {schedule}"));
+                    done += usize::from(candidates.contains(schedule));
+                };
+                let outcome = search(&candidates, &mut rig.bucket(tokens, starting)?)?;
+                for (schedule, fault) in &outcome.faults {
+                    tracing::error!(tokens, %schedule, "a schedule fails its check: {fault}");
+                }
+                outcomes.push((tokens, outcome));
             }
-            outcomes.push((tokens, outcome));
+            let section = Section { subject: format!("{title} on {device}"), outcomes };
+            let mut entry = Entry::new(gpu, &spec, &shape);
+            entry.buckets = section.buckets();
+            TuningFile::update(file.as_ref(), entry)?;
+            sections.push(section);
         }
-
-        let (h, i, e, k) = (shape.hidden(), shape.intermediate(), shape.experts(), shape.top_k());
-        let subject = format!("{} at H={h}, I={i}, E={e}, k={k} on {device}", spec.name());
-        let report = TuningReport { subject, outcomes };
-        let mut entry = Entry::new(gpu, &spec, &shape);
-        entry.buckets = report.buckets();
-        TuningFile::update(file.as_ref(), entry)?;
         tell(total, "done");
-        Ok(report)
+        Ok(TuningReport(sections))
+    }
+}
+
+impl Subject {
+    fn all(spec: &Spec, shape: &Shape, target: Target, counts: &[usize]) -> Result<Vec<Self>> {
+        let subject = |name: String, spec: &Spec, shape: Shape| {
+            let spec = with_tiling(spec, Vec::new());
+            let bucket =
+                |&tokens| Ok((tokens, Schedule::candidates(&spec, &shape, target, tokens)?));
+            let buckets = counts.iter().map(bucket).collect::<Result<_>>()?;
+            let mut title = format!("{name} at H={}, I={}", shape.hidden(), shape.intermediate());
+            if Definition::of(&spec).kind == Kind::Routed {
+                title += &format!(", E={}, k={}", shape.experts(), shape.top_k());
+            }
+            Ok(Self { title, spec, shape, buckets })
+        };
+        if !spec.is_block() {
+            return Ok(vec![subject(spec.name().into(), spec, own_shape(spec, shape)?)?]);
+        }
+        let parts = Definition::of(spec).parts(shape)?.into_iter();
+        let name = |role: Role| format!("{}.{}", spec.name(), role.prefix());
+        parts.map(|part| subject(name(part.role), &part.spec, part.shape)).collect()
     }
 }
 
 /// Every kernel that tuning needs. Those of wide tiles take longest to compile, and come first.
-fn kernels(spec: &Spec, shape: &Shape, target: Target, buckets: &Buckets) -> Result<Vec<Kernel>> {
+fn kernels(Subject { spec, shape, buckets, .. }: &Subject, target: Target) -> Result<Vec<Kernel>> {
     let mut planned = HashSet::new();
     let mut kernels = Packing::new(spec, shape).kernels().to_vec();
     for (tokens, candidates) in buckets.iter().rev() {

@@ -9,9 +9,7 @@ use std::{
 
 use half::bf16;
 use nibble_moe_codegen::{DType, Shape, Spec};
-use nibble_moe_runtime::{
-    Device, Error, Layer, LayerBuilder, Result, Route, Stream, Tensor, Workspace,
-};
+use nibble_moe_runtime::{Builder, Device, Error, Layer, Result, Route, Stream, Tensor, Workspace};
 
 pub const HIDDEN: usize = 64;
 pub const INTERMEDIATE: usize = 32;
@@ -77,7 +75,7 @@ pub fn weights() -> Vec<(&'static str, Tensor)> {
     ]
 }
 
-pub fn builder() -> LayerBuilder {
+pub fn builder() -> Builder<Layer> {
     Layer::builder(spec("routing: Renormalize"), &shape()).max_tokens(MAX_TOKENS)
 }
 

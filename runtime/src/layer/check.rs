@@ -1,0 +1,206 @@
+//! Whether a call's tensors suit what is called.
+
+use std::slice;
+
+use nibble_moe_codegen::{CallAddresses, DType, spec::Definition};
+
+use super::{
+    Job, Prepared,
+    job::{Options, stride},
+};
+use crate::{Error, Result, Stream, Tensor};
+
+/// Kernels move the rows of the input and the output in pieces of this many bytes.
+const ROW_ALIGNMENT: usize = 16;
+
+/// One of a call's matrices, each of which has a row per token.
+struct Operand<'a> {
+    name: &'static str,
+    tensor: &'a Tensor,
+    dtypes: &'a [DType],
+    /// If present, it is dense and has this many rows per token.
+    slots: Option<usize>,
+    columns: usize,
+    spacing: Spacing,
+    written: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Spacing {
+    Dense,
+    Strided,
+    /// Strided, with every row aligned to `ROW_ALIGNMENT`.
+    Aligned,
+}
+
+impl Prepared {
+    /// The token count of an input, if it has one that is served.
+    pub(super) fn tokens_of(&self, x: &Tensor) -> Result<usize> {
+        let &[tokens, _] = x.shape() else {
+            return Err(Error::Tensor(format!(
+                "`x` is {}, but must be {} [tokens, {}]",
+                x.describe(),
+                self.precision(),
+                self.shape.hidden()
+            )));
+        };
+        if tokens > self.max_tokens {
+            return Err(Error::Usage(format!(
+                "the call has {tokens} tokens, but the layer was built for at most {}; raise \
+                 `max_tokens` or split the batch",
+                self.max_tokens
+            )));
+        }
+        Ok(tokens)
+    }
+}
+
+impl Job {
+    pub(super) fn check(&self, stream: &Stream) -> Result<()> {
+        let (layer, options) = (&*self.layer, &self.options);
+        let Prepared { spec, shape, device, .. } = layer;
+        if stream.device() != *device {
+            return Err(Error::Usage(format!(
+                "the stream is on {}, but the layer is on {device}; use a stream of that device",
+                stream.device()
+            )));
+        }
+        self.check_route()?;
+        let tokens = layer.tokens_of(&self.input)?;
+
+        use {DType::*, Spacing::*};
+        let (precision, output) = (layer.precision(), layer.output());
+        let routed = layer.routed().map_or(output, |stage| stage.output());
+        let [input_type, output_type, routed_type] =
+            [&precision, &output.0, &routed.0].map(slice::from_ref);
+        let (experts, top_k) = (shape.experts(), shape.top_k());
+        let (ids, weights) = options.recorded_choice.as_ref().map(|it| (&it.0, &it.1)).unzip();
+        let read = Operand::read;
+        let written = |name, tensor, dtypes, columns, spacing| {
+            read(name, tensor, dtypes, columns, spacing).map(|it| Operand { written: true, ..it })
+        };
+        let slots = options.unsummed.then_some(top_k);
+        let operands = [
+            read("x", Some(&self.input), input_type, shape.hidden(), Aligned),
+            read("logits", options.logits.as_ref(), &[F32, Bf16, F16], experts, Strided),
+            read("ids", options.ids.as_ref(), &[I32], top_k, Dense),
+            read("weights", options.weights.as_ref(), &[F32], top_k, Dense),
+            written("recorded ids", ids, &[I32], top_k, Dense),
+            written("recorded weights", weights, &[F32], top_k, Dense),
+            written("recorded logits", options.recorded_logits.as_ref(), &[F32], experts, Strided),
+            written("latent", options.recorded_latent.as_ref(), input_type, routed.1, Strided),
+            written("routed", options.recorded_routed.as_ref(), routed_type, routed.1, Strided),
+            written("out", Some(&self.output), output_type, output.1, Aligned)
+                .map(|it| Operand { slots, ..it }),
+        ];
+        operands.iter().flatten().try_for_each(|operand| operand.check(tokens))?;
+        let buffers = || {
+            let matrices = operands.iter().flatten().map(|it| (it.name, it.tensor, it.written));
+            matrices.chain([("workspace", &self.workspace, true)])
+        };
+        for (index, (name, tensor, written)) in buffers().enumerate() {
+            if tensor.device() != *device {
+                return Err(Error::Tensor(format!(
+                    "`{name}` is on {}, but the layer is on {device}; move it there",
+                    tensor.device()
+                )));
+            }
+            let clash = buffers().take(index).find(|&(_, other, other_written)| {
+                (written || other_written) && tensor.overlaps(other)
+            });
+            if let Some((other, ..)) = clash {
+                return Err(Error::Tensor(format!(
+                    "`{name}` overlaps `{other}`; give whatever is written memory of its own"
+                )));
+            }
+        }
+        let (held, needed) = (self.workspace.extent().bytes(), layer.workspace_bytes(tokens));
+        if held < needed {
+            return Err(Error::Tensor(format!(
+                "the workspace has {held} bytes, but `{}` needs {needed} for {tokens} tokens; size \
+                 a shared one for the largest `workspace_bytes`",
+                spec.name()
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_route(&self) -> Result<()> {
+        let (Options { logits, weights, recorded_choice, .. }, spec) =
+            (&self.options, &self.layer.spec);
+        if logits.is_some() && Definition::of(spec).routing.is_none() {
+            return Err(Error::Usage(format!(
+                "`{}` declares no routing, so it cannot take logits; pass top-k ids and weights, \
+                 or declare `routing`",
+                spec.name()
+            )));
+        }
+        if weights.is_some() && recorded_choice.is_some() {
+            return Err(Error::Usage(
+                "`record_routing` needs `Route::logits`; with `Route::top_k` the ids and weights \
+                 are the ones given"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Operand<'a> {
+    fn read(
+        name: &'static str,
+        tensor: Option<&'a Tensor>,
+        dtypes: &'a [DType],
+        columns: usize,
+        spacing: Spacing,
+    ) -> Option<Self> {
+        Some(Self { name, tensor: tensor?, dtypes, slots: None, columns, spacing, written: false })
+    }
+
+    fn check(&self, tokens: usize) -> Result<()> {
+        let &Self { name, tensor, dtypes, slots, columns, spacing, .. } = self;
+        let shape = || [Some(tokens), slots, Some(columns)].into_iter().flatten();
+        if !dtypes.contains(&tensor.dtype()) || !shape().eq(tensor.shape().iter().copied()) {
+            let dtypes: Vec<_> = dtypes.iter().map(DType::to_string).collect();
+            return Err(Error::Tensor(format!(
+                "`{name}` is {}, but must be {} {:?}",
+                tensor.describe(),
+                dtypes.join(" or "),
+                Vec::from_iter(shape())
+            )));
+        }
+        let (stride, size) = (stride(tensor), tensor.dtype().size());
+        let alignment = if spacing == Spacing::Aligned { ROW_ALIGNMENT } else { size };
+        if (spacing == Spacing::Dense || slots.is_some()) && stride != columns {
+            return Err(Error::Tensor(format!(
+                "`{name}` has a row stride of {stride}, but must be dense; pass a contiguous copy"
+            )));
+        }
+        if !(stride * size).is_multiple_of(alignment) {
+            return Err(Error::Tensor(format!(
+                "`{name}` has a row stride of {stride}, but it must be a multiple of {}; pass a \
+                 contiguous copy",
+                alignment / size
+            )));
+        }
+        if stride as u64 > CallAddresses::MAX_STRIDE {
+            return Err(Error::Tensor(format!(
+                "`{name}` has a row stride of {stride}, but the limit is {}; pass a contiguous copy",
+                CallAddresses::MAX_STRIDE
+            )));
+        }
+        if tokens as u64 * stride as u64 > CallAddresses::MAX_SPAN {
+            return Err(Error::Tensor(format!(
+                "`{name}` has {tokens} rows with a stride of {stride}, but may span at most {} \
+                 elements; pass a contiguous copy or fewer tokens",
+                CallAddresses::MAX_SPAN
+            )));
+        }
+        if !tensor.is_aligned(alignment as u64) {
+            return Err(Error::Tensor(format!(
+                "`{name}` does not start at a multiple of {alignment} bytes; pass a fresh copy"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! Carrying out a call on the CPU.
+
+use super::{
+    Job, Stage,
+    prepared::{Buffer, Engine},
+};
+use crate::{
+    Result, Tensor,
+    cpu::{CpuLayer, Inputs, narrow, widen},
+};
+
+impl Job {
+    /// Runs a checked job.
+    pub(crate) fn evaluate(&self) -> Result<()> {
+        let mut buffers: [Vec<f32>; 5] = Default::default();
+        buffers[Buffer::Input as usize] = widen(&self.input)?;
+        for stage in &self.layer.stages {
+            let Stage { wiring, engine: Engine::Cpu(cpu), .. } = stage else {
+                unreachable!("the devices were compared")
+            };
+            let logit_rows = || {
+                let logits = &buffers[Buffer::Logits as usize];
+                logits.chunks(logits.len() / self.tokens())
+            };
+            let (ids, weights) = match &self.options.logits {
+                _ if !stage.is_routed() => Default::default(),
+                _ if stage.role.is_some() => {
+                    let logits = logit_rows().flat_map(|row| &row[..stage.shape.experts()]);
+                    self.choose(cpu, &Vec::from_iter(logits.copied()))?
+                }
+                Some(logits) => self.choose(cpu, &widen(logits)?)?,
+                None => self.given_choice()?,
+            };
+            let gate_logits =
+                wiring.gate.map(|column| Vec::from_iter(logit_rows().map(|row| row[column])));
+            let output = cpu.run(&Inputs {
+                x: &buffers[wiring.input as usize],
+                ids: &ids,
+                weights: &weights,
+                gate_logits: gate_logits.as_deref(),
+                previous: wiring.accumulates.then(|| &buffers[wiring.output as usize][..]),
+                unsummed: self.options.unsummed,
+            });
+            if stage.is_routed() {
+                let input = &buffers[wiring.input as usize];
+                self.options.recorded_latent.iter().for_each(|latent| write(latent, input));
+                self.options.recorded_routed.iter().for_each(|routed| write(routed, &output));
+            }
+            buffers[wiring.output as usize] = output;
+        }
+        write(&self.output, &buffers[Buffer::Output as usize]);
+        Ok(())
+    }
+
+    fn given_choice(&self) -> Result<(Vec<i32>, Vec<f32>)> {
+        let given = self.options.ids.as_ref().zip(self.options.weights.as_ref());
+        let (ids, weights) = given.expect("a route without logits has ids and weights");
+        Ok((ids.to_vec()?, weights.to_vec()?))
+    }
+
+    /// Routes from dense logits, and records what is asked for.
+    fn choose(&self, cpu: &CpuLayer, logits: &[f32]) -> Result<(Vec<i32>, Vec<f32>)> {
+        let (ids, weights) = match self.options.ids.as_ref().map(Tensor::to_vec).transpose()? {
+            Some(ids) => {
+                let weights = cpu.weigh(logits, &ids);
+                (ids, weights)
+            }
+            None => cpu.route(logits),
+        };
+        self.options.recorded_logits.iter().for_each(|recorded| write(recorded, logits));
+        if let Some((recorded_ids, recorded_weights)) = &self.options.recorded_choice {
+            recorded_ids.write_host(bytemuck::cast_slice(&ids));
+            write(recorded_weights, &weights);
+        }
+        Ok((ids, weights))
+    }
+}
+
+fn write(tensor: &Tensor, values: &[f32]) {
+    tensor.write_host(&narrow(tensor.dtype(), values));
+}

@@ -1,0 +1,216 @@
+//! What a layer, a linear and a block all are: stages that run in turn on shared buffers.
+
+use std::{fmt, sync::Arc};
+
+use nibble_moe_codegen::{
+    DType, Shape, Spec,
+    spec::{Definition, Kind, Role},
+};
+
+use super::{
+    enqueue::Chains,
+    gpu::{BuildTimes, GpuStage, Weights},
+};
+use crate::{Device, Result, Tensor, Workspace, cpu::CpuLayer, workspace};
+
+pub(crate) struct Prepared {
+    pub spec: Spec,
+    pub shape: Shape,
+    pub device: Device,
+    pub max_tokens: usize,
+    pub(super) pdl: bool,
+    /// Dropped before the stages' modules.
+    pub(super) chains: Chains,
+    /// One, unless it is a block.
+    pub stages: Vec<Stage>,
+    /// What the tuning file offered that did not apply.
+    pub tuning_warnings: Vec<String>,
+    pub build_times: BuildTimes,
+}
+
+/// A layer or a linear, with its place among the others.
+#[derive(Clone)]
+pub(crate) struct Stage {
+    /// `None` outside a block.
+    pub role: Option<Role>,
+    pub spec: Spec,
+    pub shape: Shape,
+    pub(super) wiring: Wiring,
+    pub(super) engine: Engine,
+}
+
+#[derive(Clone)]
+pub(super) enum Engine {
+    Cpu(Arc<CpuLayer>),
+    Gpu(GpuStage),
+}
+
+/// A matrix with a row per token. The first three lie in the workspace, in this order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Buffer {
+    /// The router's, then the shared gate's.
+    Logits,
+    /// The routed experts' input and output in a latent block.
+    Latent,
+    Routed,
+    Input,
+    Output,
+}
+
+impl Buffer {
+    const INNER: [Self; 3] = [Self::Logits, Self::Latent, Self::Routed];
+}
+
+/// What a stage reads and writes.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Wiring {
+    pub input: Buffer,
+    pub output: Buffer,
+    /// Whether it adds to what its output holds.
+    pub accumulates: bool,
+    /// The column of the logits whose sigmoid weights its result.
+    pub gate: Option<usize>,
+}
+
+impl Wiring {
+    pub const ALONE: Self =
+        Self { input: Buffer::Input, output: Buffer::Output, accumulates: false, gate: None };
+
+    /// For a block's part. A router has a stage for each of its terms, of which this is the `term`th.
+    pub fn of(role: Role, term: usize, block: &Spec, shape: &Shape) -> Self {
+        let block = Definition::of(block).block.as_ref().expect("only a block has parts");
+        let alone = Self::ALONE;
+        match role {
+            Role::Router => Self { output: Buffer::Logits, accumulates: term > 0, ..alone },
+            Role::LatentDown => Self { output: Buffer::Latent, ..alone },
+            Role::Experts if block.latent.is_some() => {
+                Self { input: Buffer::Latent, output: Buffer::Routed, ..alone }
+            }
+            Role::Experts => alone,
+            Role::LatentUp => Self { input: Buffer::Routed, ..alone },
+            Role::Shared => {
+                Self { accumulates: true, gate: block.is_gated().then(|| shape.experts()), ..alone }
+            }
+        }
+    }
+}
+
+impl Stage {
+    pub fn definition(&self) -> &Definition {
+        Definition::of(&self.spec)
+    }
+
+    pub fn is_routed(&self) -> bool {
+        self.definition().kind == Kind::Routed
+    }
+
+    /// The type and width of its output.
+    pub fn output(&self) -> (DType, usize) {
+        let (definition, shape) = (self.definition(), &self.shape);
+        let is_linear = definition.kind == Kind::Linear;
+        (definition.output_dtype(), if is_linear { shape.intermediate() } else { shape.hidden() })
+    }
+
+    pub fn gpu(&self) -> Option<&GpuStage> {
+        match &self.engine {
+            Engine::Gpu(gpu) => Some(gpu),
+            Engine::Cpu(_) => None,
+        }
+    }
+}
+
+impl Prepared {
+    /// The type of the input.
+    pub fn precision(&self) -> DType {
+        Definition::of(&self.spec).precision.dtype()
+    }
+
+    /// The type and width of the output.
+    pub fn output(&self) -> (DType, usize) {
+        self.stages[self.stages.len() - 1].output()
+    }
+
+    /// The stage that has experts, if any.
+    pub fn routed(&self) -> Option<&Stage> {
+        self.stages.iter().find(|stage| stage.is_routed())
+    }
+
+    /// Whether a call brings its routing.
+    pub fn takes_route(&self) -> bool {
+        self.stages[0].is_routed()
+    }
+
+    /// The type and width of what a stage writes there, if any does.
+    pub(super) fn written(&self, buffer: Buffer) -> Option<(DType, usize)> {
+        self.stages.iter().find(|stage| stage.wiring.output == buffer).map(Stage::output)
+    }
+
+    /// Where each inner buffer starts in the workspace, and then where the stages' own scratch does.
+    /// They take turns on that, as layers that share a workspace do.
+    pub(super) fn workspace_offsets(&self, tokens: usize) -> [usize; 4] {
+        let mut offsets = [0; 4];
+        for (index, buffer) in Buffer::INNER.into_iter().enumerate() {
+            let bytes = self.written(buffer).map_or(0, |(dtype, width)| width * dtype.size());
+            offsets[index + 1] =
+                offsets[index] + (tokens * bytes).next_multiple_of(workspace::ALIGNMENT as usize);
+        }
+        offsets
+    }
+
+    pub fn workspace_bytes(&self, tokens: usize) -> usize {
+        let tokens = tokens.min(self.max_tokens);
+        let plans = self.stages.iter().filter_map(|stage| Some(&stage.gpu()?.kernels.plan));
+        let scratch = plans.map(|plan| plan.workspace_bytes(tokens)).max();
+        scratch.map_or(0, |scratch| self.workspace_offsets(tokens)[3] + scratch)
+    }
+
+    pub fn workspace(&self, tokens: usize) -> Result<Workspace> {
+        Tensor::allocate(&self.device, DType::U8, &[self.workspace_bytes(tokens)]).map(Workspace)
+    }
+
+    /// The same with other stages, and no chains.
+    pub(super) fn with_stages(&self, stages: Vec<Stage>) -> Self {
+        Self {
+            spec: self.spec.clone(),
+            shape: self.shape.clone(),
+            device: self.device.clone(),
+            chains: Chains::default(),
+            stages,
+            tuning_warnings: Vec::new(),
+            ..*self
+        }
+    }
+
+    /// One stage on its own, with the same kernels and weights.
+    pub fn alone(&self, stage: &Stage) -> Arc<Self> {
+        let stages = vec![Stage { role: None, wiring: Wiring::ALONE, ..stage.clone() }];
+        let (spec, shape) = (stage.spec.clone(), stage.shape.clone());
+        Arc::new(Self { spec, shape, ..self.with_stages(stages) })
+    }
+
+    /// The same kernels on other packed weights, one for each stage, as [`Weights::copy`] gives.
+    pub fn on_weights(&self, weights: &[Arc<Weights>]) -> Arc<Self> {
+        let mut stages = self.stages.clone();
+        for (stage, weights) in stages.iter_mut().zip(weights) {
+            if let Engine::Gpu(gpu) = &mut stage.engine {
+                gpu.weights = weights.clone();
+            }
+        }
+        Arc::new(self.with_stages(stages))
+    }
+
+    pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(name)
+            .field("name", &self.spec.name())
+            .field("shape", &self.shape)
+            .field("device", &self.device)
+            .field("max_tokens", &self.max_tokens)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Prepared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe("Prepared", f)
+    }
+}

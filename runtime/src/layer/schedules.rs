@@ -1,0 +1,59 @@
+//! Running a layer's or a linear's weights with other schedules. Each has one stage.
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use nibble_moe_codegen::{Spec, spec::Tile};
+
+use super::{Prepared, Stage, prepared::Engine};
+use crate::{Error, Result, Schedule, schedule::with_tiling};
+
+impl Prepared {
+    pub(super) fn schedules(&self, tokens: usize) -> Result<Vec<Schedule>> {
+        self.served(tokens..=tokens)?;
+        let Some(gpu) = self.stages[0].gpu() else { return Ok(Vec::new()) };
+        let mut listed = vec![gpu.schedule(tokens)];
+        let mut others = Schedule::candidates(&self.spec, &self.shape, gpu.kernels.target, tokens)?;
+        others.retain(|other| !listed.contains(other));
+        listed.extend(others);
+        Ok(listed)
+    }
+
+    pub(super) fn with_schedule(
+        &self,
+        tokens: RangeInclusive<usize>,
+        schedule: &Schedule,
+    ) -> Result<Arc<Self>> {
+        let mut tiles = schedule.tiles(self.served(tokens)?);
+        let bands = self.stages[0].gpu().into_iter().flat_map(|gpu| gpu.kernels.plan.schedules());
+        tiles.extend(bands.flat_map(|(range, knobs)| Schedule(knobs).tiles(range)));
+        self.replanned(&tiles, self.max_tokens)
+    }
+
+    /// Token counts that a call may have.
+    fn served(&self, tokens: RangeInclusive<usize>) -> Result<RangeInclusive<u32>> {
+        let ((first, last), most) = (tokens.into_inner(), self.max_tokens);
+        if !(1 <= first && first <= last && last <= most) {
+            let asked = if first == last { first.to_string() } else { format!("{first}..={last}") };
+            return Err(Error::Usage(format!(
+                "`tokens` is {asked}, but the layer has schedules for 1 to {most}, its `max_tokens`"
+            )));
+        }
+        Ok(first as u32..=last as u32)
+    }
+
+    /// The same weights with these tiles in place of the declared ones. The first that applies wins.
+    pub fn replanned(&self, tiles: &[Tile], max_tokens: usize) -> Result<Arc<Self>> {
+        self.retuned(&with_tiling(&self.spec, Vec::new()), tiles, max_tokens)
+    }
+
+    /// `planned` differs from the spec at most in its tiling.
+    pub fn retuned(&self, planned: &Spec, tuning: &[Tile], max_tokens: usize) -> Result<Arc<Self>> {
+        let stage = &self.stages[0];
+        let Some((gpu, context)) = stage.gpu().zip(self.device.0) else {
+            return Err(Error::Usage("the CPU has no schedules".into()));
+        };
+        let gpu = gpu.retuned(context, planned, &self.shape, max_tokens, tuning)?;
+        let stages = vec![Stage { engine: Engine::Gpu(gpu), ..stage.clone() }];
+        Self { max_tokens, ..self.with_stages(stages) }.with_chains()
+    }
+}

@@ -1,0 +1,127 @@
+//! Checking the host's tensors, and dealing them out to stages.
+
+use std::collections::BTreeMap;
+
+use nibble_moe_codegen::{
+    DType, Shape, Spec, TensorSpec,
+    spec::{Definition, Part, Role},
+};
+
+use super::{prepared::Wiring, router};
+use crate::{Device, Error, Result, Tensor};
+
+/// More faults than this are counted, as when a whole checkpoint is passed by mistake.
+const FAULTS_SHOWN: usize = 12;
+
+/// The one tensor of routed experts that does not have the local experts as its first axis.
+pub(super) const ROUTING_BIAS: &str = "routing.bias";
+
+pub(super) type Tensors = BTreeMap<String, Tensor>;
+
+/// A stage before it is built, with its tensors under its own names for them.
+pub(super) struct Draft {
+    pub role: Option<Role>,
+    pub spec: Spec,
+    pub shape: Shape,
+    pub wiring: Wiring,
+    pub tensors: Tensors,
+}
+
+impl Draft {
+    /// Takes checked tensors.
+    pub fn all(spec: &Spec, shape: &Shape, tensors: Tensors) -> Result<Vec<Self>> {
+        if !spec.is_block() {
+            let (spec, shape) = (spec.clone(), shape.clone());
+            return Ok(vec![Self { role: None, spec, shape, wiring: Wiring::ALONE, tensors }]);
+        }
+        let mut drafts = Vec::new();
+        for part in Definition::of(spec).parts(shape)? {
+            let terms = match part.role {
+                Role::Router => router::terms(&part, &tensors)?,
+                role => vec![under(role, &tensors)],
+            };
+            drafts.extend(terms.into_iter().enumerate().map(|(term, tensors)| {
+                let Part { role, spec: own_spec, shape: own_shape } = part.clone();
+                let wiring = Wiring::of(role, term, spec, shape);
+                Self { role: Some(role), spec: own_spec, shape: own_shape, wiring, tensors }
+            }));
+        }
+        Ok(drafts)
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        match self.role {
+            Some(role) => {
+                Part { role, spec: self.spec.clone(), shape: self.shape.clone() }.blame(error)
+            }
+            None => error,
+        }
+    }
+}
+
+/// A part's share of its block's tensors.
+pub(super) fn under(role: Role, tensors: &Tensors) -> Tensors {
+    let own = tensors.iter().filter_map(|(name, tensor)| {
+        Some((name.strip_prefix(role.prefix())?.strip_prefix('.')?.into(), tensor.clone()))
+    });
+    own.collect()
+}
+
+pub(super) fn named(
+    tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+) -> Vec<(String, Tensor)> {
+    tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect()
+}
+
+/// Exactly the tensors that are needed, or every way in which they are not.
+pub(super) fn checked(
+    subject: &str,
+    needed: &[TensorSpec],
+    given: Vec<(String, Tensor)>,
+    device: &Device,
+) -> Result<Tensors> {
+    let mut faults = Vec::new();
+    let mut tensors = BTreeMap::new();
+    for (name, tensor) in given {
+        if tensors.insert(name.clone(), tensor).is_some() {
+            faults.push(format!("`{name}` is given twice"));
+        }
+    }
+    for need in needed {
+        let (name, wanted) = (need.name(), describe(need));
+        faults.extend(match tensors.get(name) {
+            None => Some(format!("`{name}` is missing, and must be {wanted}")),
+            Some(tensor) if !need.accepts(tensor.dtype(), tensor.shape()) => {
+                Some(format!("`{name}` is {}, but must be {wanted}", tensor.describe()))
+            }
+            Some(tensor) if tensor.device().is_cuda() && tensor.device() != *device => Some(format!(
+                "`{name}` is on {}, but the layer is for {device}; move it there or to the host",
+                tensor.device()
+            )),
+            Some(_) => None,
+        });
+    }
+    let names: Vec<_> = needed.iter().map(|need| need.name()).collect();
+    let unexpected = tensors.keys().filter(|name| !names.contains(&name.as_str()));
+    faults.extend(unexpected.map(|name| format!("`{name}` is unexpected")));
+    if faults.is_empty() {
+        return Ok(tensors);
+    }
+    if faults.len() > FAULTS_SHOWN {
+        let hidden = faults.drain(FAULTS_SHOWN..).count();
+        faults.push(format!("and {hidden} more"));
+    }
+    Err(Error::Tensor(format!(
+        "the tensors do not suit `{subject}`, which takes {}:\n  {}",
+        names.join(", "),
+        faults.join("\n  ")
+    )))
+}
+
+fn describe(need: &TensorSpec) -> String {
+    let floats = [DType::Bf16, DType::F16, DType::F32];
+    if floats.iter().all(|&dtype| need.accepts(dtype, need.shape())) {
+        return format!("BF16, F16 or F32 {:?}", need.shape());
+    }
+    format!("{} {:?}", need.dtype(), need.shape())
+}

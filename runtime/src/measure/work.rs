@@ -1,0 +1,141 @@
+//! The work that a batch cannot avoid, and the rates that follow from a time.
+
+use std::iter::Sum;
+
+use nibble_moe_codegen::{
+    Shape, Spec,
+    spec::{Definition, Kind},
+};
+use serde::Serialize;
+
+use super::{stopwatch::Ceilings, workload::Demand};
+use crate::Result;
+
+/// A time, and the rates that follow for the work that cannot be avoided, if there is any.
+#[derive(Debug, Serialize)]
+#[allow(missing_docs)]
+pub struct Speed {
+    pub us: f64,
+    pub tb_s: Option<f64>,
+    pub tflop_s: Option<f64>,
+    pub floor_us: Option<f64>,
+    pub share_of_floor: Option<f64>,
+}
+
+/// The work in one batch of a layer or a linear.
+pub(super) struct Needs {
+    gate_up: Work,
+    down: Work,
+    sum: Work,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(super) struct Work {
+    bytes: f64,
+    flops: f64,
+}
+
+impl Needs {
+    pub fn new(spec: &Spec, shape: &Shape, tokens: usize, demand: Demand) -> Result<Self> {
+        let (definition, tokens) = (Definition::of(spec), tokens as f64);
+        let output_width = if spec.is_linear() { shape.intermediate() } else { shape.hidden() };
+        let input_row = (shape.hidden() * definition.precision.dtype().size()) as f64;
+        let output_row = (output_width * definition.output_dtype().size()) as f64;
+        let matrix_flops = 2.0 * demand.slots * (shape.hidden() * shape.intermediate()) as f64;
+        // One reads the input, and the other is charged with the output.
+        let gemm = |expert_bytes: f64, row_bytes: f64, matrices: usize| Work {
+            bytes: demand.experts * expert_bytes + tokens * row_bytes,
+            flops: matrices as f64 * matrix_flops,
+        };
+        let [gate_up, down] = expert_bytes(spec, shape)?;
+        let sum = Work { bytes: (demand.slots + tokens) * output_row, flops: 0.0 };
+        if spec.is_linear() {
+            let gate_up = gemm(gate_up, input_row + output_row, 1);
+            return Ok(Self { gate_up, down: Work::default(), sum });
+        }
+        let gate_up = gemm(gate_up, input_row, definition.projections().len() - 1);
+        Ok(Self { gate_up, down: gemm(down, output_row, 1), sum })
+    }
+
+    /// Without the intermediate and the experts' results, which need not reach memory.
+    pub fn of_layer(&self) -> Work {
+        [self.gate_up, self.down].into_iter().sum()
+    }
+
+    pub fn of_kernel(&self, name: &str) -> Work {
+        let none = Work::default();
+        let known = [("_down", self.down), ("_sum", self.sum), ("_sort", none), ("_top_k", none)];
+        known.into_iter().find(|(part, _)| name.contains(part)).map_or(self.gate_up, |it| it.1)
+    }
+}
+
+/// The bytes of one expert's tensors that each GEMM reads, as the host stores them.
+pub(super) fn expert_bytes(spec: &Spec, shape: &Shape) -> Result<[f64; 2]> {
+    let expert_axes = usize::from(Definition::of(spec).kind == Kind::Routed);
+    let mut bytes = [0.0; 2];
+    for tensor in spec.tensors(shape)?.iter().filter(|it| !it.name().starts_with("routing.")) {
+        let size = tensor.shape()[expert_axes..].iter().product::<usize>() * tensor.dtype().size();
+        bytes[usize::from(tensor.name().starts_with("down."))] += size as f64;
+    }
+    Ok(bytes)
+}
+
+impl Sum for Work {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            bytes: sum.bytes + part.bytes,
+            flops: sum.flops + part.flops,
+        })
+    }
+}
+
+impl Work {
+    pub fn speed(self, us: f64, ceilings: Ceilings) -> Speed {
+        let floor = (self.bytes / ceilings.tb_s).max(self.flops / ceilings.tflop_s) / 1e6;
+        // A kernel that hides behind another can add nothing, or less by noise.
+        let per_us = |amount: f64| (amount > 0.0 && us > 0.0).then(|| amount / us);
+        Speed {
+            us,
+            tb_s: per_us(self.bytes / 1e6),
+            tflop_s: per_us(self.flops / 1e6),
+            floor_us: (floor > 0.0).then_some(floor),
+            share_of_floor: per_us(floor),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tuning::tests::{shape, spec};
+
+    #[test]
+    fn a_linear_reads_its_whole_tensors_and_writes_its_own_width() {
+        let text = "pub linear Head { weights: NvFp4 as Bf16, output: F32 }";
+        let spec = nibble_moe_dsl::parse(text).unwrap().layers()[0].clone();
+        let (shape, demand) =
+            (Shape::linear(64, 1000).unwrap(), Demand { experts: 1.0, slots: 3.0 });
+        let bytes = 64_000.0 * (0.5 + 1.0 / 16.0) + 4.0 + 3.0 * (64.0 * 2.0 + 1000.0 * 4.0);
+        let needs = Needs::new(&spec, &shape, 3, demand).unwrap();
+        assert_eq!(needs.of_layer(), Work { bytes, flops: 2.0 * 3.0 * 64_000.0 });
+    }
+
+    #[test]
+    fn the_floor_is_the_slower_of_reading_and_multiplying() {
+        let spec = spec("weights: MxFp4 as Bf16, epilogue: SwiGlu, routing: DeepSeekV3");
+        let demand = Demand { experts: 10.0, slots: 24.0 };
+        let needs = Needs::new(&spec, &shape([2048, 512, 64, 8]), 3, demand).unwrap();
+        let weights = 3.0 * 2048.0 * 512.0;
+        let bytes = 10.0 * weights * (0.5 + 1.0 / 32.0) + 2.0 * 3.0 * 2048.0 * 2.0;
+        assert_eq!(needs.of_layer(), Work { bytes, flops: 2.0 * 24.0 * weights });
+        assert_eq!(needs.of_kernel("nibble_down_128x16x256_s4_w8").flops, 16.0 * weights);
+        assert_eq!(needs.of_kernel("nibble_sort"), Work::default());
+
+        let ceilings = Ceilings { tb_s: 2.0, tflop_s: 500.0 };
+        let reading = Work { bytes: 8e6, flops: 1e9 }.speed(8.0, ceilings);
+        assert_eq!([reading.tb_s, reading.tflop_s], [Some(1.0), Some(125.0)]);
+        assert_eq!([reading.floor_us, reading.share_of_floor], [Some(4.0), Some(0.5)]);
+        assert_eq!(Work { bytes: 8e6, flops: 3e9 }.speed(8.0, ceilings).floor_us, Some(6.0));
+        assert_eq!(Work { bytes: 8e6, flops: 0.0 }.speed(-0.1, ceilings).share_of_floor, None);
+    }
+}
