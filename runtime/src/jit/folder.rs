@@ -102,7 +102,8 @@ impl CacheFolder {
         for (machine, path) in folders(&self.path).filter(|(name, _)| is_machine(name)) {
             for (_, path) in folders(&path).filter(|(name, _)| is_entry(name)) {
                 let files = fs::read_dir(&path).into_iter().flatten().flatten();
-                let bytes = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+                let files = files.filter_map(|file| file.metadata().ok()).filter(Metadata::is_file);
+                let bytes = files.map(|file| file.len()).sum();
                 let last_used = fs::metadata(&path).and_then(|folder| folder.modified());
                 let last_used = last_used.unwrap_or(SystemTime::UNIX_EPOCH);
                 entries.push(CacheEntry { machine: machine.clone(), bytes, last_used, path });
