@@ -14,7 +14,6 @@ use nibble_moe_runtime::{
 use crate::cache;
 
 const LAYER: &str = "pub layer Small { weights: NvFp4 as Bf16, epilogue: SwiGlu }";
-const SHAPE: &str = "256,128,8,2";
 /// One for each chain of kernels.
 const TOKENS: [usize; 2] = [1, 16];
 const SEED: u64 = 1;
@@ -121,7 +120,8 @@ impl<W: Write> Findings<'_, W> {
 }
 
 fn declared() -> Result<(Spec, Shape)> {
-    Ok((nibble_moe::parse(LAYER)?.layers()[0].clone(), crate::declared::parse_shape(SHAPE)?))
+    let shape = Shape::builder().hidden(256).intermediate(128).experts(8).top_k(2).build()?;
+    Ok((nibble_moe::parse(LAYER)?.layers()[0].clone(), shape))
 }
 
 fn compile_one_kernel(compiler: Compiler) -> Result<()> {

@@ -7,13 +7,13 @@ use nibble_moe::{Arch, Emitted};
 use nibble_moe_codegen::{kernel_paths, kernels_of};
 use nibble_moe_runtime::Compiler;
 
-use crate::declared::Declared;
+use crate::declared::Items;
 
 /// Write the kernels of a file's declarations. Needs no GPU.
 #[derive(clap::Args)]
 pub(crate) struct Emit {
     #[command(flatten)]
-    declared: Declared,
+    items: Items,
     /// The GPU architecture, such as sm_90a or sm_120.
     #[arg(long)]
     arch: Arch,
@@ -39,8 +39,8 @@ impl Emit {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
         // Every item is generated before any is written, so that a failure leaves nothing.
         let mut items = Vec::new();
-        for spec in self.declared.layers()? {
-            let files = spec.emit(&self.declared.shape, self.arch).and_then(|e| self.files(&e));
+        for (spec, shape) in self.items.read()? {
+            let files = spec.emit(&shape, self.arch).and_then(|e| self.files(&e));
             items.push((files.with_context(|| format!("cannot emit `{}`", spec.name()))?, spec));
         }
         if self.format != Format::Cuda {
