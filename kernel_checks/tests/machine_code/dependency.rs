@@ -7,13 +7,22 @@ use crate::listing::{Instruction, Listing};
 /// The instructions that write global memory and that some path reaches with no wait.
 pub fn early_writes(listing: &Listing) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
-    listing.follow_paths(false, |instruction, has_waited| {
-        *has_waited |= instruction.operation() == "ACQBULK" && !instruction.is_guarded;
-        if !*has_waited && writes_global_memory(instruction) {
-            found.insert(instruction.text.clone());
-        }
+    before_the_wait(listing, |instruction| {
+        found.extend(writes_global_memory(instruction).then(|| instruction.text.clone()));
     });
     found
+}
+
+/// Visits what some path reaches with no wait, in SASS or in PTX.
+fn before_the_wait(listing: &Listing, mut visit: impl FnMut(&Instruction)) {
+    listing.follow_paths(false, |instruction, has_waited| {
+        let is_wait =
+            instruction.operation() == "ACQBULK" || instruction.parts == ["griddepcontrol", "wait"];
+        *has_waited |= is_wait && !instruction.is_guarded;
+        if !*has_waited {
+            visit(instruction);
+        }
+    });
 }
 
 fn writes_global_memory(instruction: &Instruction) -> bool {
@@ -35,4 +44,50 @@ pub fn implicit_read_only_loads(ptx: &str) -> Vec<String> {
         !is_spelled_out && (line.contains("ld.global.nc") || line.contains("ldu.global"))
     });
     implicit.map(String::from).collect()
+}
+
+/// A way of reading global memory that PTX and SASS both name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Load {
+    Plain,
+    /// What `load_produced` makes.
+    Coherent,
+    ReadOnly,
+    Copy,
+    BulkCopy,
+}
+
+impl Load {
+    fn of(instruction: &Instruction) -> Option<Self> {
+        let has = |modifier| instruction.has(modifier);
+        Some(match instruction.operation() {
+            "LDG" | "LD" if has("CONSTANT") => Self::ReadOnly,
+            "LDG" | "LD" if has("STRONG") => Self::Coherent,
+            "LDG" | "LD" => Self::Plain,
+            "LDGSTS" => Self::Copy,
+            "UBLKCP" if instruction.parts[2] == "G" => Self::BulkCopy,
+            "ld" if ["shared", "local", "param", "const"].into_iter().any(has) => return None,
+            "ld" if has("nc") => Self::ReadOnly,
+            "ld" if has("cg") || has("volatile") => Self::Coherent,
+            "ld" => Self::Plain,
+            "cp" if has("cg") || has("ca") => Self::Copy,
+            "cp" if has("bulk") && has("mbarrier::complete_tx::bytes") => Self::BulkCopy,
+            _ => return None,
+        })
+    }
+}
+
+/// The loads that precede the wait in SASS, where the PTX has none of their kind before it. A
+/// read-only load may stand anywhere in the PTX, since [`implicit_read_only_loads`] vouches for it.
+pub fn hoisted_loads(ptx: &str, sass: &Listing) -> Vec<String> {
+    let ptx = Listing::of_ptx(ptx);
+    let loads = ptx.instructions.iter().filter_map(Load::of);
+    let mut allowed: BTreeSet<_> = loads.filter(|&load| load == Load::ReadOnly).collect();
+    before_the_wait(&ptx, |instruction| allowed.extend(Load::of(instruction)));
+    let mut found = BTreeSet::new();
+    before_the_wait(sass, |instruction| {
+        let is_hoisted = Load::of(instruction).is_some_and(|load| !allowed.contains(&load));
+        found.extend(is_hoisted.then(|| instruction.text.clone()));
+    });
+    found.into_iter().collect()
 }

@@ -1,4 +1,4 @@
-//! A kernel's SASS as a graph of instructions.
+//! A kernel's SASS or PTX as a graph of instructions.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-/// One line of nvdisasm's output.
+/// One line of nvdisasm's output, or of PTX.
 pub struct Instruction {
     /// The whole line, with its address.
     pub text: String,
@@ -22,7 +22,12 @@ impl Instruction {
     /// `None` for a directive, a label or a comment.
     fn parse(line: &str) -> Option<Self> {
         let (_address, rest) = line.strip_prefix("/*")?.split_once("*/")?;
-        let mut words = rest.split([' ', ',', ';']).filter(|word| !word.is_empty()).peekable();
+        Self::of_statement(line, rest)
+    }
+
+    fn of_statement(line: &str, statement: &str) -> Option<Self> {
+        let mut words =
+            statement.split([' ', '\t', ',', ';']).filter(|word| !word.is_empty()).peekable();
         let is_guarded = words.next_if(|word| word.starts_with('@')).is_some();
         Some(Self {
             text: line.split_whitespace().collect::<Vec<_>>().join(" "),
@@ -41,7 +46,7 @@ impl Instruction {
     }
 
     fn targets(&self) -> impl Iterator<Item = &str> {
-        let jumps = ["BRA", "BRX", "CALL", "WARPSYNC"].contains(&self.operation());
+        let jumps = ["BRA", "BRX", "CALL", "WARPSYNC", "bra"].contains(&self.operation());
         let operands = self.operands.iter().filter(move |_| jumps);
         let bare = operands.map(|operand| operand.trim_matches(['`', '(', ')', '"', '*']));
         bare.filter(|operand| operand.starts_with(['.', '$']))
@@ -52,7 +57,9 @@ impl Instruction {
         match self.operation() {
             _ if self.is_guarded => true,
             "BRA" => self.operands.len() > 1,
-            operation => !["BRX", "EXIT", "RET"].contains(&operation),
+            // A jump within one wrapper's own text is passed over, with its label.
+            "bra" => self.targets().next().is_none(),
+            operation => !["BRX", "EXIT", "RET", "ret"].contains(&operation),
         }
     }
 }
@@ -84,6 +91,20 @@ impl Listing {
                     listing.labels.insert(label.into(), listing.instructions.len());
                 }
                 None => listing.instructions.extend(Instruction::parse(line)),
+            }
+        }
+        listing
+    }
+
+    /// Of the entry point, which has everything inlined.
+    pub fn of_ptx(text: &str) -> Self {
+        let mut listing = Self { instructions: Vec::new(), labels: HashMap::new() };
+        let (_, entry) = text.split_once(".entry").unwrap();
+        for line in entry.lines().map(str::trim) {
+            if let Some(label) = line.strip_suffix(':') {
+                listing.labels.insert(label.into(), listing.instructions.len());
+            } else if line.ends_with(';') {
+                listing.instructions.extend(Instruction::of_statement(line, line));
             }
         }
         listing

@@ -1,52 +1,97 @@
 //! Checks on what NVRTC makes of the shipped variants. They need NVRTC and nvdisasm, but no GPU.
 
 mod dependency;
+mod limits;
 mod listing;
 mod mistakes;
 mod wgmma;
 
+use std::{collections::BTreeSet, env};
+
 use listing::Listing;
-use nibble_moe_codegen::{Arch, Kernel, kernels_of};
-use nibble_moe_kernels_generated::{VARIANTS, Variant};
+use nibble_moe_codegen::{Arch, Facts, Kernel, kernel_paths, kernels_of};
+use nibble_moe_kernels_generated::VARIANTS;
 use nibble_moe_runtime::Compiler;
 use rayon::prelude::*;
 
-const ARCH: Arch = Arch::Sm90a;
+/// For a quicker run: a part of the name of the variants to check.
+const ONLY_VARIANTS: &str = "NIBBLE_MOE_TEST_VARIANT";
+
+/// If nvdisasm renamed these, the checks would find nothing.
+const NAMES: [(&str, &str); 4] = [
+    ("wgmma.mma_async", "HGMMA"),
+    ("griddepcontrol.wait", "ACQBULK"),
+    ("cp.async.cg", "LDGSTS"),
+    ("st.global", "STG"),
+];
 
 /// What is wrong with a kernel, a line for each thing.
-fn faults(kernel: &Kernel) -> Vec<String> {
-    let compiled = Compiler::find().unwrap().compile(kernel, ARCH).unwrap();
+fn faults(kernel: &Kernel, arch: Arch) -> Vec<String> {
+    let compiled = match Compiler::find().unwrap().compile_cached(kernel, arch) {
+        Ok(compiled) => compiled,
+        Err(error) => return vec![error.to_string()],
+    };
     let listing = Listing::of_cubin(&compiled.cubin);
-    // If nvdisasm renamed these, the checks would find nothing.
-    for (in_ptx, in_sass) in [("wgmma.mma_async", "HGMMA"), ("griddepcontrol.wait", "ACQBULK")] {
+    for (in_ptx, in_sass) in NAMES {
         let is_listed = listing.instructions.iter().any(|line| line.operation() == in_sass);
-        assert_eq!(is_listed, compiled.ptx.contains(in_ptx), "{in_sass} in {}", kernel.name);
+        assert!(is_listed || !compiled.ptx.contains(in_ptx), "no {in_sass} in {}", kernel.name);
     }
 
     let mut faults = Vec::new();
     let mut add = |kind: &str, lines: Vec<String>| {
-        faults.extend(lines.iter().map(|line| format!("{}: {kind}: {line}", kernel.name)));
+        faults.extend(lines.iter().map(|line| format!("{kind}: {line}")));
     };
     add("slow", compiled.performance_faults().map(String::from).collect());
+    add("cannot be launched", limits::exceeded(kernel, &compiled.log, Facts::of(arch)));
     add("overwrites a wgmma's register", Vec::from_iter(wgmma::overwrites(&listing)));
     if kernel.waits {
         add("writes before the wait", Vec::from_iter(dependency::early_writes(&listing)));
         add("may load before the wait", dependency::implicit_read_only_loads(&compiled.ptx));
+        add("was moved ahead of the wait", dependency::hoisted_loads(&compiled.ptx, &listing));
     }
     faults
 }
 
-#[test]
-fn shipped_variants_have_no_faults() {
-    let kernels_with_folder = |variant: &Variant| {
-        let emitted = variant.spec().emit(&variant.shape(), ARCH).unwrap();
-        Vec::from_iter(kernels_of(&emitted).iter().map(|kernel| (variant.folder, kernel.clone())))
-    };
-    let kernels: Vec<_> = VARIANTS.iter().flat_map(kernels_with_folder).collect();
-    let check = |(folder, kernel): &(&str, Kernel)| {
-        Vec::from_iter(faults(kernel).iter().map(|fault| format!("{folder}/{fault}")))
+fn assert_no_faults(arch: Arch) {
+    let (mut kernels, mut seen) = (Vec::new(), BTreeSet::new());
+    let wanted = env::var(ONLY_VARIANTS).unwrap_or_default();
+    for variant in VARIANTS.iter().filter(|variant| variant.folder.contains(&wanted)) {
+        let emitted = variant.spec().emit(&variant.shape(), arch);
+        let emitted = emitted.unwrap_or_else(|error| panic!("{}: {error}", variant.folder));
+        for (path, kernel) in kernel_paths(&emitted).zip(kernels_of(&emitted)) {
+            if seen.insert((kernel.source.clone(), kernel.layer_header.clone())) {
+                kernels.push((format!("{}/{path}", variant.folder), kernel.clone()));
+            }
+        }
+    }
+    assert!(!kernels.is_empty(), "no variant has `{wanted}` in its name");
+    let check = |(path, kernel): &(String, Kernel)| {
+        Vec::from_iter(faults(kernel, arch).iter().map(|fault| format!("{path}: {fault}")))
     };
     let found: Vec<_> = kernels.par_iter().with_max_len(1).flat_map(check).collect();
     assert!(found.is_empty(), "{}", found.join("\n"));
     println!("checked {} kernels", kernels.len());
 }
+
+macro_rules! a_test_for_each {
+    ($($test:ident: $arch:ident),*) => {
+        mod shipped_variants_have_no_faults {
+            use super::*;
+
+            $(#[test]
+            fn $test() {
+                assert_no_faults(Arch::$arch);
+            })*
+
+            #[test]
+            fn no_architecture_is_left_out() {
+                assert_eq!(Arch::ALL, [$(Arch::$arch),*]);
+            }
+        }
+    };
+}
+
+a_test_for_each!(
+    sm_80: Sm80, sm_86: Sm86, sm_89: Sm89, sm_90a: Sm90a,
+    sm_100: Sm100, sm_103: Sm103, sm_120: Sm120, sm_121: Sm121
+);
