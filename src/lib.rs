@@ -11,7 +11,8 @@ pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, Te
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
 pub use nibble_moe_runtime::{
     Block, Builder, Call, Device, Element, Error, Graph, Layer, Linear, Progress, Result, Route,
-    Schedule, Stream, Tensor, Tuner, TuningReport, Workspace,
+    Schedule, Stream, Tensor, Tuner, TuningReport, Verification, Verifier, Workspace, arrange,
+    interleave_scales, quantize,
 };
 
 #[cfg(doctest)]

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
 
+mod arrange;
 mod cpu;
 mod cuda;
 mod device;
@@ -11,6 +12,7 @@ pub mod internal;
 mod jit;
 mod layer;
 mod measure;
+mod quantize;
 mod schedule;
 pub mod setup;
 mod stream;
@@ -19,16 +21,18 @@ mod tuning;
 pub mod verify;
 mod workspace;
 
+pub use arrange::{arrange, interleave_scales};
 pub use device::Device;
 pub use graph::Graph;
 pub use jit::{Compiled, Compiler, add_site_packages};
 pub use layer::{Block, Builder, Call, Layer, Linear, Route};
 pub use nibble_moe_codegen::Error;
+pub use quantize::quantize;
 pub use schedule::Schedule;
 pub use stream::Stream;
 pub use tensor::{Element, Tensor, computed_tensor};
 pub use tuning::{Progress, Tuner, TuningReport};
-pub use verify::{Report, verify};
+pub use verify::{Verification, Verifier, verify};
 pub use workspace::Workspace;
 
 /// A value, or why there is none.

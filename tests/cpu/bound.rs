@@ -1,11 +1,10 @@
 //! The bound accepts a kernel's roundings and rejects its mistakes.
 
 use half::bf16;
-use nibble_moe::Device;
-use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
+use nibble_moe_runtime::verify::{Batch, Expected, Kind, synthetic_tensors};
 
+use crate::Model;
 use crate::emulation::{Emulator, Schedule};
-use crate::{Model, support};
 
 const FORMATS: [&str; 3] = ["MxInt4", "NvFp4 { global: Divisor }", "MxFp4"];
 
@@ -13,16 +12,14 @@ fn swiglu(format: &str, sizes: [usize; 4]) -> Model {
     Model::new(&format!("weights: {format} as Bf16, bias: true, epilogue: SwiGlu"), sizes)
 }
 
-fn oracle(model: &Model) -> Oracle {
-    Oracle::new(&model.spec, &model.shape, &model.tensors).unwrap()
-}
-
 fn assert_accepts_roundings(model: &Model, batch: &Batch) {
-    let (expected, emulator) = (oracle(model).expect(batch), Emulator::new(model));
-    expected.check(&model.forward(batch)).unwrap_or_else(|error| panic!("the CPU device: {error}"));
+    let (expected, emulator) = (model.oracle().expect(batch), Emulator::new(model));
+    expected
+        .check_values(&model.forward(batch))
+        .unwrap_or_else(|error| panic!("the CPU device: {error}"));
     for (splits, rounds_experts) in [(1, true), (32, false)] {
         let schedule = Schedule { splits, rounds_experts };
-        let outcome = expected.check(&emulator.forward(batch, schedule));
+        let outcome = expected.check_values(&emulator.forward(batch, schedule));
         outcome.unwrap_or_else(|error| panic!("{schedule:?} at {:?}: {error}", model.shape));
     }
 }
@@ -65,10 +62,13 @@ fn accepts_truncation_at_its_worst_with_little_to_spare() {
 
     let mut lossy =
         Emulator::new(&model).forward(&batch, Schedule { splits: 1, rounds_experts: true });
-    assert_eq!(lossy[0], bf16::ZERO);
+    assert_eq!(lossy[0], 0.0);
     assert_accepts_roundings(&model, &batch);
     lossy[0] = -model.forward(&batch)[0];
-    assert!(oracle(&model).expect(&batch).check(&lossy).is_err(), "twice the worst loss passes");
+    assert!(
+        model.oracle().expect(&batch).check_values(&lossy).is_err(),
+        "twice the worst loss passes"
+    );
 }
 
 #[test]
@@ -94,8 +94,8 @@ fn rejects_mistakes_in_every_token() {
                 ..batch.clone()
             };
 
-            let mut oracle = oracle(&model);
-            oracle.expect(&batch).check(&model.forward(&batch)).unwrap();
+            let mut oracle = model.oracle();
+            oracle.expect(&batch).check_values(&model.forward(&batch)).unwrap();
             for (mistake, output) in [
                 ("swapped gate and up", swapped.forward(&batch)),
                 ("a dropped expert", model.forward(&dropped)),
@@ -103,7 +103,7 @@ fn rejects_mistakes_in_every_token() {
                 ("a loss of 2%", model.forward(&gained(0.98))),
             ] {
                 for (token, row) in output.chunks(sizes[0]).enumerate() {
-                    let outcome = oracle.expect(&batch.select(&[token])).check(row);
+                    let outcome = oracle.expect(&batch.select(&[token])).check_values(row);
                     assert!(
                         outcome.is_err(),
                         "{mistake} passes in token {token} of {format} at {sizes:?}"
@@ -123,7 +123,7 @@ fn small_integers_give_results_that_bf16_holds() {
             synthetic_tensors(&model.spec, &model.shape, Kind::SmallIntegers, 1).unwrap();
         let mut batch = Batch::synthetic(&model.shape, Kind::SmallIntegers, 200, 1);
         batch.weights.fill(1.0);
-        let output: Vec<f32> = model.forward(&batch).into_iter().map(f32::from).collect();
+        let output = model.forward(&batch);
         assert!(output.iter().all(|value| value.fract() == 0.0 && value.abs() < 256.0));
         assert!(output.iter().filter(|&&value| value == 0.0).count() < output.len() / 5);
     }
@@ -154,7 +154,7 @@ fn routing_may_differ_only_by_rounding() {
     let right = model.route(&[3.0, -9.0, -9.0, 2.0, 1.0, 1.0 - f32::EPSILON]);
     let [first, second] = right.weights[..] else { panic!("two slots") };
     let check = |ids: [i32; 2], weights: [f32; 2]| {
-        oracle(&model).check_routing(&Batch {
+        model.oracle().check_routing(&Batch {
             ids: ids.into(),
             weights: weights.into(),
             ..right.clone()
@@ -173,23 +173,4 @@ fn routing_may_differ_only_by_rounding() {
         let error = check(ids, weights).unwrap_err();
         assert!(error.contains(problem), "{error}");
     }
-}
-
-#[test]
-fn verify_fails_a_layer_that_it_cannot_bound() {
-    let verify = |epilogue: &str| {
-        let text = format!(
-            "epilogue Root(up) {{ sqrt(up) }}
-             pub layer Tested {{ weights: MxFp4 as Bf16, epilogue: {epilogue}, routing: Renormalize }}"
-        );
-        let (declarations, shape) =
-            (nibble_moe::parse(&text).unwrap(), support::shape([64, 32, 4, 2]));
-        nibble_moe_runtime::verify(&declarations.layers()[0], &shape, &Device::cpu()).unwrap()
-    };
-    assert!(verify("Relu2").passed());
-    let report = verify("Root");
-    assert!(
-        !report.passed() && report.to_string().contains("may overflow or give NaN"),
-        "{report}"
-    );
 }

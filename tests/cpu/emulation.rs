@@ -1,15 +1,16 @@
-//! A gated layer with a kernel's roundings, written apart from the CPU device: separate gate and
-//! up, linear scales, biases and SwiGLU.
+//! A layer with a kernel's roundings, written apart from the CPU device: separate gate and up,
+//! row-major weights and scales, biases and SwiGLU.
 
 use std::f32::consts::LOG2_E;
 use std::iter;
 
-use half::bf16;
-use nibble_moe::DType;
+use half::{bf16, f16};
+use nibble_moe::{DType, Tensor};
+use nibble_moe_codegen::spec::{Definition, Element, Format, GlobalScale, Kind, Span};
 use nibble_moe_runtime::verify::Batch;
 
 use crate::support::vector;
-use crate::{Model, rounded};
+use crate::{Model, bytes, floats};
 
 /// Choices that the bound leaves to a kernel.
 #[derive(Debug, Clone, Copy)]
@@ -20,88 +21,149 @@ pub struct Schedule {
 
 pub struct Emulator<'a> {
     model: &'a Model,
-    /// Gate, up and down.
-    matrices: [Matrix; 3],
+    /// Gate, up and down, or a linear's one.
+    matrices: Vec<Matrix>,
 }
 
 struct Matrix {
     weights: Vec<f32>,
     factors: Vec<f32>,
-    biases: Vec<bf16>,
+    biases: Vec<f32>,
+}
+
+pub fn round(dtype: DType, value: f32) -> f32 {
+    match dtype {
+        DType::Bf16 => bf16::from_f32(value).to_f32(),
+        DType::F16 => f16::from_f32(value).to_f32(),
+        _ => value,
+    }
 }
 
 impl<'a> Emulator<'a> {
-    /// MxInt4 if the scales are BF16, else FP4; a global scale is a divisor.
     pub fn new(model: &'a Model) -> Self {
-        let matrices = ["gate", "up", "down"].map(|prefix| {
-            let part = |part: &str| model.tensors.get(&format!("{prefix}.{part}"));
-            let scales = part("scale").unwrap();
-            let table = |name| {
-                let table = vector::<f32>("quantizers", name).1;
-                scales
-                    .to_vec::<u8>()
-                    .unwrap()
-                    .iter()
-                    .map(|&byte| table[usize::from(byte)])
-                    .collect()
-            };
-            let values: Vec<f32> = match scales.dtype() {
-                DType::F8E4M3 => table("table.e4m3"),
-                DType::F8E8M0 => table("table.ue8m0"),
-                _ => scales.to_vec::<bf16>().unwrap().into_iter().map(f32::from).collect(),
-            };
-            let element =
-                |code: u8| match (scales.dtype(), code >> 3, code >> 1 & 3, f32::from(code & 1)) {
-                    (DType::Bf16, ..) => f32::from((code << 4) as i8 >> 4),
-                    (_, sign, 0, mantissa) => mantissa * (0.5 - f32::from(sign)),
-                    (_, sign, exponent, mantissa) => {
-                        (2.0 + mantissa) * f32::from(1u8 << exponent) * (0.5 - f32::from(sign))
-                            / 2.0
-                    }
-                };
-            let bytes = part("weight").unwrap().to_vec::<u8>().unwrap();
-            let block = 2 * bytes.len() / values.len();
-            let codes = bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).enumerate();
-            let divisors = part("global_scale").map(|tensor| tensor.to_vec::<f32>().unwrap());
-            Matrix {
-                weights: codes
-                    .map(|(at, code)| rounded(element(code) * values[at / block]))
-                    .collect(),
-                factors: divisors
-                    .unwrap_or(vec![1.0; model.shape.experts()])
-                    .iter()
-                    .map(|d| 1.0 / d)
-                    .collect(),
-                biases: part("bias").unwrap().to_vec().unwrap(),
-            }
-        });
+        let definition = Definition::of(&model.spec);
+        let (hidden, intermediate) = (model.shape.hidden(), model.shape.intermediate());
+        let first =
+            |prefix| Matrix::new(model, prefix, definition.gate_up.format, [intermediate, hidden]);
+        let down = || Matrix::new(model, "down.", definition.down.format, [hidden, intermediate]);
+        let linear = definition.kind == Kind::Linear;
+        let matrices =
+            if linear { vec![first("")] } else { vec![first("gate."), first("up."), down()] };
         Self { model, matrices }
     }
 
-    pub fn forward(&self, batch: &Batch, schedule: Schedule) -> Vec<bf16> {
-        let (hidden, top_k) = (self.model.shape.hidden(), self.model.shape.top_k());
-        let [gate, up, down] = &self.matrices;
-        let mut output = vec![0.0f32; batch.x.len()];
-        for (slot, (&id, weight)) in batch.ids.iter().zip(&batch.weights).enumerate().rev() {
-            let token = slot / top_k * hidden..(slot / top_k + 1) * hidden;
-            let apply = |matrix: &Matrix, x: &[f32]| matrix.apply(id as usize, x, schedule.splits);
-            let x: Vec<f32> = batch.x[token.clone()].iter().map(|value| value.to_f32()).collect();
-            // Both approximations err by a whole unit in the last place, in the same direction.
-            let silu =
-                |gate: f32| gate * (1.0 / (1.0 + (-gate * LOG2_E).exp2().next_up())).next_down();
-            let pairs = apply(gate, &x).into_iter().zip(apply(up, &x));
-            let h: Vec<f32> = pairs.map(|(gate, up)| rounded(silu(gate) * up)).collect();
-            for (total, y) in output[token].iter_mut().zip(apply(down, &h)) {
-                *total =
-                    weight.mul_add(if schedule.rounds_experts { rounded(y) } else { y }, *total);
+    pub fn forward(&self, batch: &Batch, schedule: Schedule) -> Vec<f32> {
+        let dtype = Definition::of(&self.model.spec).output_dtype();
+        self.unrounded(batch, schedule).into_iter().map(|value| round(dtype, value)).collect()
+    }
+
+    /// The FP32 values that become the output.
+    pub fn unrounded(&self, batch: &Batch, schedule: Schedule) -> Vec<f32> {
+        let (definition, shape) = (Definition::of(&self.model.spec), &self.model.shape);
+        let token = |(token, x): (usize, &[bf16])| {
+            let x: Vec<f32> = x.iter().map(|value| value.to_f32()).collect();
+            if definition.kind != Kind::Routed {
+                return self.expert(0, &x, 1.0, schedule);
             }
+            let mut totals = vec![0.0; x.len()];
+            for slot in (token * shape.top_k()..(token + 1) * shape.top_k()).rev() {
+                let mut factors = [1.0, batch.weights[slot]];
+                factors.rotate_left(definition.weights_its_input().into());
+                let results = self.expert(batch.ids[slot] as usize, &x, factors[0], schedule);
+                for (total, result) in totals.iter_mut().zip(results) {
+                    *total = factors[1].mul_add(result, *total);
+                }
+            }
+            totals
+        };
+        batch.x.chunks(shape.hidden()).enumerate().flat_map(token).collect()
+    }
+
+    fn expert(&self, expert: usize, x: &[f32], weight: f32, schedule: Schedule) -> Vec<f32> {
+        let definition = Definition::of(&self.model.spec);
+        let apply =
+            |matrix: &Matrix, x: &[f32], weight| matrix.apply(expert, x, weight, schedule.splits);
+        let [gate, up, down] = &self.matrices[..] else { return apply(&self.matrices[0], x, 1.0) };
+        // Both approximations err by a whole unit in the last place, in the same direction.
+        let silu = |gate: f32| gate * (1.0 / (1.0 + (-gate * LOG2_E).exp2().next_up())).next_down();
+        let pairs = apply(gate, x, weight).into_iter().zip(apply(up, x, weight));
+        let h: Vec<f32> =
+            pairs.map(|(gate, up)| round(definition.precision.dtype(), silu(gate) * up)).collect();
+        let kept = if schedule.rounds_experts { definition.output_dtype() } else { DType::F32 };
+        apply(down, &h, 1.0).into_iter().map(|result| round(kept, result)).collect()
+    }
+}
+
+/// The values of a float tensor of any type.
+fn values(tensor: &Tensor) -> Vec<f32> {
+    let table = match tensor.dtype() {
+        DType::F8E4M3 => "table.e4m3",
+        DType::F8E5M2 => "table.e5m2",
+        DType::F8E8M0 => "table.ue8m0",
+        _ => return floats(tensor),
+    };
+    let table = vector::<f32>("quantizers", table).1;
+    bytes(tensor).into_iter().map(|byte| table[usize::from(byte)]).collect()
+}
+
+fn elements(element: Element, tensor: &Tensor) -> Vec<f32> {
+    let nibble = |code: u8| match (element, code >> 3, code >> 1 & 3, f32::from(code & 1)) {
+        (Element::Int4, ..) => f32::from((code << 4) as i8 >> 4),
+        (Element::Int4Offset8, ..) => f32::from(code as i8 - 8),
+        (Element::Uint4, ..) => f32::from(code),
+        (Element::Table(table), ..) => table[usize::from(code)],
+        (_, sign, 0, mantissa) => mantissa * (0.5 - f32::from(sign)),
+        (_, sign, exponent, mantissa) => {
+            (2.0 + mantissa) * f32::from(1u8 << exponent) * (0.5 - f32::from(sign)) / 2.0
         }
-        output.into_iter().map(bf16::from_f32).collect()
+    };
+    match tensor.dtype() {
+        DType::U8 => {
+            bytes(tensor).into_iter().flat_map(|it| [it & 15, it >> 4]).map(nibble).collect()
+        }
+        DType::I8 => bytes(tensor).into_iter().map(|byte| f32::from(byte as i8)).collect(),
+        _ => values(tensor),
     }
 }
 
 impl Matrix {
-    fn apply(&self, expert: usize, x: &[f32], splits: usize) -> Vec<f32> {
+    fn new(model: &Model, prefix: &str, format: Format, [rows, columns]: [usize; 2]) -> Self {
+        let part = |part: &str| model.tensors.get(&format!("{prefix}{part}"));
+        let dtype = Definition::of(&model.spec).precision.dtype();
+        let (scales, zero_points) = (part("scale").map(values), part("zero_point").map(bytes));
+        let groups = part("group_index").map(|tensor| tensor.to_vec::<i32>().unwrap());
+        let [high, wide] = match format.scale.map(|scale| scale.per) {
+            Some(Span::Columns(wide)) => [1, wide],
+            Some(Span::Tile(high, wide)) => [high, wide],
+            _ => [1, columns],
+        };
+        let weight = |(index, element): (usize, f32)| {
+            let (expert, row, column) =
+                (index / columns / rows, index / columns % rows, index % columns);
+            let group =
+                groups.as_ref().map_or(column / wide, |it| it[expert * columns + column] as _);
+            let at = (expert * rows.div_ceil(high) + row / high) * columns.div_ceil(wide) + group;
+            let element =
+                round(dtype, element) - zero_points.as_ref().map_or(0.0, |it| it[at].into());
+            let Some(scales) = &scales else { return element };
+            // Brought near 1 and back, as a kernel keeps it within F16's range.
+            let product = element * scales[at];
+            let binade = f32::from_bits(product.to_bits() & 0x7F80_0000).max(f32::MIN_POSITIVE);
+            round(dtype, product / binade) * binade
+        };
+        let elements = elements(format.element, part("weight").unwrap());
+        let experts = elements.len() / (rows * columns);
+        let factor =
+            |it: f32| if format.global == Some(GlobalScale::Divisor) { 1.0 / it } else { it };
+        let globals = part("global_scale").map_or(vec![1.0; experts], floats);
+        Self {
+            weights: elements.into_iter().enumerate().map(weight).collect(),
+            factors: globals.into_iter().map(factor).collect(),
+            biases: floats(part("bias").unwrap()),
+        }
+    }
+
+    fn apply(&self, expert: usize, x: &[f32], weight: f32, splits: usize) -> Vec<f32> {
         let rows = self.biases.len() / self.factors.len();
         let result = |row: usize| {
             let mut partials = vec![0.0f32; splits];
@@ -110,12 +172,9 @@ impl Matrix {
                 partials[step % splits] = tensor_core_step(partials[step % splits], weights, x);
             }
             // Each part is scaled on its own, and the first takes the bias.
-            let biases = iter::once(self.biases[row].to_f32()).chain(iter::repeat(0.0));
-            partials
-                .iter()
-                .zip(biases)
-                .map(|(sum, bias)| sum.mul_add(self.factors[expert], bias))
-                .sum()
+            let biases = iter::once(self.biases[row]).chain(iter::repeat(0.0));
+            let factor = self.factors[expert] * weight;
+            partials.iter().zip(biases).map(|(sum, bias)| sum.mul_add(factor, bias)).sum()
         };
         (expert * rows..(expert + 1) * rows).map(result).collect()
     }

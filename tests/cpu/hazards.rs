@@ -69,7 +69,7 @@ fn the_second_bias_precedes_the_routing_weight_and_only_local_ids_count() {
         weights: vec![2.0, 0.5, nan, nan, nan, nan, nan, nan, 1.0, 2.0, nan, 4.0],
         ..Batch::synthetic(&model.shape, Kind::Varied, 3, 1)
     };
-    let expected = [10.0, 0.0, 112.0].map(|value| [bf16::from_f32(value); 32]);
+    let expected = [10.0, 0.0, 112.0].map(|value| [value; 32]);
     assert_eq!(model.forward(&batch), expected.as_flattened());
 }
 

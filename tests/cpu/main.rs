@@ -1,15 +1,20 @@
 //! The CPU device against outside references, and the error bound against right and wrong outputs.
 
+mod arrange;
 mod bound;
 mod emulation;
+mod formats;
 mod hazards;
+mod quantize;
 #[path = "../support/mod.rs"]
 mod support;
 mod vectors;
+mod verifier;
 
-use half::bf16;
-use nibble_moe::{Device, Layer, Route, Shape, Spec, Tensor};
-use nibble_moe_runtime::verify::{Batch, Kind, synthetic_tensors};
+use half::{bf16, f16};
+use nibble_moe::{DType, Device, Layer, Linear, Route, Shape, Spec, Tensor};
+use nibble_moe_codegen::spec::Definition;
+use nibble_moe_runtime::verify::{Batch, Kind, Oracle, dequantized, synthetic_tensors};
 use support::{Tensors, replace};
 
 /// A layer on the CPU device, starting from seeded tensors.
@@ -22,7 +27,10 @@ struct Model {
 
 impl Model {
     fn new(fields: &str, sizes: [usize; 4]) -> Self {
-        let (spec, shape) = (support::spec(fields), support::shape(sizes));
+        Self::of(support::spec(fields), support::shape(sizes))
+    }
+
+    fn of(spec: Spec, shape: Shape) -> Self {
         Self { tensors: synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap(), spec, shape }
     }
 
@@ -54,12 +62,25 @@ impl Model {
         builder.build(&Device::cpu()).unwrap()
     }
 
-    fn forward(&self, batch: &Batch) -> Vec<bf16> {
+    fn batch(&self, tokens: usize) -> Batch {
+        Batch::for_layer(&self.spec, &self.shape, Kind::Varied, tokens, 1)
+    }
+
+    fn oracle(&self) -> Oracle {
+        Oracle::new(&self.spec, &self.shape, &self.tensors).unwrap()
+    }
+
+    fn forward(&self, batch: &Batch) -> Vec<f32> {
+        let x = batch.input(Definition::of(&self.spec).precision.dtype());
+        if self.spec.is_linear() {
+            let builder =
+                Linear::builder(self.spec.clone(), &self.shape).tensors(self.tensors.clone());
+            return floats(&builder.build(&Device::cpu()).unwrap().call(&x).run().unwrap());
+        }
         let slots = [batch.tokens, self.shape.top_k()];
-        let x = Tensor::from_slice(&[batch.tokens, self.shape.hidden()], &batch.x).unwrap();
         let ids = Tensor::from_slice(&slots, &batch.ids).unwrap();
         let weights = Tensor::from_slice(&slots, &batch.weights).unwrap();
-        self.layer().call(&x, Route::top_k(&ids, &weights)).run().unwrap().to_vec().unwrap()
+        floats(&self.layer().call(&x, Route::top_k(&ids, &weights)).run().unwrap())
     }
 
     /// Each expert's first output for a token of ones.
@@ -68,7 +89,7 @@ impl Model {
         let (x, weights) = (vec![bf16::ONE; tokens * hidden], vec![1.0; tokens]);
         let batch =
             Batch { tokens, x, ids: (0..tokens as i32).collect(), weights, logits: Vec::new() };
-        self.forward(&batch).iter().step_by(hidden).map(|value| value.to_f32()).collect()
+        self.forward(&batch).into_iter().step_by(hidden).collect()
     }
 
     /// Seeded tokens, with the ids and weights that the layer chooses for these logits.
@@ -93,6 +114,40 @@ impl Model {
     }
 }
 
+/// The first `pub` item.
+fn declared(text: &str) -> Spec {
+    nibble_moe::parse(text).unwrap_or_else(|error| panic!("{error}")).layers()[0].clone()
+}
+
+fn bytes(tensor: &Tensor) -> Vec<u8> {
+    match tensor.dtype() {
+        DType::Bf16 => bytemuck::pod_collect_to_vec(&tensor.to_vec::<bf16>().unwrap()),
+        DType::F16 => bytemuck::pod_collect_to_vec(&tensor.to_vec::<f16>().unwrap()),
+        DType::F32 => bytemuck::pod_collect_to_vec(&tensor.to_vec::<f32>().unwrap()),
+        DType::I32 => bytemuck::pod_collect_to_vec(&tensor.to_vec::<i32>().unwrap()),
+        _ => tensor.to_vec().unwrap(),
+    }
+}
+
+fn floats(tensor: &Tensor) -> Vec<f32> {
+    match tensor.dtype() {
+        DType::Bf16 => tensor.to_vec::<bf16>().unwrap().into_iter().map(f32::from).collect(),
+        DType::F16 => tensor.to_vec::<f16>().unwrap().into_iter().map(f32::from).collect(),
+        _ => tensor.to_vec().unwrap(),
+    }
+}
+
+/// Every matrix of every expert, in FP32.
+fn weights_of(Model { spec, shape, tensors }: &Model) -> Vec<Vec<f32>> {
+    let matrices = |expert| {
+        let projections = Definition::of(spec).projections().iter();
+        projections.map(move |&it| dequantized(spec, shape, tensors, it, expert).unwrap())
+    };
+    (0..shape.experts()).flat_map(matrices).collect()
+}
+
+const NF4: &str = "Table[-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0,
+                         0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1.0]";
 const E2M1_ONE: u8 = 2;
 const E4M3_ONE: u8 = 0x38;
 

@@ -53,7 +53,7 @@ fn swizzled_scales_of_fused_rows_give_the_linear_result() {
             model.forward(&Batch::synthetic(&model.shape, Kind::Varied, 3, 1))
         };
         let linear = output("Linear", "linear");
-        assert!(linear.iter().any(|value| value.to_f32() != 0.0));
+        assert!(linear.iter().any(|&value| value != 0.0));
         assert_eq!(output(&format!("Swizzled{suffix}"), suffix), linear, "{case}.{suffix}");
     }
 }
@@ -79,6 +79,7 @@ fn epilogues_match_transformers() {
         ("SwiGlu", "swiglu"),
         ("ClampedSwiGlu { alpha: 1.702, beta: 1.0, limit: 7.0 }", "swiglu_gpt_oss"),
         ("ClampedSwiGlu { limit: 10.0 }", "swiglu_deepseek_v4"),
+        ("SwiGluBias { limit: 7.0 }", "swiglu_gpt_oss"),
         ("GeGlu", "geglu"),
         ("GeGluTanh", "geglu_tanh"),
         ("Relu2", "relu2_of_up"),
@@ -109,6 +110,7 @@ fn routings_match_transformers() {
         ("default", "SoftmaxTopK"),
         ("renormalize", "Renormalize"),
         ("renormalize_naive", "RenormalizeNaive"),
+        ("llama4", "Llama4"),
         ("deepseek_v3", "DeepSeekV3"),
         ("kimi_k2", "DeepSeekV3"),
         ("nemotron_super", "DeepSeekV3"),

@@ -16,6 +16,7 @@ const ITEMS: &str = "
         erf(g) * leaky + sqrt(softplus(up)) * exp(-abs(gate)) - log(1.0 + abs(up))
     }
     layout Transposed(row, col, cols) pad [4, 2] { row / 4 * 4 * cols + col * 4 + row % 4 }
+    layout Twisted(row, col, cols) pad [2, 4] { row * cols + (col + row) % cols }
     routing GroupedSoftmax { score: Softmax, groups: { count: 4, keep: 2, best: 1 }, scale: 16.0 }
 ";
 

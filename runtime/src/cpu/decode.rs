@@ -52,6 +52,15 @@ pub(super) fn for_codes<T>(
     }
 }
 
+/// The bytes that hold these codes.
+pub(crate) fn bytes_of_codes(bits: usize, codes: &[u16]) -> Vec<u8> {
+    match bits {
+        4 => codes.as_chunks().0.iter().map(|[low, high]| (low | high << 4) as u8).collect(),
+        8 => codes.iter().map(|&code| code as u8).collect(),
+        _ => codes.iter().flat_map(|code| code.to_le_bytes()).collect(),
+    }
+}
+
 /// The value at an element offset, in the bytes of a float tensor.
 pub(crate) fn float(dtype: DType, bytes: &[u8], offset: usize) -> f32 {
     match dtype {

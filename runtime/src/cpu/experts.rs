@@ -1,5 +1,6 @@
 //! The layer itself: gather, two products around the epilogue, and the weighted sum.
 
+use nibble_moe_codegen::DType;
 use nibble_moe_codegen::spec::{BinaryOp, Kind, UnaryOp};
 use rayon::prelude::*;
 
@@ -8,6 +9,19 @@ use super::{CpuLayer, Inputs};
 
 /// Experts evaluated side by side, which bounds the memory that their results take.
 const EXPERTS_PER_WAVE: usize = 64;
+
+/// An FP32 result as an output of this type: weighted by a gate, and added to what was there.
+pub(crate) fn join<N: Number>(
+    result: N,
+    gate_logit: Option<N>,
+    previous: Option<N>,
+    dtype: DType,
+) -> N {
+    let gated =
+        gate_logit.map_or(result, |it| it.unary(UnaryOp::Sigmoid).binary(BinaryOp::Mul, result));
+    let added = |previous| gated.either(gated.round_to(dtype)).binary(BinaryOp::Add, previous);
+    previous.map_or(gated, added).round_to(dtype)
+}
 
 impl CpuLayer {
     /// The output in any arithmetic, rounded to its type.
@@ -19,15 +33,10 @@ impl CpuLayer {
             Kind::Dense | Kind::Linear => self.expert(0, inputs.x, &[]),
         };
         results.par_chunks_mut(width).enumerate().for_each(|(token, row)| {
-            let gate = inputs.gate_logits.map(|all| N::from(all[token]).unary(UnaryOp::Sigmoid));
+            let gate_logit = inputs.gate_logits.map(|all| all[token].into());
             for (index, value) in (token * width..).zip(row) {
-                let gated = gate.map_or(*value, |gate| gate.binary(BinaryOp::Mul, *value));
-                let joined = inputs.previous.map_or(gated, |previous| {
-                    gated
-                        .either(gated.round_to(dtype))
-                        .binary(BinaryOp::Add, previous[index].into())
-                });
-                *value = joined.round_to(dtype);
+                *value =
+                    join(*value, gate_logit, inputs.previous.map(|all| all[index].into()), dtype);
             }
         });
         results
@@ -76,19 +85,20 @@ impl CpuLayer {
     /// `factors` weight each token's input, unless there are none.
     fn expert<N: Number>(&self, expert: usize, x: &[f32], factors: &[f32]) -> Vec<N> {
         let (definition, intermediate) = (self.definition(), self.shape.intermediate());
+        let (weights, expert) = (&self.experts[expert].0, self.experts[expert].1);
         let x: Vec<N> = x.iter().map(|&value| value.into()).collect();
         let x = N::operand(&x, self.shape.hidden());
         let (gate, mut h) = rayon::join(
-            || self.gate.as_ref().map(|gate| gate.expert(expert).apply::<N>(&x, factors)),
-            || self.up.expert(expert).apply::<N>(&x, factors),
+            || weights.gate.as_ref().map(|gate| gate.expert(expert).apply::<N>(&x, factors)),
+            || weights.up.expert(expert).apply::<N>(&x, factors),
         );
-        let Some(down) = &self.down else { return h };
+        let Some(down) = &weights.down else { return h };
 
         h.par_chunks_mut(intermediate).enumerate().for_each(|(token, row)| {
             let mut epilogue = Interpreter::new(&definition.epilogue.function);
             for (column, value) in row.iter_mut().enumerate() {
                 let gate = gate.as_ref().map(|gate| gate[token * intermediate + column]);
-                let parameters = self.parameters.iter().map(|values| N::from(values[expert]));
+                let parameters = weights.parameters.iter().map(|values| N::from(values[expert]));
                 *value = epilogue.call(gate.into_iter().chain([*value]).chain(parameters));
                 *value = value.round_to(definition.precision.dtype());
             }

@@ -2,10 +2,11 @@
 
 use bytes::Bytes;
 use half::{bf16, f16};
-use nibble_moe_codegen::DType;
+use nibble_moe_codegen::{DType, TensorSpec};
 
 use super::decode;
-use crate::{Result, Tensor};
+use crate::tensor::Piece;
+use crate::{Error, Result, Tensor};
 
 /// A dense tensor in host memory, at any alignment.
 #[derive(Clone)]
@@ -13,38 +14,59 @@ pub(crate) struct HostTensor {
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
     /// One piece, or one per index of the first axis.
-    pub(crate) pieces: Vec<Bytes>,
+    pieces: Vec<Piece>,
 }
 
 impl HostTensor {
     /// Shares the memory of a dense host tensor, and copies any other.
     pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
-        Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), pieces: tensor.pieces()? })
+        Ok(Self {
+            dtype: tensor.dtype(),
+            shape: tensor.shape().to_vec(),
+            pieces: tensor.host_pieces()?,
+        })
     }
 
     /// With a first axis of one, for the single expert that it belongs to.
     pub(crate) fn with_expert_axis(mut self) -> Self {
         if self.pieces.len() > 1 {
-            self.pieces = vec![self.pieces.concat().into()];
+            let pieces: Vec<Bytes> = self.pieces.iter().map(Piece::bytes).collect();
+            self.pieces = vec![Piece::Held(pieces.concat().into())];
         }
         self.shape.insert(0, 1);
         self
     }
 
-    /// The bytes at one index of the first axis.
+    /// The bytes at one index of the first axis. A checkpoint may convert them at each call.
     pub(crate) fn outer(&self, index: usize) -> Bytes {
         let size = self.shape[1..].iter().product::<usize>() * self.dtype.size();
         match self.pieces.as_slice() {
-            [whole] => whole.slice(index * size..(index + 1) * size),
-            pieces => pieces[index].clone(),
+            [whole] => whole.bytes().slice(index * size..(index + 1) * size),
+            pieces => pieces[index].bytes(),
         }
     }
 
     /// All the elements of a BF16, F16 or F32 tensor.
     pub(super) fn floats(&self) -> Vec<f32> {
-        let elements = self.pieces.iter().flat_map(|piece| piece.chunks_exact(self.dtype.size()));
-        elements.map(|bytes| decode::float(self.dtype, bytes, 0)).collect()
+        let mut values = Vec::with_capacity(self.shape.iter().product());
+        for piece in self.pieces.iter().map(Piece::bytes) {
+            let (dtype, bytes) = (self.dtype, &*piece);
+            values
+                .extend((0..bytes.len() / dtype.size()).map(|at| decode::float(dtype, bytes, at)));
+        }
+        values
     }
+}
+
+/// The bytes of such a tensor, all zero.
+pub(crate) fn zeroed(tensor: &TensorSpec) -> Result<Vec<u8>> {
+    let size = tensor.shape().iter().product::<usize>() * tensor.dtype().size();
+    bytemuck::allocation::try_zeroed_vec(size).map_err(|()| {
+        Error::Device(format!(
+            "the host could not allocate {size} bytes for `{}`; try fewer experts",
+            tensor.name()
+        ))
+    })
 }
 
 /// The elements of a BF16, F16 or F32 tensor.

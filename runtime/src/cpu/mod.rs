@@ -12,17 +12,16 @@ pub(crate) mod router;
 mod stored;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use half::bf16;
 use nibble_moe_codegen::spec::{Definition, Kind, Projection};
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use rayon::prelude::*;
 
-#[allow(unused_imports)]
-pub(crate) use host::{HostTensor, narrow, widen};
+pub(crate) use experts::join;
+pub(crate) use host::{HostTensor, narrow, widen, zeroed};
 pub(crate) use matrix::dot_products;
-#[allow(unused_imports)]
-pub(crate) use places::{Offsets, Places};
+pub(crate) use places::Places;
 use router::Router;
 pub(crate) use stored::Rows;
 use stored::Stored;
@@ -31,15 +30,22 @@ use crate::{Error, Result, Tensor};
 
 /// A layer, a dense expert or a linear on the CPU. Its results depend on neither the thread count
 /// nor the rest of the batch.
+#[derive(Clone)]
 pub(crate) struct CpuLayer {
     spec: Spec,
     shape: Shape,
+    /// The weights that hold each local expert, and its index among them.
+    experts: Vec<(Arc<Weights>, usize)>,
+    router: Option<Router>,
+}
+
+/// Experts that were handed in together.
+struct Weights {
     gate: Option<Stored>,
     up: Stored,
     down: Option<Stored>,
     /// The values of each of the epilogue's `PerExpert` parameters.
     parameters: Vec<Vec<f32>>,
-    router: Option<Router>,
 }
 
 /// What a call reads, with a dense row per token.
@@ -60,7 +66,7 @@ pub(crate) struct Inputs<'a> {
 
 impl CpuLayer {
     /// Takes tensors whose names, types and shapes are checked, and checks their values.
-    pub(crate) fn new(
+    fn new(
         spec: &Spec,
         shape: &Shape,
         mut tensors: BTreeMap<String, HostTensor>,
@@ -80,13 +86,16 @@ impl CpuLayer {
         };
         let optional = |it| definition.projections().contains(&it).then(|| matrix(it)).transpose();
         let parameter = |name| tensors[&format!("epilogue.{name}")].floats();
-        Ok(Self {
-            spec: spec.clone(),
-            shape: shape.clone(),
+        let weights = Arc::new(Weights {
             gate: optional(Projection::Gate)?,
             up: matrix(Projection::Up)?,
             down: optional(Projection::Down)?,
             parameters: definition.epilogue.per_expert.iter().map(parameter).collect(),
+        });
+        Ok(Self {
+            spec: spec.clone(),
+            shape: shape.clone(),
+            experts: (0..weights.up.experts()).map(|index| (weights.clone(), index)).collect(),
             router: definition.routing.clone().map(|routing| Router {
                 routing,
                 bias: tensors.get("routing.bias").map(HostTensor::floats),
@@ -113,6 +122,14 @@ impl CpuLayer {
         Self::new(spec, shape, tensors).map_err(Error::Tensor)
     }
 
+    /// With another layer's experts in place of its own, from a local index on.
+    #[allow(dead_code)]
+    pub(crate) fn with_experts(&self, first_local: usize, new: Self) -> Self {
+        let mut layer = self.clone();
+        layer.experts[first_local..][..new.experts.len()].clone_from_slice(&new.experts);
+        layer
+    }
+
     fn definition(&self) -> &Definition {
         Definition::of(&self.spec)
     }
@@ -122,7 +139,7 @@ impl CpuLayer {
     }
 
     fn output_width(&self) -> usize {
-        self.down.as_ref().unwrap_or(&self.up).source.rows
+        if self.spec.is_linear() { self.shape.intermediate() } else { self.shape.hidden() }
     }
 
     /// The router, if the layer declares one.
@@ -137,7 +154,6 @@ impl CpuLayer {
     }
 
     /// The `[T, k]` weights of ids that the host chose. The layer must have routing.
-    #[allow(dead_code)]
     pub(crate) fn weigh(&self, logits: &[f32], ids: &[i32]) -> Vec<f32> {
         let router = self.router().expect("only a layer with routing is given logits");
         let tokens =
@@ -150,21 +166,14 @@ impl CpuLayer {
         self.evaluate(inputs)
     }
 
-    /// The `[T, H]` output for a `[T, H]` input and `[T, k]` ids and weights.
-    #[allow(dead_code)]
-    pub(crate) fn forward(&self, x: &[bf16], ids: &[i32], weights: &[f32]) -> Vec<bf16> {
-        let x: Vec<f32> = x.iter().map(|value| value.to_f32()).collect();
-        let output = self.run(&Inputs { x: &x, ids, weights, ..Inputs::default() });
-        output.into_iter().map(bf16::from_f32).collect()
-    }
-
     /// One of a local expert's matrices in FP32, if there is such a one.
     pub(crate) fn unrounded(&self, projection: Projection, expert: usize) -> Option<Vec<f32>> {
+        let (weights, index) = self.experts.get(expert)?;
         let matrix = match projection {
-            Projection::Gate => self.gate.as_ref()?,
-            Projection::Up => &self.up,
-            Projection::Down => self.down.as_ref()?,
+            Projection::Gate => weights.gate.as_ref()?,
+            Projection::Up => &weights.up,
+            Projection::Down => weights.down.as_ref()?,
         };
-        (expert < matrix.experts()).then(|| matrix.expert(expert).unrounded())
+        Some(matrix.expert(*index).unrounded())
     }
 }

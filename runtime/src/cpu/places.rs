@@ -56,16 +56,6 @@ impl Places {
         }
     }
 
-    /// [`Self::write_row`] from one code per weight.
-    pub(crate) fn write_codes(&self, row: usize, codes: &[u16], expert: &mut [u8]) {
-        let bytes: Vec<u8> = match 8 * self.row_bytes / codes.len() {
-            4 => codes.as_chunks().0.iter().map(|[low, high]| (low | high << 4) as u8).collect(),
-            8 => codes.iter().map(|&code| code as u8).collect(),
-            _ => codes.iter().flat_map(|code| code.to_le_bytes()).collect(),
-        };
-        self.write_row(row, &bytes, expert);
-    }
-
     /// The offsets of a row's scales, which are also those of its zero points.
     pub(crate) fn scales_of(&self, row: usize) -> impl Iterator<Item = usize> {
         self.scales.row(self.stored_row(row) / self.span[0])

@@ -7,6 +7,7 @@ use super::number::{Interpreter, Number};
 const NORMALIZE_EPSILON: f32 = 1e-20;
 
 /// Each method takes one token.
+#[derive(Clone)]
 pub(crate) struct Router {
     pub(crate) routing: Routing,
     pub(super) bias: Option<Vec<f32>>,

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use half::{bf16, f16};
-use nibble_moe_codegen::spec::{self, Definition, Projection};
+use nibble_moe_codegen::spec::{Definition, Projection, Role};
 use nibble_moe_codegen::{DType, Shape, Spec};
 
 use super::Kind;
@@ -45,16 +45,25 @@ impl Batch {
     /// [`Self::synthetic`] for the seeded tensors of any layer. Finer weights get sparser tokens,
     /// which keeps the bound tight, and weights that no scale makes small get smaller tokens.
     pub fn for_layer(spec: &Spec, shape: &Shape, kind: Kind, tokens: usize, seed: u64) -> Self {
-        let definition = Definition::of(spec);
-        let first = Recipe::new(definition, Projection::Up, shape, Kind::Varied);
-        // A linear has no second product to magnify the first one's bound.
-        let exact_sum = if definition.kind == spec::Kind::Linear {
-            COARSE_SUM
-        } else {
-            ((1 << f32::MANTISSA_DIGITS) as f32 / first.quanta()).clamp(SPARSE_SUM, COARSE_SUM)
-        };
-        let size = if kind == Kind::Varied { 1.0 / first.excess_gain() } else { 1.0 };
-        Self::seeded(shape, kind, tokens, seed, exact_sum, size)
+        let parts = Definition::of(spec).parts(shape).expect("the block suits the shape");
+        let behind_projection = parts.iter().any(|part| part.role == Role::LatentDown);
+        let readers = parts.iter().filter(|part| match part.role {
+            Role::Router | Role::LatentUp => false,
+            Role::Experts => !behind_projection,
+            Role::LatentDown | Role::Shared => true,
+        });
+        let alone = parts.is_empty().then_some((spec, shape));
+        let (mut sum, mut gain) = (COARSE_SUM, 1.0f32);
+        for (spec, shape) in readers.map(|part| (&part.spec, &part.shape)).chain(alone) {
+            let first = Recipe::new(Definition::of(spec), Projection::Up, shape, Kind::Varied);
+            // A linear has no second product to magnify the first one's bound.
+            if !spec.is_linear() {
+                sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / first.quanta());
+            }
+            gain = gain.max(first.excess_gain());
+        }
+        let size = if kind == Kind::Varied { 1.0 / gain } else { 1.0 };
+        Self::seeded(shape, kind, tokens, seed, sum.max(SPARSE_SUM), size)
     }
 
     /// `size` is a power of two.

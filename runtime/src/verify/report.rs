@@ -1,41 +1,81 @@
+//! What a verification found, and what it ran.
+
 use std::fmt;
 
-/// What [`verify`](super::verify()) found.
-#[derive(Debug)]
-pub struct Report {
-    /// The layer, its sizes and the device.
+use nibble_moe_codegen::Arch;
+
+use super::trial::{Form, Outcome};
+
+/// What a [`Verifier`](super::Verifier) found. It displays as a table with a line for each call.
+#[must_use = "a wrong result is no error; ask whether it `passed`"]
+pub struct Verification {
+    /// The declaration, its sizes and the device.
     pub(super) subject: String,
+    pub(super) ran: Ran,
+    /// How many kernels were compiled on request, and for what.
+    pub(super) compiled: Option<(Arch, usize)>,
     pub(super) runs: Vec<Run>,
 }
 
-#[derive(Debug)]
-pub(super) struct Run {
-    pub(super) tokens: usize,
-    pub(super) from_logits: bool,
-    /// How wide the allowed ranges were, or what lay outside them.
-    pub(super) outcome: Result<f64, String>,
+#[derive(Clone, Copy)]
+pub(super) enum Ran {
+    Kernels,
+    Cpu { planned: Arch },
 }
 
-impl Report {
-    /// Whether every element of every run was within its bound.
+pub(super) struct Run {
+    pub(super) tokens: usize,
+    pub(super) form: Form,
+    pub(super) outcome: Outcome,
+}
+
+impl Verification {
+    /// Whether every element of every call was within its bound.
     pub fn passed(&self) -> bool {
         self.runs.iter().all(|run| run.outcome.is_ok())
     }
+
+    /// Whether the calls ran on a GPU. If not, passing says nothing about the kernels' results.
+    pub fn ran_kernels(&self) -> bool {
+        matches!(self.ran, Ran::Kernels)
+    }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Verification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\n tokens  route   result", self.subject)?;
-        for Run { tokens, from_logits, outcome } in &self.runs {
-            write!(f, "{tokens:>7}  {:<6}  ", if *from_logits { "logits" } else { "top-k" })?;
+        writeln!(f, "{}\n tokens  call     result", self.subject)?;
+        for Run { tokens, form, outcome } in &self.runs {
+            let form = match form {
+                Form::TopK => "top-k",
+                Form::Logits => "logits",
+                Form::Dense => "dense",
+                Form::Block => "block",
+                Form::Experts => "experts",
+            };
+            write!(f, "{tokens:>7}  {form:<7}  ")?;
             match outcome {
                 Ok(tolerance) => writeln!(f, "ok, with bounds of ±{:.2}%", 100.0 * tolerance)?,
                 Err(problem) => writeln!(f, "FAILED: {}", problem.replace('\n', "\n       "))?,
             }
         }
-        match self.runs.iter().filter(|run| run.outcome.is_err()).count() {
-            0 => write!(f, "passed: every element is within its rounding bound"),
-            failed => write!(f, "FAILED in {failed} of {} runs", self.runs.len()),
+        if let Some((arch, kernels)) = self.compiled {
+            writeln!(f, "compiled {kernels} kernels for {arch}")?;
         }
+        match (self.runs.iter().filter(|run| run.outcome.is_err()).count(), self.ran) {
+            (0, Ran::Kernels) => write!(f, "passed: every element is within its rounding bound"),
+            (0, Ran::Cpu { planned }) => write!(
+                f,
+                "passed on the CPU alone, so no kernel ran: the sizes and layouts hold, the tiles \
+                 fit {planned}, and every result is finite"
+            ),
+            (failed, _) => write!(f, "FAILED in {failed} of {} calls", self.runs.len()),
+        }
+    }
+}
+
+/// The same as `Display`, so that a failed assertion shows the table.
+impl fmt::Debug for Verification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }

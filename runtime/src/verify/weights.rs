@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use nibble_moe_codegen::spec::{self, Definition, Projection, Source};
+use nibble_moe_codegen::spec::{self, Block, Definition, Part, Projection, Role, Source};
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use rayon::prelude::*;
 
 use super::random::{generator, uniform};
 use super::recipe::{Kind, Recipe};
-use crate::cpu::{HostTensor, Places, narrow};
+use crate::cpu::{HostTensor, Places, decode, narrow, zeroed};
 use crate::{Error, Result, Tensor};
 
 /// Fills the padding between scales. It is NaN in every scale type and no zero point, so reading it
@@ -19,8 +19,10 @@ const JUNK: u8 = 0xFF;
 /// products of up to 2, and a bias), their product 25, and so a row's result 5·2·25 + 1 < 256.
 /// With routing weights of up to 3 on the input, scales are 1 and it is 5·49 + 1.
 const SMALL_DOWN_WEIGHTS: usize = 5;
+/// How much larger a block's logits are than its input.
+const ROUTER_GAIN: f32 = 1.25;
 
-/// Host tensors for a layer, by name. They depend only on the arguments.
+/// Host tensors for a layer, a linear or a block, by name. They depend only on the arguments.
 pub fn synthetic_tensors(
     spec: &Spec,
     shape: &Shape,
@@ -29,6 +31,9 @@ pub fn synthetic_tensors(
 ) -> Result<BTreeMap<String, Tensor>> {
     let definition = Definition::of(spec);
     definition.check(shape)?;
+    if spec.is_block() {
+        return block_tensors(spec, shape, kind, seed);
+    }
     let routed = definition.kind == spec::Kind::Routed;
     let mut seeded = Seeded { needed: spec.tensors(shape)?, routed, seed, made: BTreeMap::new() };
     for &projection in definition.projections() {
@@ -48,6 +53,40 @@ pub fn synthetic_tensors(
     Ok(seeded.made)
 }
 
+fn block_tensors(
+    spec: &Spec,
+    shape: &Shape,
+    kind: Kind,
+    seed: u64,
+) -> Result<BTreeMap<String, Tensor>> {
+    let mut made = BTreeMap::new();
+    for Part { role, spec, shape } in Definition::of(spec).parts(shape)? {
+        if role != Role::Router {
+            let own =
+                synthetic_tensors(&spec, &shape, kind, generator(seed, role.prefix(), 0).u64(..))?;
+            made.extend(
+                own.into_iter().map(|(name, it)| (format!("{}.{name}", role.prefix()), it)),
+            );
+        }
+    }
+    let needed = spec.tensors(shape)?;
+    let mut seeded = Seeded { needed, routed: false, seed, made };
+    let dtype = Definition::of(spec).precision.dtype();
+    let reach = ROUTER_GAIN * (3.0 / shape.hidden() as f32).sqrt();
+    for (name, reach) in [
+        (Block::ROUTER_WEIGHT, reach),
+        (Block::SHARED_GATE_WEIGHT, reach),
+        (Block::ROUTER_BIAS, 1.0),
+    ] {
+        seeded.fill(name, |_, rng, bytes| {
+            let count = bytes.len() / dtype.size();
+            let values: Vec<f32> = (0..count).map(|_| uniform(rng, -reach, reach)).collect();
+            bytes.copy_from_slice(&narrow(dtype, &values));
+        })?;
+    }
+    Ok(seeded.made)
+}
+
 struct Seeded {
     needed: Vec<TensorSpec>,
     routed: bool,
@@ -61,12 +100,8 @@ impl Seeded {
         let Some(tensor) = self.needed.extract_if(.., |it| it.name() == name).next() else {
             return Ok(());
         };
-        let size = tensor.shape().iter().product::<usize>() * tensor.dtype().size();
-        let mut bytes: Vec<u8> = bytemuck::allocation::try_zeroed_vec(size).map_err(|()| {
-            Error::Device(format!(
-                "the host could not allocate {size} bytes for `{name}`; try fewer experts"
-            ))
-        })?;
+        let mut bytes = zeroed(&tensor)?;
+        let size = bytes.len();
         let experts = if self.routed { tensor.shape()[0] } else { 1 };
         bytes.par_chunks_mut(size / experts).enumerate().for_each(|(expert, bytes)| {
             each(expert, &mut generator(self.seed, name, expert), bytes);
@@ -123,7 +158,8 @@ impl SeededMatrix {
                     let code = |(sign, &group): (usize, &usize)| zeros[group] - 1 + sign as u8;
                     signs.zip(&groups).map(code).map(u16::from).collect()
                 };
-                self.places.write_codes(row, &codes, bytes);
+                let codes = decode::bytes_of_codes(recipe.format.element.bits(), &codes);
+                self.places.write_row(row, &codes, bytes);
             }
         })
     }

@@ -1,0 +1,104 @@
+//! Rounding 16-bit weights into any declared format, on the CPU.
+
+mod codebook;
+mod matrix;
+mod rule;
+
+use std::collections::BTreeMap;
+
+use matrix::Unquantized;
+use nibble_moe_codegen::spec::{
+    Definition, Element, Format, GateUpOrder, Layout, Matrix, Projection, Storage,
+};
+use nibble_moe_codegen::{DType, Shape, Spec, TensorSpec};
+
+use crate::arrange::{Given, Member, Move, layers};
+use crate::cpu::{narrow, widen};
+use crate::{Result, Tensor};
+
+/// Rounds weights into a declaration's formats, and returns host tensors in its order, layout and
+/// storage, ready to build from. Each weight goes to the nearest value, with no calibration.
+///
+/// Weights and biases are BF16, F16 or F32, row-major, with gate and up apart: `gate.weight` and
+/// `up.weight` are `[experts, intermediate, hidden]`, `down.weight` is
+/// `[experts, hidden, intermediate]`, and a linear's `weight` is `[output, input]`. Whatever else
+/// the declaration needs, such as `routing.bias`, is passed through.
+pub fn quantize(
+    spec: &Spec,
+    shape: &Shape,
+    tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+) -> Result<BTreeMap<String, Tensor>> {
+    let mut given = Given::new(tensors)?;
+    let mut made = BTreeMap::new();
+    for member in layers(spec, shape)? {
+        made.extend(quantize_member(&member, &mut given)?);
+    }
+    given.complete(spec, shape, made)
+}
+
+fn quantize_member(member: &Member, given: &mut Given) -> Result<Vec<(String, Tensor)>> {
+    let (declared, shape) = (Definition::of(&member.spec), &member.shape);
+    let float = Format { element: Element::Bf16, scale: None, global: None };
+    let plain = Definition { order: GateUpOrder::Separate, ..row_major(declared, |_| float) };
+    let inputs = Member {
+        prefix: member.prefix.clone(),
+        spec: plain.clone().into_spec(),
+        shape: shape.clone(),
+    };
+    let mut floats = BTreeMap::new();
+    for needed in inputs.matrix_tensors()? {
+        let mut tensor = take_floats(given, &member.prefix, &needed)?;
+        if needed.name().ends_with("bias") {
+            let bytes = narrow(needed.dtype(), &widen(&tensor)?);
+            tensor = Tensor::from_bytes(needed.dtype(), needed.shape(), bytes)?;
+        }
+        floats.insert(needed.name().to_owned(), member.by_expert(&tensor)?);
+    }
+
+    // Gate and up are fused first, since a tile of scales may cover rows of both.
+    let fused = row_major(declared, |format| format);
+    let weights = Unquantized {
+        plain: &plain,
+        fused: &fused,
+        shape,
+        floats: &floats,
+        prefix: &member.prefix,
+    };
+    let mut quantized = BTreeMap::new();
+    for &projection in declared.projections() {
+        if projection != Projection::Gate || declared.order == GateUpOrder::Separate {
+            quantized.extend(weights.quantize(projection)?);
+        }
+    }
+    let arranged = member.matrix_tensors()?.into_iter().map(|needed| {
+        let is_bias = needed.name().ends_with("bias");
+        let (from, tensors) = if is_bias { (&plain, &floats) } else { (&fused, &quantized) };
+        let tensor = Move { from, to: declared, shape, tensors }.make(&needed)?;
+        Ok((format!("{}{}", member.prefix, needed.name()), tensor))
+    });
+    arranged.collect()
+}
+
+fn take_floats(given: &mut Given, prefix: &str, needed: &TensorSpec) -> Result<Tensor> {
+    given.take_if(prefix, needed, &format!("BF16, F16 or F32 {:?}", needed.shape()), |tensor| {
+        matches!(tensor.dtype(), DType::Bf16 | DType::F16 | DType::F32)
+            && tensor.shape() == needed.shape()
+    })
+}
+
+/// The same layer with row-major weights and scales.
+fn row_major(definition: &Definition, format: impl Fn(Format) -> Format) -> Definition {
+    let matrix = |matrix: &Matrix| Matrix {
+        format: format(matrix.format),
+        scales: linear_layout(),
+        storage: Storage::default(),
+    };
+    let (gate_up, down) = (matrix(&definition.gate_up), matrix(&definition.down));
+    Definition { gate_up, down, ..definition.clone() }
+}
+
+fn linear_layout() -> Layout {
+    use nibble_moe_codegen::spec::{IndexExpr::*, IndexOp::*};
+    let row_start = Binary(Mul, Box::new(Row), Box::new(Columns));
+    Layout { pad: [1, 1], offset: Binary(Add, Box::new(row_start), Box::new(Column)) }
+}

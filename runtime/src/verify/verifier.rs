@@ -1,0 +1,204 @@
+//! Which calls are tried, and on what data.
+
+use std::collections::BTreeSet;
+
+use nibble_moe_codegen::spec::{Definition, Role};
+use nibble_moe_codegen::{Arch, MAX_TOKENS, Plan, Shape, Spec, Target};
+
+use super::block::BlockOracle;
+use super::report::{Ran, Run, Verification};
+use super::trial::{self, Form};
+use super::{Batch, Kind, Oracle, synthetic_tensors};
+use crate::layer::{Prepared, own_shape};
+use crate::{Compiler, Device, Error, Result};
+
+/// Past this many tokens per expert, tiles grow no wider.
+const WIDEST_TILE: usize = 256;
+const MOST_TOKENS: usize = 8193;
+/// Elements in the largest output, which limits the tokens of a very wide linear.
+const MOST_OUTPUTS: usize = 1 << 27;
+/// The CPU device has one way to run a batch, and would spend minutes on the repeats.
+const MOST_CPU_TOKENS: usize = 17;
+/// The multiply-adds that the distinct tokens may cost. Larger batches repeat them.
+const ORACLE_WORK: usize = 50_000_000_000;
+
+/// Checks a layer, a linear or a block against the CPU device, on seeded weights and tokens.
+///
+/// Every element of every output must lie in the range that FP32 sums and the declared 16-bit
+/// roundings allow. The token counts reach every schedule.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Verifier {
+    spec: Spec,
+    shape: Shape,
+    max_tokens: Option<usize>,
+    seed: u64,
+    compile_for: Option<Arch>,
+}
+
+impl Verifier {
+    /// Starts from a declaration and its sizes.
+    pub fn new(spec: Spec, shape: &Shape) -> Self {
+        Self { spec, shape: shape.clone(), max_tokens: None, seed: 1, compile_for: None }
+    }
+
+    /// The largest call to try. If left out, calls have up to 8193 tokens and 2^27 outputs.
+    pub fn max_tokens(self, max_tokens: usize) -> Self {
+        Self { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Draws other weights and tokens.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Also compiles the kernels for an architecture, which needs NVRTC but no GPU.
+    pub fn compile_for(self, arch: Arch) -> Self {
+        Self { compile_for: Some(arch), ..self }
+    }
+
+    /// Runs the checks. An error means that they could not be made; wrong results are in the
+    /// [`Verification`].
+    ///
+    /// On [`Device::cpu`] no kernel runs. That still checks the sizes, the layouts and the tiles,
+    /// and that the declared arithmetic stays finite.
+    pub fn run(&self, device: &Device) -> Result<Verification> {
+        let shape = &own_shape(&self.spec, &self.shape)?;
+        let limit = self.limit(shape)?;
+        Definition::of(&self.spec).check(shape)?;
+        let planned = Target::reference(self.compile_for.unwrap_or(Arch::Sm90a));
+        let target = device.0.map_or(Ok(planned), |context| context.target())?;
+        let mut counts = token_counts(&self.spec, shape, target, limit)?;
+        counts.extend(self.max_tokens);
+        counts.retain(|&count| device.is_cuda() || count <= MOST_CPU_TOKENS);
+        let compiled = self.compile_for.map(|arch| self.compile(shape, arch, limit)).transpose()?;
+
+        let mut runs = self.calls(shape, device, &counts)?;
+        runs.sort_by_key(|run| run.tokens);
+        let ran = if device.is_cuda() { Ran::Kernels } else { Ran::Cpu { planned: target.arch } };
+        let subject = format!("{} at {} on {device}", self.spec.name(), sizes(&self.spec, shape));
+        Ok(Verification { subject, ran, compiled: self.compile_for.zip(compiled), runs })
+    }
+
+    fn limit(&self, shape: &Shape) -> Result<usize> {
+        let width = if self.spec.is_linear() { shape.intermediate() } else { shape.hidden() };
+        match self.max_tokens.unwrap_or(MOST_TOKENS.min(MOST_OUTPUTS / width)) {
+            limit @ 1..=MAX_TOKENS => Ok(limit),
+            limit => {
+                Err(Error::Shape(format!("`max_tokens` is {limit}, but must be 1 to {MAX_TOKENS}")))
+            }
+        }
+    }
+
+    /// The number of kernels.
+    fn compile(&self, shape: &Shape, arch: Arch, limit: usize) -> Result<usize> {
+        let (compiler, plans) =
+            (Compiler::find()?, plans(&self.spec, shape, Target::reference(arch), limit)?);
+        plans.iter().map(|plan| Ok(compiler.compile_all(plan.kernels(), arch)?.len())).sum()
+    }
+
+    /// Largest first, so that the oracle meets each expert once.
+    fn calls(&self, shape: &Shape, device: &Device, counts: &BTreeSet<usize>) -> Result<Vec<Run>> {
+        let (spec, most) = (&self.spec, *counts.last().expect("one token is always tried"));
+        let tensors = synthetic_tensors(spec, shape, Kind::Varied, self.seed)?;
+        let builder = Prepared::builder(spec.clone(), shape).tensors(tensors.clone());
+        let prepared = builder.max_tokens(most).build(device)?;
+        let pool = |spec: &Spec, shape: &Shape| {
+            let matrices = shape.top_k() * Definition::of(spec).projections().len();
+            let affordable = ORACLE_WORK / (matrices * shape.hidden() * shape.intermediate());
+            let distinct = affordable.clamp(32, 1024).min(most);
+            Batch::for_layer(spec, shape, Kind::Varied, distinct, self.seed)
+        };
+        let mut runs = Vec::new();
+        let mut try_all = |form, pool: &Batch, trial: &mut dyn FnMut(Batch) -> Result<_>| {
+            counts.iter().rev().try_for_each(|&tokens| {
+                runs.push(Run { tokens, form, outcome: trial(pool.resized(tokens))? });
+                Ok::<_, Error>(())
+            })
+        };
+
+        let batches = pool(spec, shape);
+        if spec.is_block() {
+            let mut oracle = BlockOracle::new(spec, shape, &tensors)?;
+            try_all(Form::Block, &batches, &mut |batch| {
+                trial::block(&prepared, &mut oracle, batch)
+            })?;
+            // Behind a projection the experts' input is not seeded, and their bound is wider.
+            if prepared.stages.iter().any(|stage| stage.role == Some(Role::LatentDown)) {
+                let experts = prepared.alone(prepared.routed().expect("a block has experts"));
+                try_all(Form::Experts, &pool(&experts.spec, &experts.shape), &mut |batch| {
+                    trial::layer(&experts, &mut oracle.experts, batch, Form::TopK)
+                })?;
+            }
+        } else {
+            let mut oracle = Oracle::new(spec, shape, &tensors)?;
+            let first = if prepared.takes_route() { Form::TopK } else { Form::Dense };
+            let second = Definition::of(spec).routing.as_ref().map(|_| Form::Logits);
+            for form in [first].into_iter().chain(second) {
+                try_all(form, &batches, &mut |batch| {
+                    trial::layer(&prepared, &mut oracle, batch, form)
+                })?;
+            }
+        }
+        Ok(runs)
+    }
+}
+
+fn sizes(spec: &Spec, shape: &Shape) -> String {
+    let (h, i, e, k) = (shape.hidden(), shape.intermediate(), shape.experts(), shape.top_k());
+    if spec.is_linear() {
+        return format!("{h} inputs, {i} outputs");
+    }
+    let block = Definition::of(spec).block.as_deref();
+    let shared =
+        block.and_then(|it| it.shared.as_ref()).map(|_| format!(", shared={}", shape.shared()));
+    let latent =
+        block.and_then(|it| it.latent.as_ref()).map(|_| format!(", latent={}", shape.latent()));
+    format!(
+        "H={h}, I={i}, E={e}, k={k}{}{}",
+        shared.unwrap_or_default(),
+        latent.unwrap_or_default()
+    )
+}
+
+/// One, or one for each part of a block.
+fn plans(spec: &Spec, shape: &Shape, target: Target, limit: usize) -> Result<Vec<Plan>> {
+    if !spec.is_block() {
+        return Ok(vec![Plan::new(spec, shape, target, limit, &[])?]);
+    }
+    let parts = Definition::of(spec).parts(shape)?.into_iter();
+    parts
+        .map(|it| Plan::new(&it.spec, &it.shape, target, limit, &[]).map_err(|why| it.blame(why)))
+        .collect()
+}
+
+/// Each of the smallest counts, one past each power of two until tiles are at their widest, and the
+/// first of each schedule.
+fn token_counts(
+    spec: &Spec,
+    shape: &Shape,
+    target: Target,
+    limit: usize,
+) -> Result<BTreeSet<usize>> {
+    let widest = 2 * WIDEST_TILE * shape.experts() / shape.top_k();
+    let doubling = (1..).map(|power| (1 << power) + 1).take_while(|&count| count <= widest + 1);
+    let plans = plans(spec, shape, target, limit)?;
+    let firsts = plans.iter().flat_map(Plan::schedules).map(|(range, _)| *range.start() as usize);
+    Ok([1, 2, 4].into_iter().chain(doubling).chain(firsts).filter(|&it| it <= limit).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tuning::tests::{shape, spec};
+
+    #[test]
+    fn a_schedule_that_lies_between_two_powers_of_two_is_reached() {
+        let spec = spec("weights: MxFp4 as Bf16, epilogue: SwiGlu");
+        let (shape, target) = (shape([2880, 2880, 128, 4]), Target::reference(Arch::Sm90a));
+        let counts = token_counts(&spec, &shape, target, MOST_TOKENS).unwrap();
+        for (range, _) in Plan::new(&spec, &shape, target, MOST_TOKENS, &[]).unwrap().schedules() {
+            assert!(counts.iter().any(|&count| range.contains(&(count as u32))), "{range:?}");
+        }
+    }
+}
