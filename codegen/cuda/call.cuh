@@ -1,11 +1,16 @@
 // The one parameter of every kernel in a launch. `CallArguments` in Rust mirrors it.
 //
 // A slot is one of a token's TOP_K choices, numbered token * TOP_K + choice. A row is a slot's
-// place after the sort by expert. Slots of other ranks' experts have no row.
+// place after the sort by expert. Slots of other ranks' experts have no row. In a layer that is not
+// routed there is one expert, and slots and rows are tokens.
 #pragma once
 #include "layer.cuh"
 
 enum class LogitType : u32 { F32, Bf16, F16 };
+
+// Unsummed output has a row per slot, without its weight. Only routed layers leave it so, and only
+// the others accumulate.
+enum class OutputMode : u32 { Overwrite, Accumulate, Unsummed };
 
 // Consecutive rows of one expert, which a GEMM multiplies together.
 //
@@ -44,13 +49,15 @@ struct TileList {
 struct Call {
   const u8* packed;
   const Value* input;
-  Value* output;
-  const void* logits;
+  OutputValue* output;
+  const void* logits;  // for a dense expert: of its gate, if it has one
+  const u32* given_ids;  // if the router only weighs the host's choice
   u32* ids;
   float* weights;
 
   uint2* place_of_slot;  // of ResultPlace
   u32* token_of_row;
+  float* weight_of_row;  // if WEIGHTS_INPUT
   TileList tile_lists[2];  // for the first and the second GEMM; the same list if they agree
   u8* intermediate;
   u8* partials;
@@ -62,10 +69,19 @@ struct Call {
   u32 tokens;
   u32 partial_panel_chunks;  // 16-byte chunks in a row of a panel
   u32 partial_panels;
-  u32 unused;
+  OutputMode output_mode;
 
   DEVICE u32 slots() const { return tokens * TOP_K; }
 
   // LOCAL_EXPERTS or more for every id that this rank does not hold, -1 included.
-  DEVICE u32 local_expert(u32 slot) const { return load_produced(ids + slot) - FIRST_LOCAL_EXPERT; }
+  DEVICE u32 local_expert(u32 slot) const { return IS_ROUTED ? load_produced(ids + slot) - FIRST_LOCAL_EXPERT : 0; }
+
+  DEVICE OutputValue* output_row(u32 row) const { return output + u64(row) * output_stride; }
+  DEVICE bool accumulates() const { return !IS_ROUTED && output_mode == OutputMode::Accumulate; }
+  DEVICE bool is_unsummed() const { return IS_ROUTED && output_mode == OutputMode::Unsummed; }
+
+  // What a dense expert's result is weighted by.
+  DEVICE float gate_of(u32 token) const {
+    return logits ? sigmoid(load_produced(static_cast<const float*>(logits) + u64(token) * logit_stride)) : 1.0f;
+  }
 };

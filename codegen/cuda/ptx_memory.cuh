@@ -25,6 +25,10 @@ DEVICE void load_shared(u32 (&words)[WORDS], SharedAddress source) {
   }
 }
 
+DEVICE void store_shared(SharedAddress target, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
+}
+
 DEVICE void store_shared(SharedAddress target, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target), "f"(first), "f"(second) : "memory");
 }
@@ -128,9 +132,17 @@ DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
-// Four 8x8 matrices of BF16. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+// Four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void load_matrices(Pair (&matrices)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
+// The same, but lane 4g + t gets value g of rows 2t and 2t + 1.
+DEVICE void load_matrices_transposed(Pair (&matrices)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row)
                : "memory");

@@ -39,11 +39,30 @@ DEVICE void wait_for_phase(SharedAddress barrier, u32 parity) {
       : "memory");
 }
 
+// The same before sm_90, where a barrier cannot suspend a warp. The nap leaves the issue slots to others.
+DEVICE void poll_for_phase(SharedAddress barrier, u32 parity) {
+  asm volatile(
+      "{\n"
+      "  .reg .pred over;\n"
+      "RETRY:\n"
+      "  mbarrier.test_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+      "  @over bra DONE;\n"
+      "  nanosleep.u32 20;\n"
+      "  bra RETRY;\n"
+      "DONE:\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
 // wgmma and bulk copies see ordinary writes to shared memory only after this fence.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Barrier 0 belongs to __syncthreads.
-DEVICE void sync_warpgroup(u32 warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory"); }
+// For whole warps that hold COUNT threads. Barrier 0 belongs to __syncthreads.
+template <int COUNT>
+DEVICE void sync_threads(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
+}
 
 // A whole warpgroup executes these. Taking blocks until another has released enough.
 template <int REGISTERS>

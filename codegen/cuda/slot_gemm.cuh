@@ -4,10 +4,12 @@
 // TILE_ROWS rows and splits their columns, and each warp streams its weights through a private
 // ring. In the second GEMM a team takes all slots of the token, so the weighted sum needs no
 // further kernel. A token's tiles are spread evenly over BLOCKS_PER_TOKEN blocks of TEAMS teams.
+// In a layer that is not routed a slot is a token, and weights load before the input exists.
 // The intermediate is [slot][padded channel].
 #pragma once
 #include "call.cuh"
 #include "constants.cuh"
+#include "output.cuh"
 
 constexpr u32 STRIPS = TILE_ROWS / STRIP_ROWS;
 constexpr u32 ROW_TILES = Matrix::SLABS * STRIPS_PER_SLAB / STRIPS;
@@ -20,7 +22,7 @@ static_assert(BLOCKS_PER_TOKEN * TEAMS >= TILES_PER_TOKEN);
 constexpr u32 WARP_COPY_BYTES = 32 * 16;
 constexpr u32 UNIT_ACTIVATION_BYTES = UNIT_COLUMNS * sizeof(Value);
 constexpr u32 SLOT_ACTIVATION_BYTES = Matrix::UNITS * UNIT_ACTIVATION_BYTES;
-constexpr u32 PADDED_INTERMEDIATE = Down::UNITS * UNIT_COLUMNS;
+constexpr u32 PADDED_INTERMEDIATE = ceil_div(INTERMEDIATE, UNIT_COLUMNS) * UNIT_COLUMNS;
 
 // Shared memory: the token's activations, then each warp's ring and sums.
 constexpr u32 WARPS_AT = SLOTS_PER_TEAM * SLOT_ACTIVATION_BYTES;
@@ -109,11 +111,12 @@ struct Split {
   }
 };
 
-// Lane p adds up its team's values for the tile's pair of rows p, in warp order, and stores them.
-DEVICE void finish(Value* row, const ExpertConstants<Matrix>& constants, u32 first_warp, u32 first_pair) {
+// Lane p adds up the values of WARPS warps for the tile's pair of rows p, in order, and stores them.
+template <u32 WARPS>
+DEVICE void finish(const Call& call, u32 row, const ExpertConstants<Matrix>& constants, u32 first_warp, u32 first_pair) {
   float low = 0.0f, high = 0.0f;
 #pragma unroll
-  for (u32 warp = 0; warp < TEAM_WARPS; ++warp) {
+  for (u32 warp = 0; warp < WARPS; ++warp) {
     u32 values[2];
     load_shared(values, memory_of_warp(first_warp + warp) + SUMS_AT + lane_index() * sizeof(values));
     low += __uint_as_float(values[0]);
@@ -123,7 +126,12 @@ DEVICE void finish(Value* row, const ExpertConstants<Matrix>& constants, u32 fir
 #pragma unroll
   for (u32 half = 0; half < (Matrix::GATED ? 1 : 2); ++half) {
     const u32 channel = channel_of<Matrix>(pair, half);
-    if (Matrix::IS_FIRST || channel < HIDDEN) row[channel] = round_pair(constants.output(pair, half, low, high), 0.0f);
+    const float value = constants.output(pair, half, low, high);
+    if constexpr (Matrix::IS_LAST) {
+      if (channel < OUTPUT_WIDTH) put_value(call.output_row(row) + channel, value, call.accumulates());
+    } else {
+      put_value(reinterpret_cast<Value*>(call.intermediate) + u64(row) * PADDED_INTERMEDIATE + channel, value, false);
+    }
   }
 }
 
@@ -137,13 +145,13 @@ DEVICE void slot_gemm(const Call& call) {
   const u32 slot = token * TOP_K + tile / ROW_TILES + choice_in_team;
   const u32 first_strip = tile % ROW_TILES * STRIPS;
   const SharedAddress activations = dynamic_shared_memory() + choice_in_team * SLOT_ACTIVATION_BYTES;
-  Value* intermediate = reinterpret_cast<Value*>(call.intermediate) + u64(slot) * PADDED_INTERMEDIATE;
+  auto load_input = [&] {
+    load_activations<HIDDEN * sizeof(Value)>(activations, call.input + u64(token) * call.input_stride, threadIdx.x, THREADS);
+  };
 
   before_loading_weights();
   u32 expert = call.local_expert(slot);
-  if constexpr (Matrix::IS_FIRST) {
-    load_activations<HIDDEN * sizeof(Value)>(activations, call.input + u64(token) * call.input_stride, threadIdx.x, THREADS);
-  }
+  if constexpr (Matrix::IS_FIRST && IS_ROUTED) load_input();
   expert = warp_uniform(expert);
   const bool is_local = expert < LOCAL_EXPERTS, works = has_tile && is_local;
   if (!is_local) expert = 0;
@@ -158,7 +166,10 @@ DEVICE void slot_gemm(const Call& call) {
 
   ExpertConstants<Matrix> constants;
   constants.load(call.packed, expert);
-  const float weight = Matrix::IS_FIRST ? 1.0f : load_produced(call.weights + slot);
+  float input_weight = 1.0f, weight = 1.0f;
+  if constexpr (WEIGHTS_INPUT && Matrix::IS_FIRST) input_weight = load_produced(call.weights + slot);
+  if constexpr (!WEIGHTS_INPUT && !Matrix::IS_FIRST) weight = IS_ROUTED ? load_produced(call.weights + slot) : call.gate_of(token);
+  if (call.is_unsummed()) weight = 1.0f;
   Pair biases[STRIPS] = {};
 #pragma unroll
   for (u32 strip = 0; strip < STRIPS; ++strip) {
@@ -166,9 +177,13 @@ DEVICE void slot_gemm(const Call& call) {
   }
 
   before_multiplying();
-  if constexpr (Matrix::IS_FIRST) {
+  if constexpr (Matrix::IS_FIRST && IS_ROUTED) {
     wait_for_copies<STAGES>();
+  } else if constexpr (Matrix::IS_FIRST) {
+    load_input();
+    wait_for_copies<0>();
   } else if (is_local) {
+    const u8* intermediate = call.intermediate + u64(slot) * PADDED_INTERMEDIATE * sizeof(Value);
     const u32 thread = (team * SPLITS + split_index) * 32 + lane_index();
     load_activations<SLOT_ACTIVATION_BYTES>(activations, intermediate, thread, TEAMS * SPLITS * 32);
     wait_for_copies<0>();
@@ -181,13 +196,16 @@ DEVICE void slot_gemm(const Call& call) {
 #pragma unroll
     for (u32 strip = 0; strip < STRIPS; ++strip) {
       auto value = [&](u32 half) {
-        return works ? weight * constants.true_value(sums[strip][2 * half], half, biases[strip]) : 0.0f;
+        return works ? weight * constants.true_value(input_weight * sums[strip][2 * half], half, biases[strip]) : 0.0f;
       };
       store_shared(split.ring + SUMS_AT + (strip * 8 + lane_index() / 4) * 2 * sizeof(float), value(0), value(1));
     }
   }
   __syncthreads();
-  if ((Matrix::IS_FIRST ? works : has_tile) && warp % TEAM_WARPS == 0 && lane_index() < TILE_ROWS / 2) {
-    finish(Matrix::IS_FIRST ? intermediate : call.output + u64(token) * call.output_stride, constants, warp, first_strip * 8);
+  if (!(Matrix::IS_FIRST ? works : has_tile) || split_index != 0 || lane_index() >= TILE_ROWS / 2) return;
+  if (Matrix::IS_FIRST || call.is_unsummed()) {
+    finish<SPLITS>(call, slot, constants, warp, first_strip * 8);
+  } else if (choice_in_team == 0) {
+    finish<TEAM_WARPS>(call, token, constants, warp, first_strip * 8);
   }
 }

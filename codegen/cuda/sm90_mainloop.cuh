@@ -1,50 +1,38 @@
 // Casts weights in registers and multiplies them, while the previous group of wgmmas still runs.
 #pragma once
-#include "sm90_ring.cuh"
-
-template <int WIDTH>
-using Sums = float[WARPGROUP_SLABS][WIDTH / 2];
+#include "share.cuh"
 
 constexpr u32 GROUPS_PER_UNIT = SLICES_PER_UNIT / SLICES_PER_GROUP;
 // With one group per loop iteration, ptxas casts into registers that a wgmma is still reading.
-static_assert(STAGE_UNITS * GROUPS_PER_UNIT >= 2);
+static_assert(STAGE_UNITS / SPLIT_K * GROUPS_PER_UNIT >= 2);
 
 // Multiplies one stage, and releases the one before it as soon as its last wgmma has retired.
-// `own_weights` is where this warpgroup's slabs begin within a stage.
 template <int WIDTH, bool IS_FIRST_STAGE>
-DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& previous, u32 own_weights) {
-  constexpr u32 UNITS = IS_FIRST_STAGE ? FIRST_STAGE_UNITS : STAGE_UNITS;
+DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& previous, const Share& share) {
+  constexpr u32 UNITS = OwnUnits<IS_FIRST_STAGE>::COUNT;
   constexpr u32 SLICES_PER_PANEL = SLICES_PER_UNIT / PANELS_PER_UNIT;
-  const u32 strip = threadIdx.x / 32 % STRIPS_PER_SLAB;
+  const OwnUnits<IS_FIRST_STAGE> own = {stage, share};
   const u32 activations = stage.activations() % (1 << 18) / 16;
-
   Fragment<Matrix> fragments[UNITS][WARPGROUP_SLABS];
-  auto load_unit = [&](u32 unit) {
-#pragma unroll
-    for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
-      const SharedAddress at = stage.weights() + own_weights + slab * STAGE_SLAB_BYTES + unit * UNIT_BYTES<Matrix>;
-      fragments[unit][slab].load(at + strip * STRIP_CODE_BYTES<Matrix>, at + UNIT_CODE_BYTES<Matrix> + strip * STRIP_SCALE_BYTES<Matrix>);
-    }
-  };
 
   stage.wait_until_full();
   if constexpr (Matrix::IS_FIRST) fence_async_proxy();  // the gather's copies are ordinary writes
-  load_unit(0);
+  own.load(fragments[0], 0);
 #pragma unroll
   for (u32 group = 0; group < UNITS * GROUPS_PER_UNIT; ++group) {
     const u32 unit = group / GROUPS_PER_UNIT;
-    if ((group + 1) % GROUPS_PER_UNIT == 0 && unit + 1 < UNITS) load_unit(unit + 1);
+    if ((group + 1) % GROUPS_PER_UNIT == 0 && unit + 1 < UNITS) own.load(fragments[unit + 1], unit + 1);
 
     Pair a[WARPGROUP_SLABS][SLICES_PER_GROUP][4];
     u64 b[SLICES_PER_GROUP];
 #pragma unroll
     for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
-      const u32 slice = group * SLICES_PER_GROUP + i;
+      const u32 slice = (group * SLICES_PER_GROUP + i) % SLICES_PER_UNIT;
       const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(Value);
-      b[i] = wgmma_descriptor<PANEL_ROW_BYTES>(activations + byte / 16);
+      b[i] = wgmma_descriptor<PANEL_ROW_BYTES>(activations + own.activation_offset(unit) / 16 + byte / 16);
 #pragma unroll
       for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
-        fragments[unit][slab].cast(slice % SLICES_PER_UNIT, a[slab][i]);
+        own.cast(fragments[unit][slab], unit, slice, a[slab][i]);
 #pragma unroll
         for (Pair& pair : a[slab][i]) pin(pair);
       }
@@ -68,13 +56,13 @@ DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& p
 // The first stage stands outside the loop: it overwrites the sums, it may be short, and ptxas
 // serialises the wgmmas of a kernel with many widths unless it does.
 template <int WIDTH>
-DEVICE void multiply_tile(Sums<WIDTH>& sums, Stage& stage, u32 own_weights) {
+DEVICE void multiply_tile(Sums<WIDTH>& sums, Stage& stage, const Share& share) {
   Stage previous = stage;
-  multiply_stage<WIDTH, true>(sums, stage, previous, own_weights);
+  multiply_stage<WIDTH, true>(sums, stage, previous, share);
   stage.advance();
 #pragma unroll 1
   for (u32 i = 1; i < STAGES_PER_TILE; ++i) {
-    multiply_stage<WIDTH, false>(sums, stage, previous, own_weights);
+    multiply_stage<WIDTH, false>(sums, stage, previous, share);
     previous = stage;
     stage.advance();
   }
@@ -84,16 +72,5 @@ DEVICE void multiply_tile(Sums<WIDTH>& sums, Stage& stage, u32 own_weights) {
   for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
 #pragma unroll
     for (u32 i = 0; i < WIDTH / 2; ++i) pin(sums[slab][i]);
-  }
-}
-
-// For a warpgroup whose rows lie past the end of the matrix.
-DEVICE void skip_tile(Stage& stage) {
-#pragma unroll 1
-  for (u32 i = 0; i < STAGES_PER_TILE; ++i) {
-    stage.wait_until_full();
-    __syncwarp();
-    stage.release();
-    stage.advance();
   }
 }

@@ -158,6 +158,7 @@ DEVICE void sort(const Call& call) {
       // Always so, unless another stream changed the ids after they were counted.
       if (index < experts_rows) {
         call.token_of_row[experts_first_row + index] = slot / TOP_K;
+        if constexpr (WEIGHTS_INPUT) call.weight_of_row[experts_first_row + index] = load_produced(call.weights + slot);
         place = {experts_first_row * call.partial_panels + index, experts_rows * 8 + index % 8};
       }
     }

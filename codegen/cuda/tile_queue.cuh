@@ -14,18 +14,54 @@ struct Tile : TokenTile {
 DEVICE bool shares_factor_with_row_tiles(u32 number) {
   bool shares = false;
 #pragma unroll
-  for (u32 factor = 2; factor <= ROW_TILES; ++factor) shares |= ROW_TILES % factor == 0 && number % factor == 0;
+  for (u32 factor = 2; factor <= (IS_ROUTED ? ROW_TILES : 0); ++factor) shares |= ROW_TILES % factor == 0 && number % factor == 0;
   return shares;
 }
+
+// The token tiles that the sort has listed. Each is loaded a tile ahead of its use.
+class SortedTiles {
+ public:
+  // The grid is no larger than the list's capacity, so both first loads can be in flight at once.
+  DEVICE explicit SortedTiles(const Call& call) : list(call.tile_lists[Matrix::IS_FIRST ? 0 : 1]) { look_ahead(blockIdx.x); }
+
+  DEVICE u32 token_tiles() const { return warp_uniform(load_produced(list.length)); }
+  DEVICE void look_ahead(u32 index) { upcoming = load_produced(list.tiles + index / ROW_TILES); }
+
+  DEVICE Tile at(u32 index) const {
+    return {{warp_uniform(upcoming.x), warp_uniform(upcoming.y), warp_uniform(upcoming.z), warp_uniform(upcoming.w)},
+            index % ROW_TILES * TILE_SLABS};
+  }
+
+ private:
+  const TileList& list;
+  uint4 upcoming;
+};
+
+// All tokens, cut evenly. Neighbours in the order share their weights, which may far outgrow L2.
+class EvenTiles {
+ public:
+  DEVICE explicit EvenTiles(const Call& call)
+      : tokens(call.tokens), size(ceil_div(ceil_div(tokens, 8), ceil_div(tokens, TILE_TOKENS)) * 8) {}
+
+  DEVICE u32 token_tiles() const { return ceil_div(tokens, size); }
+  DEVICE void look_ahead(u32) {}
+
+  DEVICE Tile at(u32 index) const {
+    constexpr u32 BAND = 16;
+    const u32 first_in_band = index / (BAND * ROW_TILES) * BAND, place = index % (BAND * ROW_TILES);
+    const u32 in_band = min(BAND, token_tiles() - first_in_band);
+    const u32 before = (first_in_band + place % in_band) * size;
+    return {{0, tokens, before, min(size, tokens - before) << 16}, place / in_band * TILE_SLABS};
+  }
+
+ private:
+  u32 tokens, size;
+};
 
 // All lanes of a warp use the queue together.
 class TileQueue {
  public:
-  DEVICE explicit TileQueue(const Call& call) : list(call.tile_lists[Matrix::IS_FIRST ? 0 : 1]), index(blockIdx.x) {
-    // The grid is no larger than the list's capacity, so both loads can be in flight at once.
-    upcoming = load_produced(list.tiles + index / ROW_TILES);
-    end = warp_uniform(load_produced(list.length)) * ROW_TILES;
-
+  DEVICE explicit TileQueue(const Call& call) : tiles(call), index(blockIdx.x), end(tiles.token_tiles() * ROW_TILES) {
     // The fewest blocks that need no further wave: they share all the memory bandwidth to the end,
     // which a thin last wave could not use.
     blocks = end > gridDim.x ? ceil_div(end, ceil_div(end, gridDim.x)) : gridDim.x;
@@ -39,16 +75,13 @@ class TileQueue {
   DEVICE bool is_empty() const { return index >= end; }
 
   DEVICE Tile pop() {
-    const Tile tile = {
-        {warp_uniform(upcoming.x), warp_uniform(upcoming.y), warp_uniform(upcoming.z), warp_uniform(upcoming.w)},
-        index % ROW_TILES * TILE_SLABS};
+    const Tile tile = tiles.at(index);
     index += blocks;
-    if (!is_empty()) upcoming = load_produced(list.tiles + index / ROW_TILES);
+    if (!is_empty()) tiles.look_ahead(index);
     return tile;
   }
 
  private:
-  const TileList& list;
+  Choose<IS_ROUTED, SortedTiles, EvenTiles> tiles;
   u32 index, end, blocks;
-  uint4 upcoming;
 };

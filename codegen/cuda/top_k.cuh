@@ -146,6 +146,7 @@ DEVICE void top_k(const Call& call) {
   const u32 token = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
   const u32 lane = lane_index();
 
+  before_loading_biases();
   float biases[EXPERTS_PER_LANE] = {};
   if constexpr (HAS_SELECTION_BIAS) {
 #pragma unroll
@@ -181,8 +182,9 @@ DEVICE void top_k(const Call& call) {
   }
   choose(standings, memory);
 
-  const u32 id = lane < TOP_K ? memory.chosen[lane] : 0;
-  float weight = lane < TOP_K ? memory.by_expert[id] : 0.0f;
+  u32 id = lane < TOP_K ? memory.chosen[lane] : EXPERTS;
+  if (call.given_ids && lane < TOP_K) id = load_produced(call.given_ids + token * TOP_K + lane);
+  float weight = id < EXPERTS ? memory.by_expert[id] : 0.0f;
   if constexpr (NORMALIZE) weight /= warp_sum(weight) + 1e-20f;
   if (lane < TOP_K) {
     call.ids[token * TOP_K + lane] = id;

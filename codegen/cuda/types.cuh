@@ -20,6 +20,17 @@ constexpr u32 ALL_LANES = 0xFFFFFFFF;
 template <int... N>
 struct Widths {};
 
+template <bool CONDITION, class IfTrue, class IfFalse>
+struct Choice {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Choice<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+template <bool CONDITION, class IfTrue, class IfFalse>
+using Choose = typename Choice<CONDITION, IfTrue, IfFalse>::Type;
+
 __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 DEVICE u32 lane_index() { return threadIdx.x % 32; }

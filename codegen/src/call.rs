@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     DType,
     problem::{Arena, Problem, SLAB_ROWS, UNIT_COLUMNS},
-    schedule::Schedule,
+    schedule::{PerGemm, Schedule},
 };
 
 /// The device memory of one call. Addresses are aligned to 16 bytes, and the workspace to 256.
@@ -21,6 +21,10 @@ pub struct CallAddresses {
     pub output: u64,
     pub output_stride: u64,
     pub route: RouteAddresses,
+    /// Adds to what the output holds. Not for a routed layer.
+    pub accumulate: bool,
+    /// Gives each slot's result, not weighted, a row of the output. Only for a routed layer.
+    pub unsummed: bool,
 }
 
 impl CallAddresses {
@@ -32,7 +36,13 @@ impl CallAddresses {
     /// A call with no memory, to learn which kernels such a call launches.
     pub fn nowhere(tokens: u32, has_logits: bool) -> Self {
         let route = if has_logits {
-            RouteAddresses::Logits { logits: 0, dtype: DType::F32, stride: 0, record: None }
+            RouteAddresses::Logits {
+                logits: 0,
+                dtype: DType::F32,
+                stride: 0,
+                record: None,
+                given_ids: None,
+            }
         } else {
             RouteAddresses::TopK { ids: 0, weights: 0 }
         };
@@ -45,6 +55,8 @@ impl CallAddresses {
             output: 0,
             output_stride: 0,
             route,
+            accumulate: false,
+            unsummed: false,
         }
     }
 }
@@ -53,16 +65,25 @@ impl CallAddresses {
 #[derive(Debug, Clone, Copy)]
 #[allow(missing_docs)]
 pub enum RouteAddresses {
+    /// For a layer that is not routed.
+    None,
+    /// For a dense expert, whose result is weighted by the sigmoid of one FP32 value per token.
+    Gate {
+        logits: u64,
+        stride: u64,
+    },
     TopK {
         ids: u64,
         weights: u64,
     },
-    /// `record` is where the chosen ids and weights go, if not into the workspace.
+    /// `record` is where the chosen ids and weights go, if not into the workspace. With
+    /// `given_ids` the router only weighs those, and an id out of range gets no weight.
     Logits {
         logits: u64,
         dtype: DType,
         stride: u64,
         record: Option<(u64, u64)>,
+        given_ids: Option<u64>,
     },
 }
 
@@ -80,6 +101,7 @@ pub(crate) struct WorkspaceLayout {
     weights: u64,
     place_of_slot: u64,
     token_of_row: u64,
+    weight_of_row: u64,
     /// Each list's length, in 16 bytes, then its tiles.
     tile_lists: [u64; 2],
     intermediate: u64,
@@ -90,21 +112,25 @@ pub(crate) struct WorkspaceLayout {
 
 impl WorkspaceLayout {
     pub fn new(problem: &Problem, tokens: u32) -> Self {
-        let slots = tokens * problem.top_k;
-        let list_bytes = 16 + 16 * u64::from(problem.most_token_tiles(slots, 8));
-        let slots = u64::from(slots);
+        let rows = u64::from(tokens * problem.top_k);
+        let slots = if problem.is_routed { rows } else { 0 };
+        let list_bytes = 16 + 16 * u64::from(problem.most_token_tiles(slots as u32, 8));
+        let down = &problem.down;
+        let intermediate_channels = if down.slabs > 0 { down.units * UNIT_COLUMNS } else { 0 };
         // A warpgroup stores up to two slabs as one panel.
-        let partial_channels = problem.down.slabs.next_multiple_of(2) * SLAB_ROWS;
+        let partial_channels = down.slabs.next_multiple_of(2) * SLAB_ROWS;
+        let partial_bytes = if down.writes_f32 { 4 } else { 2 };
         let mut arena = Arena::default();
         Self {
             ids: arena.take(slots * 4),
             weights: arena.take(slots * 4),
             place_of_slot: arena.take(slots * 8),
             token_of_row: arena.take(slots * 4),
+            weight_of_row: arena.take(slots * 4),
             tile_lists: [arena.take(list_bytes), arena.take(list_bytes)],
-            intermediate: arena.take(slots * u64::from(problem.down.units * UNIT_COLUMNS) * 2),
-            partials: arena.take(slots * u64::from(partial_channels) * 2),
-            partial_slabs: problem.down.slabs,
+            intermediate: arena.take(rows * u64::from(intermediate_channels) * 2),
+            partials: arena.take(slots * u64::from(partial_channels) * partial_bytes),
+            partial_slabs: down.slabs,
             bytes: arena.end,
         }
     }
@@ -128,10 +154,12 @@ pub(crate) struct CallArguments {
     input: u64,
     output: u64,
     logits: u64,
+    given_ids: u64,
     ids: u64,
     weights: u64,
     place_of_slot: u64,
     token_of_row: u64,
+    weight_of_row: u64,
     tile_lists: [TileList; 2],
     intermediate: u64,
     partials: u64,
@@ -142,7 +170,7 @@ pub(crate) struct CallArguments {
     tokens: u32,
     partial_panel_chunks: u32,
     partial_panels: u32,
-    unused: u32,
+    output_mode: u32,
 }
 
 impl CallArguments {
@@ -154,16 +182,25 @@ impl CallArguments {
             output: call.output,
             place_of_slot: at(layout.place_of_slot),
             token_of_row: at(layout.token_of_row),
+            weight_of_row: at(layout.weight_of_row),
             intermediate: at(layout.intermediate),
             partials: at(layout.partials),
             input_stride: call.input_stride as u32,
             output_stride: call.output_stride as u32,
             tokens: call.tokens,
+            // The cases of `OutputMode`.
+            output_mode: if call.unsummed { 2 } else { call.accumulate.into() },
             ..Self::zeroed()
         };
         (arguments.ids, arguments.weights) = match call.route {
+            RouteAddresses::None => (0, 0),
+            RouteAddresses::Gate { logits, stride } => {
+                (arguments.logits, arguments.logit_stride) = (logits, stride as u32);
+                (0, 0)
+            }
             RouteAddresses::TopK { ids, weights } => (ids, weights),
-            RouteAddresses::Logits { logits, dtype, stride, record } => {
+            RouteAddresses::Logits { logits, dtype, stride, record, given_ids } => {
+                arguments.given_ids = given_ids.unwrap_or(0);
                 arguments.logits = logits;
                 arguments.logit_stride = stride as u32;
                 // The cases of `LogitType`.
@@ -175,7 +212,8 @@ impl CallArguments {
                 record.unwrap_or((at(layout.ids), at(layout.weights)))
             }
         };
-        if let Schedule::Tiled(gemms @ [first, second]) = schedule {
+        if let Schedule::Tiled(PerGemm { first, second: Some(second) }) = schedule {
+            let gemms = [first, second];
             let second_list = usize::from(first.tile_tokens != second.tile_tokens);
             arguments.tile_lists = [(0, 0), (1, second_list)].map(|(gemm, list)| TileList {
                 length: at(layout.tile_lists[list]),
@@ -193,29 +231,14 @@ impl CallArguments {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{problem::PackedMatrix, spec::Gemm};
+    use crate::cast::Footprint;
 
     #[test]
     fn a_workspace_grows_with_the_tokens_and_is_little_more_than_the_two_products_results() {
         let widths = [16, 80, 528, 2880, 7184];
         for (hidden, intermediate) in widths.into_iter().flat_map(|h| widths.map(|i| (h, i))) {
-            let [slabs, units] = [hidden, intermediate].map(|width: u32| width.div_ceil(64));
-            let down = PackedMatrix {
-                gemm: Gemm::Down,
-                gated: false,
-                slabs,
-                units,
-                is_last: true,
-                footprint: crate::cast::Footprint::LEAST,
-            };
-            let problem = Problem {
-                gate_up: down,
-                down,
-                hidden,
-                experts: 1024,
-                local_experts: 1024,
-                top_k: 32,
-            };
+            let problem =
+                Problem::of_sizes(false, [hidden, intermediate, 1024, 32], Footprint::LEAST);
             let counts = [0, 1, 100, 8192, 100_000];
             let sizes = counts.map(|tokens| WorkspaceLayout::new(&problem, tokens).bytes);
             assert!(sizes.is_sorted());

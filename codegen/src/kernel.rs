@@ -23,8 +23,12 @@ macro_rules! headers {
 pub const HEADERS: &[Header] = headers![
     "call.cuh",
     "constants.cuh",
+    "direct_results.cuh",
     "functions.cuh",
+    "gather.cuh",
+    "gemm.cuh",
     "host_scales.cuh",
+    "output.cuh",
     "pack.cuh",
     "packed.cuh",
     "precision.cuh",
@@ -32,15 +36,18 @@ pub const HEADERS: &[Header] = headers![
     "ptx_memory.cuh",
     "ptx_mma.cuh",
     "ptx_sync.cuh",
+    "ring.cuh",
+    "share.cuh",
     "slot_gemm.cuh",
-    "sm90_gemm.cuh",
+    "sm80_loaders.cuh",
+    "sm80_mainloop.cuh",
     "sm90_loaders.cuh",
     "sm90_mainloop.cuh",
-    "sm90_results.cuh",
-    "sm90_ring.cuh",
+    "sm90_staged_results.cuh",
     "sort.cuh",
     "sum.cuh",
     "tile_queue.cuh",
+    "tile_values.cuh",
     "top_k.cuh",
     "types.cuh",
 ];
@@ -73,7 +80,7 @@ impl Kernel {
     }
 }
 
-const WORDS: usize = 20;
+const WORDS: usize = 24;
 
 /// A kernel's one parameter, a struct passed by value.
 #[derive(Debug, Clone, Copy)]

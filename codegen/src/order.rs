@@ -1,15 +1,15 @@
 //! Derives each kernel's dependency waits from what its phases read and write.
 //!
-//! Under programmatic dependent launch a kernel starts while its predecessor still runs. Every
-//! kernel lets its successor start only after its own wait, so whatever is older than the
-//! predecessor is complete, and only the predecessor's own writes are unsettled.
+//! Under programmatic dependent launch a kernel starts while its predecessor still runs. No kernel
+//! lets its successor start before its own wait, so whatever is older than the predecessor is
+//! complete, and only the predecessor's own writes are unsettled.
 
 use Buffer::*;
 
-use crate::spec::Gemm;
+use crate::spec::{Definition, Gemm, Kind, Pdl};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Buffer {
+enum Buffer {
     PackedWeights,
     Input,
     Logits,
@@ -45,48 +45,78 @@ pub(crate) enum Step {
     Sum,
 }
 
-/// A stretch of device code that begins by calling `before_<name>()`.
-pub(crate) struct Phase {
-    pub name: &'static str,
-    reads: &'static [Buffer],
+struct Phase {
+    name: &'static str,
+    reads: Vec<Buffer>,
     writes: &'static [Buffer],
 }
 
-/// What `before_<name>()` does, and why.
-pub(crate) struct Gate {
+/// The start of a stretch of device code, where it calls `before_<phase>()`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gate {
+    /// What the stretch does, such as `loading_weights`.
     pub phase: &'static str,
+    /// Whether it waits for the previous kernel.
     pub waits: bool,
+    /// A sentence that says why, or why not.
     pub reason: String,
 }
 
-impl Step {
-    fn phases(self) -> Vec<Phase> {
-        let phase = |name, reads, writes| Phase { name, reads, writes };
-        match self {
-            Self::TopK => vec![phase("routing", &[Logits], &[Routes])],
-            Self::Sort => vec![phase("sorting", &[Routes], &[SortedRows])],
-            Self::TiledGemm(gemm) => {
-                let (activations, results): (&[_], &[_]) = match gemm {
-                    Gemm::GateUp => (&[SortedRows, Input], &[Intermediate]),
-                    Gemm::Down => (&[Intermediate], &[Partials]),
+/// What decides the order of a layer's kernels.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Order {
+    kind: Kind,
+    pdl: Pdl,
+}
+
+impl Order {
+    pub fn of(definition: &Definition) -> Self {
+        Self { kind: definition.kind, pdl: definition.pdl }
+    }
+
+    fn phases(self, step: Step) -> Vec<Phase> {
+        let is_routed = self.kind == Kind::Routed;
+        let exists = |buffer: &Buffer| is_routed || ![Routes, SortedRows].contains(buffer);
+        let phase = |name, reads: &[Buffer], writes| Phase {
+            name,
+            reads: reads.iter().copied().filter(exists).collect(),
+            writes,
+        };
+        let results = |gemm, of_routed_down: &'static [Buffer]| match (gemm, self.kind) {
+            (Gemm::Down, Kind::Routed) => of_routed_down,
+            (Gemm::GateUp, Kind::Routed | Kind::Dense) => &[Intermediate],
+            _ => &[Output],
+        };
+        let operand = |gemm| if gemm == Gemm::GateUp { Input } else { Intermediate };
+        match step {
+            Step::TopK => vec![
+                phase("loading_biases", &[PackedWeights], &[]),
+                phase("routing", &[Logits], &[Routes]),
+            ],
+            Step::Sort => vec![phase("sorting", &[Routes], &[SortedRows])],
+            Step::TiledGemm(gemm) => vec![
+                phase("prefetching", &[Routes, PackedWeights], &[]),
+                phase("reading_tiles", &[SortedRows], &[]),
+                phase("loading_weights", &[SortedRows, PackedWeights], &[]),
+                phase("loading_activations", &[SortedRows, operand(gemm)], &[]),
+                phase("storing", &[PackedWeights], results(gemm, &[Partials])),
+            ],
+            Step::SlotGemm(gemm) => {
+                let beside_weights = match gemm {
+                    Gemm::GateUp if is_routed => &[Input][..],
+                    Gemm::Down if !is_routed => &[Logits],
+                    _ => &[],
                 };
                 vec![
-                    phase("prefetching", &[Routes, PackedWeights], &[]),
-                    phase("reading_tiles", &[SortedRows], &[]),
-                    phase("loading_weights", &[SortedRows, PackedWeights], &[]),
-                    phase("loading_activations", activations, &[]),
-                    phase("storing", &[PackedWeights], results),
+                    phase(
+                        "loading_weights",
+                        &[&[Routes, PackedWeights], beside_weights].concat(),
+                        &[],
+                    ),
+                    phase("multiplying", &[operand(gemm)], results(gemm, &[Output])),
                 ]
             }
-            Self::SlotGemm(Gemm::GateUp) => vec![
-                phase("loading_weights", &[Routes, Input, PackedWeights], &[]),
-                phase("multiplying", &[PackedWeights], &[Intermediate]),
-            ],
-            Self::SlotGemm(Gemm::Down) => vec![
-                phase("loading_weights", &[Routes, PackedWeights], &[]),
-                phase("multiplying", &[Intermediate, PackedWeights], &[Output]),
-            ],
-            Self::Sum => vec![
+            Step::Sum => vec![
                 phase("reading_routes", &[SortedRows, Routes], &[]),
                 phase("summing", &[Partials], &[Output]),
             ],
@@ -94,40 +124,50 @@ impl Step {
     }
 
     /// `None` for a step that can come first, behind any kernel of the host's.
-    pub fn predecessor(self) -> Option<Self> {
-        match self {
-            Self::TopK | Self::Sort | Self::SlotGemm(Gemm::GateUp) => None,
-            Self::TiledGemm(Gemm::GateUp) => Some(Self::Sort),
-            Self::TiledGemm(Gemm::Down) => Some(Self::TiledGemm(Gemm::GateUp)),
-            Self::SlotGemm(Gemm::Down) => Some(Self::SlotGemm(Gemm::GateUp)),
-            Self::Sum => Some(Self::TiledGemm(Gemm::Down)),
+    fn predecessor(self, step: Step) -> Option<Step> {
+        match step {
+            Step::TopK | Step::Sort | Step::SlotGemm(Gemm::GateUp) => None,
+            Step::TiledGemm(Gemm::GateUp) => (self.kind == Kind::Routed).then_some(Step::Sort),
+            Step::TiledGemm(Gemm::Down) => Some(Step::TiledGemm(Gemm::GateUp)),
+            Step::SlotGemm(Gemm::Down) => Some(Step::SlotGemm(Gemm::GateUp)),
+            Step::Sum => Some(Step::TiledGemm(Gemm::Down)),
         }
     }
 
-    fn is_unsettled(self, buffer: Buffer) -> bool {
-        match self.predecessor() {
-            Some(step) => step.phases().iter().any(|phase| phase.writes.contains(&buffer)),
+    fn is_unsettled(self, step: Step, buffer: Buffer) -> bool {
+        match self.predecessor(step) {
+            Some(step) => self.phases(step).iter().any(|phase| phase.writes.contains(&buffer)),
             // Packing is synchronised before a layer is handed out.
             None => buffer != PackedWeights,
         }
     }
 
-    pub fn gates(self) -> Vec<Gate> {
+    pub fn gates(self, step: Step) -> Vec<Gate> {
         let gate = |phase: Phase| {
-            let unsettled = phase.reads.iter().find(|&&buffer| self.is_unsettled(buffer));
-            let reason = match (unsettled, phase.writes.first()) {
-                (Some(read), _) => format!("The previous kernel may be writing {}.", read.name()),
-                // A workspace is reused, so any earlier kernel may still be reading it.
-                (None, Some(written)) => format!("Nothing may write {} early.", written.name()),
-                (None, None) => {
-                    let names: Vec<_> = phase.reads.iter().map(|buffer| buffer.name()).collect();
-                    format!("Older than the previous kernel: {}.", names.join("; "))
+            let unsettled = phase.reads.iter().find(|&&buffer| self.is_unsettled(step, buffer));
+            let reason_to_wait = match (unsettled, phase.writes.first()) {
+                (Some(read), _) => {
+                    Some(format!("The previous kernel may be writing {}.", read.name()))
                 }
+                // A workspace is reused, so any earlier kernel may still be reading it.
+                (None, Some(written)) => {
+                    Some(format!("Nothing may write {} early.", written.name()))
+                }
+                _ if !self.pdl.load_weights_early && phase.reads.contains(&PackedWeights) => {
+                    Some("The declaration loads no weights early.".into())
+                }
+                _ => None,
             };
-            let waits = unsettled.is_some() || !phase.writes.is_empty();
-            Gate { phase: phase.name, waits, reason }
+            let names: Vec<_> = phase.reads.iter().map(|buffer| buffer.name()).collect();
+            let reason_not_to = if names.is_empty() {
+                "This reads no memory.".into()
+            } else {
+                format!("Older than the previous kernel: {}.", names.join("; "))
+            };
+            let waits = reason_to_wait.is_some();
+            Gate { phase: phase.name, waits, reason: reason_to_wait.unwrap_or(reason_not_to) }
         };
-        self.phases().into_iter().map(gate).collect()
+        self.phases(step).into_iter().map(gate).collect()
     }
 }
 
@@ -135,24 +175,39 @@ impl Step {
 mod tests {
     use super::*;
 
-    fn early_phases(step: Step) -> Vec<&'static str> {
-        step.gates().into_iter().filter(|gate| !gate.waits).map(|gate| gate.phase).collect()
+    fn early_phases(kind: Kind, load_weights_early: bool, step: Step) -> Vec<&'static str> {
+        let order = Order { kind, pdl: Pdl { load_weights_early, ..Pdl::default() } };
+        order.gates(step).into_iter().filter(|gate| !gate.waits).map(|gate| gate.phase).collect()
     }
 
     #[test]
-    fn a_kernel_that_can_follow_the_host_does_nothing_early() {
-        for step in [Step::TopK, Step::Sort, Step::SlotGemm(Gemm::GateUp)] {
-            assert_eq!(early_phases(step), [""; 0], "{step:?}");
+    fn a_kernel_that_can_follow_the_host_reads_only_constants_early() {
+        let early = |step| early_phases(Kind::Routed, true, step);
+        assert_eq!(early(Step::TopK), ["loading_biases"]);
+        for step in [Step::Sort, Step::SlotGemm(Gemm::GateUp)] {
+            assert_eq!(early(step), [""; 0], "{step:?}");
         }
     }
 
     #[test]
     fn the_first_gemm_only_prefetches_early_and_the_second_also_loads_weights() {
-        assert_eq!(early_phases(Step::TiledGemm(Gemm::GateUp)), ["prefetching"]);
+        let early = |step| early_phases(Kind::Routed, true, step);
+        assert_eq!(early(Step::TiledGemm(Gemm::GateUp)), ["prefetching"]);
         assert_eq!(
-            early_phases(Step::TiledGemm(Gemm::Down)),
+            early(Step::TiledGemm(Gemm::Down)),
             ["prefetching", "reading_tiles", "loading_weights"]
         );
-        assert_eq!(early_phases(Step::SlotGemm(Gemm::Down)), ["loading_weights"]);
+        assert_eq!(early(Step::SlotGemm(Gemm::Down)), ["loading_weights"]);
+    }
+
+    #[test]
+    fn a_linear_loads_its_weights_early_unless_it_is_declared_not_to() {
+        let step = Step::SlotGemm(Gemm::GateUp);
+        assert_eq!(early_phases(Kind::Linear, true, step), ["loading_weights"]);
+        assert_eq!(early_phases(Kind::Linear, false, step), [""; 0]);
+        assert_eq!(
+            early_phases(Kind::Routed, false, Step::TiledGemm(Gemm::Down)),
+            ["reading_tiles"]
+        );
     }
 }

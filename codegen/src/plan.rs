@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use crate::{
     Error, Shape, Spec, Target,
     call::{CallAddresses, CallArguments, WorkspaceLayout},
-    emit::{Emitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS},
+    emit::{CallEmitter, Emitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS},
     kernel::{Arguments, Kernel, Launch},
+    order::Gate,
     problem::Problem,
     schedule::{Chooser, GEMMS, Schedule},
     spec::{Definition, Gemm, Knobs, Tile},
@@ -33,7 +34,8 @@ enum Grid {
     },
     /// A block for every tile that there could be, up to a limit.
     Tiles {
-        gemm: Gemm,
+        tile_tokens: u32,
+        row_tiles: u32,
         most: u32,
     },
 }
@@ -43,7 +45,20 @@ enum Grid {
 struct Band {
     most_tokens: u32,
     schedule: Schedule,
+    reasons: [&'static str; 2],
     steps: Vec<(usize, Grid)>,
+}
+
+/// What a plan does for a range of token counts, for a person to read.
+#[derive(Debug, Clone)]
+pub struct BandReport {
+    /// The token counts.
+    pub tokens: RangeInclusive<u32>,
+    /// Each GEMM, with its geometry and the reason for that.
+    pub gemms: Vec<(Gemm, Knobs, &'static str)>,
+    /// The kernels of a call from logits, if the layer takes them, in order. Each has its index in
+    /// [`Plan::kernels`] and its gates, of which there are none on an architecture without PDL.
+    pub kernels: Vec<(usize, Vec<Gate>)>,
 }
 
 /// Everything that is decided before a layer's first call.
@@ -51,6 +66,8 @@ struct Band {
 pub struct Plan {
     problem: Problem,
     kernels: Vec<Kernel>,
+    /// By kernel.
+    gates: Vec<Vec<Gate>>,
     top_k: Option<(usize, Grid)>,
     bands: Vec<Band>,
 }
@@ -91,9 +108,15 @@ impl Plan {
     ) -> Result<Self, Error> {
         let definition = Definition::of(spec);
         definition.check(shape)?;
-        let emitter = Emitter::new(definition, shape);
-        let problem = emitter.problem;
-        let mut plan = Self { problem, kernels: Vec::new(), top_k: None, bands: Vec::new() };
+        let layer = Emitter::new(definition, shape);
+        let (problem, emitter) = (layer.problem, CallEmitter { layer: &layer, target });
+        let mut plan = Self {
+            problem,
+            kernels: Vec::new(),
+            gates: Vec::new(),
+            top_k: None,
+            bands: Vec::new(),
+        };
         if let Some(routing) = &definition.routing {
             let grid = Grid::TokensPerBlock(TOP_K_THREADS / 32);
             plan.top_k = Some((plan.add(emitter.top_k(routing)), grid));
@@ -101,70 +124,64 @@ impl Plan {
         let chooser =
             Chooser { problem: &problem, target, declared: &definition.tiling, tuned: tuning };
         for (most_tokens, schedule) in chooser.bands(max_tokens)? {
-            let steps = plan.add_steps(&emitter, &schedule, target);
-            plan.bands.push(Band { most_tokens, schedule, steps });
+            let steps = plan.add_steps(&emitter, &schedule);
+            let reasons = chooser.reasons(&schedule, most_tokens);
+            plan.bands.push(Band { most_tokens, schedule, reasons, steps });
         }
         Ok(plan)
     }
 
-    fn add(&mut self, kernel: Kernel) -> usize {
+    fn add(&mut self, (kernel, gates): (Kernel, Vec<Gate>)) -> usize {
         self.kernels.iter().position(|known| known.name == kernel.name).unwrap_or_else(|| {
             self.kernels.push(kernel);
+            self.gates.push(gates);
             self.kernels.len() - 1
         })
     }
 
-    fn add_steps(
-        &mut self,
-        emitter: &Emitter,
-        schedule: &Schedule,
-        target: Target,
-    ) -> Vec<(usize, Grid)> {
-        let problem = self.problem;
-        let steps: Vec<(Kernel, Grid)> = match schedule {
-            Schedule::PerSlot(slots) => GEMMS
-                .into_iter()
-                .zip(slots)
-                .map(|(gemm, slot)| {
-                    (emitter.slot_gemm(gemm, slot), Grid::PerToken(slot.blocks_per_token))
-                })
-                .collect(),
+    fn add_steps(&mut self, emitter: &CallEmitter, schedule: &Schedule) -> Vec<(usize, Grid)> {
+        let (problem, sm_count) = (self.problem, emitter.target.sm_count);
+        let mut steps = Vec::new();
+        match schedule {
+            Schedule::PerSlot(slots) => steps.extend(slots.iter().map(|(gemm, slot)| {
+                (emitter.slot_gemm(gemm, slot), Grid::PerToken(slot.blocks_per_token))
+            })),
             Schedule::Tiled(tiles) => {
-                let [first, second] = GEMMS.map(|gemm| {
-                    let tiled = &tiles[gemm as usize];
-                    let resident = tiled.resident_blocks(problem.matrix(gemm), target.sm_count);
-                    let most = if tiled.persistent { resident } else { u32::MAX };
-                    (emitter.tiled_gemm(gemm, tiled, target.arch), Grid::Tiles { gemm, most })
-                });
-                let sort = (emitter.sort(), Grid::Sort { most: target.sm_count });
-                let sum =
-                    (emitter.sum(), Grid::PerToken((problem.hidden / 8).div_ceil(SUM_THREADS)));
-                vec![sort, first, second, sum]
+                steps.extend(tiles.iter().map(|(gemm, tiled)| {
+                    let resident = tiled.resident_blocks(&problem, gemm, sm_count);
+                    let grid = Grid::Tiles {
+                        tile_tokens: tiled.tile_tokens,
+                        row_tiles: problem.matrix(gemm).row_tiles(tiled.tile_rows),
+                        most: if tiled.persistent { resident } else { u32::MAX },
+                    };
+                    (emitter.tiled_gemm(gemm, tiled), grid)
+                }));
+                if problem.is_routed {
+                    steps.insert(0, (emitter.sort(), Grid::Sort { most: sm_count }));
+                    let blocks = (problem.hidden / 8).div_ceil(SUM_THREADS);
+                    steps.push((emitter.sum(), Grid::PerToken(blocks)));
+                }
             }
-        };
+        }
         steps.into_iter().map(|(kernel, grid)| (self.add(kernel), grid)).collect()
     }
 
     /// The pieces of work in a step, and how many blocks may share them.
-    fn work(&self, grid: Grid, schedule: &Schedule, tokens: u32) -> (u64, u32) {
-        match (grid, schedule) {
-            (Grid::PerToken(blocks), _) => (u64::from(tokens) * u64::from(blocks), u32::MAX),
-            (Grid::TokensPerBlock(each), _) => (tokens.div_ceil(each).into(), u32::MAX),
-            (Grid::Sort { most }, _) => {
-                ((tokens * self.problem.top_k).div_ceil(SORT_THREADS).into(), most)
-            }
-            (Grid::Tiles { gemm, most }, Schedule::Tiled(tiles)) => {
-                (tiles[gemm as usize].most_tiles(&self.problem, gemm, tokens), most)
-            }
-            (Grid::Tiles { .. }, Schedule::PerSlot(_)) => {
-                unreachable!("only tiled steps have tiles")
+    fn work(&self, grid: Grid, tokens: u32) -> (u64, u32) {
+        let slots = tokens * self.problem.top_k;
+        match grid {
+            Grid::PerToken(blocks) => (u64::from(tokens) * u64::from(blocks), u32::MAX),
+            Grid::TokensPerBlock(each) => (tokens.div_ceil(each).into(), u32::MAX),
+            Grid::Sort { most } => (slots.div_ceil(SORT_THREADS).into(), most),
+            Grid::Tiles { tile_tokens, row_tiles, most } => {
+                let token_tiles = self.problem.most_token_tiles(slots, tile_tokens);
+                (u64::from(token_tiles) * u64::from(row_tiles), most)
             }
         }
     }
 
     fn check_grids(&self, band: &Band) -> Result<(), Error> {
-        let work =
-            band.steps.iter().map(|&(_, grid)| self.work(grid, &band.schedule, band.most_tokens).0);
+        let work = band.steps.iter().map(|&(_, grid)| self.work(grid, band.most_tokens).0);
         match work.max() {
             Some(tiles) if tiles > MAX_BLOCKS => Err(Error::Tiling(format!(
                 "{} tokens could need {tiles} tiles, and the limit is {MAX_BLOCKS}; \
@@ -190,7 +207,8 @@ impl Plan {
         self.top_k.is_some()
     }
 
-    /// Each range of token counts, with the choices made for its two GEMMs.
+    /// Each range of token counts, with the choices made for its two GEMMs. A linear's second
+    /// has none.
     pub fn schedules(&self) -> impl Iterator<Item = (RangeInclusive<u32>, [Knobs; 2])> {
         self.bands.iter().scan(0, |served, band| {
             let first = std::mem::replace(served, band.most_tokens) + 1;
@@ -198,17 +216,32 @@ impl Plan {
         })
     }
 
+    /// The same ranges, with the reasons and the kernels.
+    pub fn explain(&self) -> impl Iterator<Item = BandReport> {
+        self.schedules().zip(&self.bands).map(|((tokens, knobs), band)| {
+            let gemms = GEMMS.into_iter().filter(|&gemm| self.problem.matrix(gemm).slabs > 0);
+            let steps = self.top_k.iter().chain(&band.steps);
+            BandReport {
+                tokens,
+                gemms: gemms
+                    .map(|it| (it, knobs[it as usize], band.reasons[it as usize]))
+                    .collect(),
+                kernels: steps.map(|&(kernel, _)| (kernel, self.gates[kernel].clone())).collect(),
+            }
+        })
+    }
+
     /// The launches of a call, in order. The caller has checked the token count against the
     /// plan's, and that a layer called with logits has a routing.
-    pub fn launches(&self, call: &CallAddresses) -> impl Iterator<Item = Launch> {
-        let tokens = call.tokens;
+    pub fn launches<'a>(&'a self, call: &CallAddresses) -> impl Iterator<Item = Launch> + use<'a> {
+        let (call, tokens) = (*call, call.tokens);
         let top_k = self.top_k.filter(|_| call.route.has_logits());
         let band = self.bands.iter().find(|band| (1..=band.most_tokens).contains(&tokens));
         band.into_iter().flat_map(move |band| {
             let workspace = WorkspaceLayout::new(&self.problem, tokens);
-            let arguments = Arguments::new(&CallArguments::new(call, &workspace, &band.schedule));
+            let arguments = Arguments::new(&CallArguments::new(&call, &workspace, &band.schedule));
             top_k.into_iter().chain(band.steps.iter().copied()).map(move |(kernel, grid)| {
-                let (work, most) = self.work(grid, &band.schedule, tokens);
+                let (work, most) = self.work(grid, tokens);
                 Launch { kernel, blocks: (work as u32).min(most), arguments }
             })
         })

@@ -21,6 +21,9 @@ pub(crate) struct PackedMatrix {
     pub gated: bool,
     /// Whether its results are the layer's, and not the intermediate.
     pub is_last: bool,
+    /// Whether they go straight to the output, with no sum to follow.
+    pub writes_output: bool,
+    pub writes_f32: bool,
     pub slabs: u32,
     pub units: u32,
     pub footprint: Footprint,
@@ -48,6 +51,7 @@ pub(crate) struct Problem {
     pub gate_up: PackedMatrix,
     /// In a linear it has no rows.
     pub down: PackedMatrix,
+    pub is_routed: bool,
     pub hidden: u32,
     pub experts: u32,
     pub local_experts: u32,
@@ -58,24 +62,54 @@ impl Problem {
     pub fn new(definition: &Definition, shape: &Shape) -> Self {
         let hidden_units = (shape.hidden() as u32).div_ceil(UNIT_COLUMNS);
         let intermediate_units = (shape.intermediate() as u32).div_ceil(UNIT_COLUMNS);
-        let matrix = |gemm, gated, output_units: u32, units| PackedMatrix {
-            gemm,
-            gated,
-            slabs: output_units * if gated { 2 } else { 1 },
-            units,
-            is_last: definition.gemms().last() == Some(&gemm),
-            footprint: Cast::of(definition.matrix(gemm).format, definition.precision).footprint(),
+        let is_routed = definition.kind == Kind::Routed;
+        let matrix = |gemm, gated, output_units: u32, units| {
+            let is_last = definition.gemms().last() == Some(&gemm);
+            PackedMatrix {
+                gemm,
+                gated,
+                is_last,
+                writes_output: is_last && !is_routed,
+                writes_f32: is_last && definition.f32_output,
+                slabs: output_units * if gated { 2 } else { 1 },
+                units,
+                footprint: Cast::of(definition.matrix(gemm).format, definition.precision)
+                    .footprint(),
+            }
         };
         let gated = definition.epilogue.gated;
         let down_slabs = if definition.kind == Kind::Linear { 0 } else { hidden_units };
+        let if_routed = |count: usize| if is_routed { count as u32 } else { 1 };
         Self {
             gate_up: matrix(Gemm::GateUp, gated, intermediate_units, hidden_units),
             down: matrix(Gemm::Down, false, down_slabs, intermediate_units),
+            is_routed,
             hidden: shape.hidden() as u32,
-            experts: shape.experts() as u32,
-            local_experts: shape.local_experts().len() as u32,
-            top_k: shape.top_k() as u32,
+            experts: if_routed(shape.experts()),
+            local_experts: if_routed(shape.local_experts().len()),
+            top_k: if_routed(shape.top_k()),
         }
+    }
+
+    /// A routed layer of H, I, E and k.
+    #[cfg(test)]
+    pub fn of_sizes(gated: bool, sizes: [u32; 4], footprint: Footprint) -> Self {
+        let [hidden, intermediate, experts, top_k] = sizes;
+        let [slabs, units] = [hidden, intermediate].map(|width| width.div_ceil(UNIT_COLUMNS));
+        let down = PackedMatrix {
+            gemm: Gemm::Down,
+            gated: false,
+            is_last: true,
+            writes_output: false,
+            writes_f32: false,
+            slabs,
+            units,
+            footprint,
+        };
+        let (slabs, units) = (units << u32::from(gated), slabs);
+        let gate_up =
+            PackedMatrix { gemm: Gemm::GateUp, gated, is_last: false, slabs, units, ..down };
+        Self { gate_up, down, is_routed: true, hidden, experts, local_experts: experts, top_k }
     }
 
     pub fn matrix(&self, gemm: Gemm) -> &PackedMatrix {
@@ -87,6 +121,9 @@ impl Problem {
 
     /// The most token tiles that any routing of these slots can need.
     pub fn most_token_tiles(&self, slots: u32, tile_tokens: u32) -> u32 {
+        if !self.is_routed {
+            return slots.div_ceil(tile_tokens);
+        }
         (self.local_experts + slots / tile_tokens).min(slots)
     }
 }

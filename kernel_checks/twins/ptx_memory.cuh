@@ -10,6 +10,8 @@ DEVICE void load_shared(u32 (&words)[WORDS], SharedAddress source) {
   __builtin_memcpy(words, model::shared_bytes(source, sizeof(words), sizeof(words)), sizeof(words));
 }
 
+DEVICE void store_shared(SharedAddress target, u32 word) { model::store_shared(target, &word, sizeof(word)); }
+
 DEVICE void store_shared(SharedAddress target, float first, float second) {
   const float values[] = {first, second};
   model::store_shared(target, values, sizeof(values));
@@ -45,6 +47,19 @@ DEVICE void wait_for_bulk_stores() { model::wait_for_bulk_stores(true); }
 DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
   const volatile u8* range = model::visible_bytes(source, 16);
   (void)(range[0] + range[bytes - 1]);
+}
+
+DEVICE void load_matrices_transposed(Pair (&matrices)[4], SharedAddress row) {
+  struct Lane {
+    u32 *matrices, row;
+  } own = {matrices, row};
+  model::as_warp("ldmatrix.trans", own, [](Lane* const* lanes) {
+    for (u32 i = 0; i < 4 * 32; ++i) {
+      const u32 matrix = i / 32, lane = i % 32;
+      auto value = [&](u32 row) { return reinterpret_cast<const u16*>(model::shared_bytes(lanes[8 * matrix + row]->row, 16, 16))[lane / 4]; };
+      lanes[lane]->matrices[matrix] = value(lane % 4 * 2) | u32(value(lane % 4 * 2 + 1)) << 16;
+    }
+  });
 }
 
 template <int COUNT>

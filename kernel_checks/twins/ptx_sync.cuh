@@ -10,7 +10,10 @@ DEVICE void let_next_kernel_start() {}
 
 DEVICE void arrive(SharedAddress barrier) { model::arrive(barrier, 0); }
 DEVICE void arrive_expecting(SharedAddress barrier, u32 bytes) { model::arrive(barrier, bytes); }
-DEVICE void sync_warpgroup(u32 warpgroup) { model::sync_threads(warpgroup + 1, 128); }
+DEVICE void poll_for_phase(SharedAddress barrier, u32 parity) { model::wait_for_phase(barrier, parity); }
+
+template <int COUNT>
+DEVICE void sync_threads(u32 barrier) { model::sync_threads(barrier, COUNT); }
 
 // Registers are not modelled.
 template <int REGISTERS>

@@ -29,11 +29,20 @@ pub(super) fn header(
     out.blank();
     out.constant("u32", "HIDDEN", shape.hidden());
     out.constant("u32", "INTERMEDIATE", shape.intermediate());
-    out.constant("u32", "EXPERTS", shape.experts());
-    out.constant("u32", "TOP_K", shape.top_k());
+    out.constant(
+        "u32",
+        "OUTPUT_WIDTH",
+        if problem.gate_up.is_last { "INTERMEDIATE" } else { "HIDDEN" },
+    );
+    out.constant("bool", "IS_ROUTED", problem.is_routed);
+    out.constant("u32", "EXPERTS", problem.experts);
+    out.constant("u32", "TOP_K", problem.top_k);
     out.constant("u32", "FIRST_LOCAL_EXPERT", shape.local_experts().start);
-    out.constant("u32", "LOCAL_EXPERTS", shape.local_experts().len());
+    out.constant("u32", "LOCAL_EXPERTS", problem.local_experts);
     out.constant("bool", "HAS_BIAS", definition.bias);
+    out.constant("bool", "WEIGHTS_INPUT", definition.weights_its_input());
+    let output = if definition.f32_output { "float" } else { "Value" };
+    out.lines(format_args!("using OutputValue = {output};"));
     out.blank();
     out.lines(
         "// An expert's record: a multiplier per projection, then its epilogue's parameters.",
@@ -46,6 +55,8 @@ pub(super) fn header(
         out.blank();
         matrix(out, definition, problem, layout, gemm);
     }
+    let last = if problem.gate_up.is_last { Gemm::GateUp } else { Gemm::Down };
+    out.lines(format_args!("using LastMatrix = {last:?};"));
     out.blank();
     epilogue(out, &definition.epilogue);
     std::mem::take(out).finish()

@@ -1,5 +1,6 @@
 //! Writes the part of each kernel that a declaration decides. The rest is in `codegen/cuda`.
 
+mod call;
 mod cast;
 mod expr;
 mod layer;
@@ -10,22 +11,17 @@ mod writer;
 
 use std::sync::Arc;
 
-use expr::Accuracy;
+pub(crate) use call::{CallEmitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS};
 use writer::Writer;
 
 use crate::{
-    Arch, Shape,
+    Shape,
     kernel::{Kernel, LAYER_HEADER},
-    order::Step,
     packing::PackedLayout,
     problem::Problem,
-    schedule::{Slot, Tiled},
-    spec::{Definition, Gemm, Groups, Routing, Score},
+    spec::Definition,
 };
 
-pub(crate) const TOP_K_THREADS: u32 = 128;
-pub(crate) const SORT_THREADS: u32 = 1024;
-pub(crate) const SUM_THREADS: u32 = 128;
 const PACK_THREADS: u32 = 128;
 
 fn banner(definition: &Definition, contents: &str) -> Writer {
@@ -41,24 +37,25 @@ fn banner(definition: &Definition, contents: &str) -> Writer {
 struct Entry<'a> {
     name: String,
     purpose: &'a str,
-    /// The header with the algorithm, and the function in it that the entry point calls.
-    header: &'a str,
-    function: &'a str,
-    /// `None` for the pack kernel, which is launched in plain stream order.
-    step: Option<Step>,
+    /// The header with the algorithm, and the function of that name that the entry point calls.
+    algorithm: &'a str,
+    /// Headers that the algorithm is put together from, where there is a choice.
+    pieces: &'a [&'a str],
+    parameter_type: &'a str,
     threads: u32,
     shared_bytes: u32,
 }
 
 impl<'a> Entry<'a> {
-    /// A kernel that has no geometry to choose, and is named as its header and function are.
-    fn fixed(name: &'a str, purpose: &'a str, step: Option<Step>, threads: u32) -> Self {
+    /// A kernel of a call that has no geometry to choose, and is named as its algorithm is.
+    fn fixed(algorithm: &'a str, purpose: &'a str, threads: u32) -> Self {
+        let name = format!("nibble_{algorithm}");
         Self {
-            name: format!("nibble_{name}"),
+            name,
             purpose,
-            header: name,
-            function: name,
-            step,
+            algorithm,
+            pieces: &[],
+            parameter_type: "Call",
             threads,
             shared_bytes: 0,
         }
@@ -81,119 +78,18 @@ impl<'a> Emitter<'a> {
         Self { definition, shape, problem, layout, layer_header }
     }
 
+    /// It is launched in plain stream order.
     pub fn pack(&self) -> Kernel {
-        self.kernel(Entry::fixed("pack", "packs the weights", None, PACK_THREADS), |out| {
+        let entry = Entry::fixed("pack", "packs the weights", PACK_THREADS);
+        self.kernel(Entry { parameter_type: "PackCall", ..entry }, |out| {
+            out.lines("#include \"host_scales.cuh\"");
             pack::parameters(out, self.definition, self.shape, &self.layout);
         })
     }
 
-    pub fn top_k(&self, routing: &Routing) -> Kernel {
-        let entry = Entry {
-            // A `WarpMemory` of `top_k.cuh` for each warp.
-            shared_bytes: TOP_K_THREADS * (self.problem.experts.div_ceil(32) * 12 + 4),
-            ..Entry::fixed("top_k", "routes from logits", Some(Step::TopK), TOP_K_THREADS)
-        };
-        self.kernel(entry, |out| {
-            let groups = routing.groups.unwrap_or(Groups { count: 1, keep: 1, best: 1 });
-            out.constant("bool", "SCORE_IS_SOFTMAX", routing.score == Score::Softmax);
-            out.constant("bool", "HAS_SELECTION_BIAS", routing.selection_bias);
-            out.constant("u64", "SELECTION_BIAS_AT", self.layout.selection_bias);
-            out.constant("bool", "HAS_GROUPS", routing.groups.is_some());
-            out.constant("u32", "GROUPS", groups.count);
-            out.constant("u32", "KEPT_GROUPS", groups.keep);
-            out.constant("u32", "BEST_PER_GROUP", groups.best);
-            out.constant("bool", "NORMALIZE", routing.normalize);
-            out.constant("float", "ROUTING_SCALE", expr::float(routing.scale));
-            out.blank();
-            out.function("DEVICE float score(float logit)", |out| match &routing.score {
-                Score::Softmax => out.lines("return logit;"),
-                Score::Function(score) => {
-                    expr::body(out, score, &["logit".into()], Accuracy::Precise)
-                }
-            });
-        })
-    }
-
-    pub fn sort(&self) -> Kernel {
-        let entry =
-            Entry::fixed("sort", "sorts the slots by expert", Some(Step::Sort), SORT_THREADS);
-        self.kernel(entry, |_| ())
-    }
-
-    pub fn sum(&self) -> Kernel {
-        let entry =
-            Entry::fixed("sum", "adds up each token's experts", Some(Step::Sum), SUM_THREADS);
-        self.kernel(entry, |_| ())
-    }
-
-    pub fn slot_gemm(&self, gemm: Gemm, slot: &Slot) -> Kernel {
-        let (Slot { tile_rows, stages, .. }, warps) = (*slot, slot.warps());
-        let entry = Entry {
-            name: format!(
-                "nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}_b{}",
-                snake_case(gemm),
-                slot.blocks_per_token
-            ),
-            purpose: "a GEMM for the smallest batches",
-            header: "slot_gemm",
-            function: "slot_gemm",
-            step: Some(Step::SlotGemm(gemm)),
-            threads: warps * 32,
-            shared_bytes: slot.shared_bytes,
-        };
-        self.kernel(entry, |out| {
-            out.lines(format_args!("using Matrix = {gemm:?};"));
-            out.constant("u32", "TILE_ROWS", tile_rows);
-            out.constant("u32", "STAGES", stages);
-            out.constant("u32", "TEAMS", slot.teams);
-            out.constant("u32", "SPLITS", slot.splits);
-            out.constant("u32", "BLOCKS_PER_TOKEN", slot.blocks_per_token);
-        })
-    }
-
-    pub fn tiled_gemm(&self, gemm: Gemm, tiled: &Tiled, arch: Arch) -> Kernel {
-        let Tiled { tile_rows, tile_tokens, tile_k, stages, math_warps, .. } = *tiled;
-        let matrix = self.problem.matrix(gemm);
-        let registers = tiled.registers(arch);
-        let entry = Entry {
-            name: format!(
-                "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}{}",
-                snake_case(gemm),
-                if tiled.persistent { "" } else { "_per_tile" }
-            ),
-            purpose: "a grouped GEMM on wgmma",
-            header: "sm90_gemm",
-            function: "gemm",
-            step: Some(Step::TiledGemm(gemm)),
-            threads: tiled.threads(),
-            shared_bytes: tiled.shared_bytes(matrix, arch),
-        };
-        self.kernel(entry, |out| {
-            out.lines(format_args!("using Matrix = {gemm:?};"));
-            out.constant("u32", "TILE_ROWS", tile_rows);
-            out.constant("u32", "TILE_TOKENS", tile_tokens);
-            out.constant("u32", "TILE_K", tile_k);
-            out.constant("u32", "STAGES", stages);
-            out.constant("u32", "MATH_WARPS", math_warps);
-            out.constant("u32", "SLICES_PER_GROUP", tiled.slices_per_group(arch));
-            out.constant("int", "MATH_REGISTERS", registers.math);
-            out.constant("int", "LOADER_REGISTERS", registers.loader);
-            let widths = tiled.widths();
-            let listed: Vec<_> = widths.iter().map(u32::to_string).collect();
-            out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
-            for width in widths {
-                out.blank();
-                wgmma::wrapper(out, width, tiled.slices_per_group(arch), self.definition.precision);
-            }
-        })
-    }
-
     fn kernel(&self, entry: Entry, parameters: impl FnOnce(&mut Writer)) -> Kernel {
-        let Entry { name, threads, shared_bytes, .. } = entry;
+        let Entry { name, algorithm, parameter_type, threads, shared_bytes, .. } = entry;
         let mut out = banner(self.definition, entry.purpose);
-        if entry.step.is_none() {
-            out.lines("#include \"host_scales.cuh\"");
-        }
         out.lines(format_args!("#include \"{LAYER_HEADER}\""));
         out.blank();
         out.constant("u32", "THREADS", threads);
@@ -202,45 +98,19 @@ impl<'a> Emitter<'a> {
         }
         parameters(&mut out);
 
-        let gates = entry.step.map(Step::gates).unwrap_or_default();
-        for gate in &gates {
-            out.blank();
-            let body = if gate.waits {
-                " wait_for_previous_kernel(); let_next_kernel_start(); "
-            } else {
-                ""
-            };
-            out.lines(format_args!(
-                "// {}\nDEVICE void before_{}() {{{body}}}",
-                gate.reason, gate.phase
-            ));
+        out.blank();
+        for header in entry.pieces.iter().chain([&algorithm]) {
+            out.lines(format_args!("#include \"{header}.cuh\""));
         }
-
         out.blank();
-        out.lines(format_args!("#include \"{}.cuh\"", entry.header));
-        out.blank();
-        let call = if entry.step.is_some() { "Call" } else { "PackCall" };
         out.function(
             format_args!(
                 "extern \"C\" __global__ void __launch_bounds__(THREADS, 1)\n\
-                 {name}(const __grid_constant__ {call} call)"
+                 {name}(const __grid_constant__ {parameter_type} call)"
             ),
-            |out| out.lines(format_args!("{}(call);", entry.function)),
+            |out| out.lines(format_args!("{algorithm}(call);")),
         );
-        Kernel {
-            name,
-            source: out.finish(),
-            layer_header: self.layer_header.clone(),
-            threads,
-            shared_bytes,
-            waits: gates.iter().any(|gate| gate.waits),
-        }
-    }
-}
-
-fn snake_case(gemm: Gemm) -> &'static str {
-    match gemm {
-        Gemm::GateUp => "gate_up",
-        Gemm::Down => "down",
+        let layer_header = self.layer_header.clone();
+        Kernel { name, source: out.finish(), layer_header, threads, shared_bytes, waits: false }
     }
 }

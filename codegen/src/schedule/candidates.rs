@@ -22,9 +22,11 @@ const TILED: &[([u32; 5], RangeInclusive<f32>)] = &[
     ([128, 16, 256, 8, 4], 0.0..=12.0),
     ([128, 16, 256, 8, 6], 0.0..=12.0),
     ([256, 16, 128, 16, 4], 0.25..=12.0),
+    ([128, 32, 128, 8, 8], 0.0..=32.0),
     ([128, 32, 256, 8, 6], 0.5..=32.0),
     ([256, 32, 256, 8, 3], 1.0..=40.0),
     ([256, 48, 128, 8, 8], 4.0..=64.0),
+    ([256, 64, 64, 8, 8], 8.0..=128.0),
     ([256, 64, 128, 8, 8], 8.0..=OPEN),
     ([256, 64, 128, 16, 8], 8.0..=128.0),
     ([256, 96, 64, 8, 12], 12.0..=OPEN),
@@ -49,7 +51,7 @@ pub fn candidates(
         let scheduler = Some(Scheduler::PerSlot);
         [Some(Knobs { tile_rows: Some(rows), warps, scheduler, ..Knobs::default() }); 2]
     });
-    let per_expert = tokens as f32 * shape.top_k() as f32 / shape.experts() as f32;
+    let per_expert = tokens as f32 * problem.top_k as f32 / problem.experts as f32;
     let tiled = TILED.iter().filter(|(_, range)| range.contains(&per_expert));
     let tiled = tiled.map(|&(tile, _)| GEMMS.map(|gemm| deepest(&chooser, gemm, tile, tokens)));
 

@@ -1,62 +1,130 @@
 //! The schedules used where nothing is declared or tuned. The thresholds are from an H100.
 
 use super::{
-    GEMMS,
+    PerGemm,
     slot::{MOST_TOKENS_SIDE_BY_SIDE, Slot},
     tiled::TileSize,
 };
-use crate::{Target, problem::Problem, spec::Gemm};
+use crate::{
+    Target,
+    cast::Footprint,
+    problem::{Problem, UNIT_COLUMNS},
+    spec::Gemm,
+};
 
-/// Bound by memory. Small tiles even out the last wave, and deep stages make long copies.
-const NARROW: TileSize = TileSize { rows: 128, tokens: 32, k: 256 };
-/// Bound by memory and power. More rows halve the activations read per weight.
-const MEDIUM: TileSize = TileSize { rows: 256, tokens: 64, k: 128 };
-/// Bound by the tensor cores, with as many sums as the registers hold.
-const TALL: TileSize = TileSize { rows: 256, tokens: 144, k: 64 };
-/// For experts that `TALL` would cut into two narrow halves, casting every weight twice.
-const WIDE: TileSize = TileSize { rows: 128, tokens: 224, k: 64 };
+/// A tile size for 4-bit weights, and what it is good for.
+#[derive(Clone, Copy, PartialEq)]
+struct Regime {
+    size: TileSize,
+    reason: &'static str,
+}
 
-/// Each size with the mean tokens per expert that it serves up to; `TALL` serves the rest. A limit
-/// is below its size's width, since experts get more than the mean half the time.
-const SIZES: [(u32, TileSize); 4] = [(18, NARROW), (56, MEDIUM), (132, TALL), (208, WIDE)];
+const fn regime([rows, tokens, k]: [u32; 3], reason: &'static str) -> Regime {
+    Regime { size: TileSize { rows, tokens, k, split_k: 1 }, reason }
+}
+
+const BY_MEMORY: &str = "bound by memory: small tiles even out the last wave";
+const BY_BOTH: &str = "bound by memory and power: more rows halve the activations read per weight";
+const BY_MATH: &str = "bound by the tensor cores: as many sums as the registers hold";
+const IN_ONE_TILE: &str = "one wide tile holds an expert, whose weights are then cast only once";
+
+const TALL: Regime = regime([256, 144, 64], BY_MATH);
+const WIDE: Regime = regime([128, 224, 64], IN_ONE_TILE);
+const SMALL: Regime = Regime {
+    size: TileSize { rows: 64, tokens: 32, k: 256, split_k: 2 },
+    reason: "a small matrix: the smallest tiles, with their columns split, reach the most SMs",
+};
+
+/// Each regime with the mean tokens per expert that it serves up to. A limit is below its size's
+/// width, since experts get more than the mean half the time.
+const ON_WGMMA: &[(u32, Regime)] = &[
+    (18, regime([128, 32, 256], BY_MEMORY)),
+    (56, regime([256, 64, 128], BY_BOTH)),
+    (132, TALL),
+    (208, WIDE),
+    (u32::MAX, TALL),
+];
+const ON_MMA_SYNC: &[(u32, Regime)] =
+    &[(18, regime([128, 32, 128], BY_MEMORY)), (u32::MAX, regime([256, 96, 64], BY_MATH))];
+
+/// Where a layer that is not routed asks again whether its tiles fill the GPU.
+const DENSE_LIMITS: [u32; 2] = [512, 2048];
 
 /// With fewer columns the second GEMM is bound by its stores, and `TALL`'s are twice as long.
 const LEAST_UNITS_FOR_WIDE_DOWN: u32 = 16;
 
 /// Past this, the tiled kernels' faster streaming repays their two extra launches.
 const MOST_PER_SLOT_BYTES: u64 = 128 << 20;
+/// Without routing they have no extra launches, and read the weights once for all tokens.
+const MOST_DENSE_PER_SLOT_BYTES: u64 = 32 << 20;
+
+pub(super) const PER_SLOT_REASON: &str = "bound by latency: no sort, and one block for each SM";
+
+/// Each regime with the token count that it serves up to.
+fn regimes(problem: &Problem, target: Target) -> impl Iterator<Item = (u32, Regime)> {
+    let table = if target.arch.facts().has_wgmma { ON_WGMMA } else { ON_MMA_SYNC };
+    table.iter().map(|&(per_expert, regime)| match per_expert {
+        u32::MAX => (u32::MAX, regime),
+        _ if problem.is_routed => (per_expert * problem.experts / problem.top_k, regime),
+        _ => (regime.size.tokens, regime),
+    })
+}
 
 /// The token counts after which a choice here may change.
-pub(super) fn limits(problem: &Problem) -> impl Iterator<Item = u32> {
-    let tiled = SIZES.map(|(per_expert, _)| tokens_for(per_expert, problem));
-    (1..=MOST_TOKENS_SIDE_BY_SIDE).chain(tiled)
+pub(super) fn limits(problem: &Problem, target: Target) -> impl Iterator<Item = u32> {
+    let dense = DENSE_LIMITS.into_iter().filter(|_| !problem.is_routed);
+    let tiled = regimes(problem, target).map(|(limit, _)| limit);
+    (1..=MOST_TOKENS_SIDE_BY_SIDE).chain(tiled).chain(dense)
 }
 
-fn tokens_for(per_expert: u32, problem: &Problem) -> u32 {
-    per_expert * problem.experts / problem.top_k
-}
-
-pub(super) fn tile_size(problem: &Problem, gemm: Gemm, tokens: u32) -> TileSize {
-    let fitting = SIZES.into_iter().find(|&(limit, _)| tokens <= tokens_for(limit, problem));
-    match fitting.map_or(TALL, |(_, size)| size) {
-        WIDE if gemm == Gemm::Down && problem.down.units < LEAST_UNITS_FOR_WIDE_DOWN => TALL,
-        size => size,
+/// A size, and why.
+pub(super) fn tile_size(
+    problem: &Problem,
+    gemm: Gemm,
+    tokens: u32,
+    target: Target,
+) -> (TileSize, &'static str) {
+    let matrix = problem.matrix(gemm);
+    let fitting = regimes(problem, target).find(|&(limit, _)| tokens <= limit);
+    let mut regime = fitting.expect("the last regime has no limit").1;
+    if regime == WIDE && gemm == Gemm::Down && matrix.units < LEAST_UNITS_FOR_WIDE_DOWN {
+        regime = TALL;
     }
+    if !problem.is_routed {
+        let later = limits(problem, target).filter(|&limit| limit >= tokens);
+        let token_tiles = later.min().unwrap_or(tokens).div_ceil(regime.size.tokens);
+        if token_tiles.saturating_mul(matrix.row_tiles(regime.size.rows)) < target.sm_count / 2 {
+            regime = SMALL;
+        }
+    }
+    // A stage holds about as many bytes whatever the size of a weight.
+    let size = regime.size;
+    let k = size.k * Footprint::LEAST.strip_code_bytes / matrix.footprint.strip_code_bytes;
+    (TileSize { k: k.max(UNIT_COLUMNS * size.split_k), ..size }, regime.reason)
 }
 
 /// Whether these per-slot kernels beat the tiled ones.
-pub(super) fn prefers(kernels: &[Slot; 2], problem: &Problem, tokens: u32, target: Target) -> bool {
+pub(super) fn prefers(
+    kernels: &PerGemm<Slot>,
+    problem: &Problem,
+    tokens: u32,
+    target: Target,
+) -> bool {
     // A slot of another rank leaves its SMs idle, where the sort would have dropped it.
     let mostly_local = 4 * problem.local_experts >= 3 * problem.experts;
     if tokens > MOST_TOKENS_SIDE_BY_SIDE || !mostly_local {
         return false;
     }
-    let one_wave = kernels.iter().all(|slot| slot.blocks_per_token * tokens <= target.sm_count);
+    let one_wave =
+        kernels.iter().all(|(_, slot)| slot.blocks_per_token * tokens <= target.sm_count);
     let slots = tokens * problem.top_k;
     let bytes = u64::from(slots) * (problem.gate_up.expert_bytes() + problem.down.expert_bytes());
-    let tiles_are_few = GEMMS.into_iter().any(|gemm| {
-        slots.min(problem.experts) * problem.matrix(gemm).row_tiles(NARROW.rows)
-            < 2 * target.sm_count
+    if !problem.is_routed {
+        return one_wave && bytes <= MOST_DENSE_PER_SLOT_BYTES;
+    }
+    let tiles_are_few = kernels.iter().any(|(gemm, _)| {
+        let rows = tile_size(problem, gemm, tokens, target).0.rows;
+        slots.min(problem.experts) * problem.matrix(gemm).row_tiles(rows) < 2 * target.sm_count
     });
     one_wave && (bytes <= MOST_PER_SLOT_BYTES || tiles_are_few)
 }

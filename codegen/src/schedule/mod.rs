@@ -2,37 +2,40 @@
 
 pub(crate) mod candidates;
 mod heuristic;
+mod per_gemm;
+mod resources;
 mod slot;
 #[cfg(test)]
 mod tests;
 mod tiled;
 
+pub(crate) use per_gemm::PerGemm;
 pub(crate) use slot::Slot;
 pub(crate) use tiled::{TileSize, Tiled};
 
 use crate::{
-    Arch, Error, Target,
+    Arch, Error, Shape, Target,
     cast::Footprint,
     problem::{PackedMatrix, Problem},
-    spec::{Gemm, Knobs, Scheduler, Tile},
+    spec::{Definition, Gemm, Knobs, Scheduler, Tile},
 };
 
 pub(crate) const GEMMS: [Gemm; 2] = [Gemm::GateUp, Gemm::Down];
 
-/// The geometry of both GEMMs, in order.
+/// The geometry of a layer's GEMMs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Schedule {
-    /// Two kernels, with no sort.
-    PerSlot([Slot; 2]),
-    /// A sort, two grouped GEMMs and a sum.
-    Tiled([Tiled; 2]),
+    /// With no sort.
+    PerSlot(PerGemm<Slot>),
+    /// In a routed layer, between a sort and a sum.
+    Tiled(PerGemm<Tiled>),
 }
 
 impl Schedule {
     pub fn knobs(&self) -> [Knobs; 2] {
         match self {
-            Self::PerSlot(slots) => slots.map(|slot| slot.knobs()),
-            Self::Tiled(tiles) => tiles.map(|tiled| tiled.knobs()),
+            Self::PerSlot(slots) => slots.both(Slot::knobs),
+            Self::Tiled(tiles) => tiles.both(Tiled::knobs),
         }
     }
 }
@@ -51,7 +54,7 @@ impl Chooser<'_> {
         let tiles = self.declared.iter().chain(self.tuned);
         let edges =
             tiles.flat_map(|tile| [tile.batch.start().saturating_sub(1), *tile.batch.end()]);
-        heuristic::limits(self.problem).chain(edges)
+        heuristic::limits(self.problem, self.target).chain(edges)
     }
 
     /// The schedules up to `max_tokens`, each with the most tokens that it serves.
@@ -70,49 +73,59 @@ impl Chooser<'_> {
         Ok(bands)
     }
 
-    pub fn choose(&self, tokens: u32) -> Result<Schedule, Error> {
+    /// By GEMM: the knobs of the declared tile that applies, and of the tuned one.
+    fn given(&self, tokens: u32) -> [[Option<Knobs>; 2]; 2] {
         let find = |tiles: &[Tile]| {
             GEMMS.map(|gemm| {
                 let applies = |tile: &&Tile| {
                     tile.arch.is_none_or(|arch| arch == self.target.arch)
                         && tile.gemm.is_none_or(|own| own == gemm)
                         && tile.batch.contains(&tokens)
+                        && self.problem.matrix(gemm).slabs > 0
                 };
                 tiles.iter().find(applies).map(|tile| tile.knobs)
             })
         };
-        let (declared, tuned) = (find(self.declared), find(self.tuned));
+        let declared = find(self.declared);
         // Tuning fills in for a GEMM that has no declared tile, if it is of the same kind.
         let declared_kind = declared.iter().flatten().next().map(is_per_slot);
         let suits = |knobs: &Knobs| declared_kind.is_none_or(|kind| kind == is_per_slot(knobs));
-        let knobs = [0, 1].map(|i| declared[i].or(tuned[i].filter(suits)));
-        self.complete(knobs, tokens).map_err(|problem| {
+        [declared, find(self.tuned).map(|tuned| tuned.filter(suits))]
+    }
+
+    pub fn choose(&self, tokens: u32) -> Result<Schedule, Error> {
+        let [declared, tuned] = self.given(tokens);
+        self.complete([0, 1].map(|i| declared[i].or(tuned[i])), tokens).map_err(|problem| {
             Error::Tiling(format!("the tiling for {tokens} tokens does not work: {problem}"))
+        })
+    }
+
+    /// Why each GEMM has the geometry that was chosen for this many tokens.
+    pub fn reasons(&self, schedule: &Schedule, tokens: u32) -> [&'static str; 2] {
+        let [declared, tuned] = self.given(tokens);
+        GEMMS.map(|gemm| match schedule {
+            _ if declared[gemm as usize].is_some() => "declared",
+            _ if tuned[gemm as usize].is_some() => "from the tuning file",
+            Schedule::PerSlot(_) => heuristic::PER_SLOT_REASON,
+            Schedule::Tiled(_) => heuristic::tile_size(self.problem, gemm, tokens, self.target).1,
         })
     }
 
     /// Makes the choices that `knobs` leave open.
     pub fn complete(&self, knobs: [Option<Knobs>; 2], tokens: u32) -> Result<Schedule, String> {
-        let (problem, arch) = (self.problem, self.target.arch);
+        let (problem, target) = (self.problem, self.target);
+        let knobs = [knobs[0], knobs[1].filter(|_| !problem.gate_up.is_last)];
         let given = |gemm: Gemm| knobs[gemm as usize].unwrap_or_default();
-        let per_slot = || -> Result<_, String> {
-            let [first, second] = GEMMS.map(|gemm| {
-                Slot::complete(
-                    &given(gemm),
-                    problem.matrix(gemm),
-                    problem.top_k,
-                    tokens,
-                    self.target,
-                )
-            });
-            Ok([first?, second?])
+        let per_slot = || {
+            PerGemm::try_new(problem, |gemm| {
+                Slot::complete(&given(gemm), problem.matrix(gemm), problem.top_k, tokens, target)
+            })
         };
         let tiled = || {
-            let [first, second] = GEMMS.map(|gemm| {
-                let preferred = heuristic::tile_size(problem, gemm, tokens);
-                Tiled::complete(&given(gemm), preferred, problem.matrix(gemm), arch)
-            });
-            Ok(Schedule::Tiled([first?, second?]))
+            PerGemm::try_new(problem, |gemm| {
+                let (preferred, _) = heuristic::tile_size(problem, gemm, tokens, target);
+                Tiled::complete(&given(gemm), preferred, problem.matrix(gemm), target)
+            })
         };
         match knobs.map(|knobs| knobs.as_ref().map(is_per_slot)) {
             [Some(first), Some(second)] if first != second => {
@@ -121,12 +134,12 @@ impl Chooser<'_> {
             }
             [Some(true), _] | [_, Some(true)] => per_slot().map(Schedule::PerSlot),
             [None, None] => match per_slot() {
-                Ok(kernels) if heuristic::prefers(&kernels, problem, tokens, self.target) => {
+                Ok(kernels) if heuristic::prefers(&kernels, problem, tokens, target) => {
                     Ok(Schedule::PerSlot(kernels))
                 }
-                _ => tiled(),
+                _ => tiled().map(Schedule::Tiled),
             },
-            _ => tiled(),
+            _ => tiled().map(Schedule::Tiled),
         }
     }
 }
@@ -138,21 +151,36 @@ fn is_per_slot(knobs: &Knobs) -> bool {
 impl Tile {
     /// Rejects a tile that no format and no shape could make work.
     pub fn check(&self) -> Result<(), Error> {
-        let gemm = self.gemm.unwrap_or(Gemm::Down);
-        let smallest = PackedMatrix {
+        let gemm = self.gemm.unwrap_or(Gemm::GateUp);
+        // Results that go straight to the output need the least shared memory.
+        self.check_matrix(&PackedMatrix {
             gemm,
-            gated: gemm == Gemm::GateUp,
+            gated: false,
+            is_last: true,
+            writes_output: true,
+            writes_f32: false,
             slabs: 1,
             units: 1,
-            is_last: gemm == Gemm::Down,
             footprint: Footprint::LEAST,
-        };
-        let arch = self.arch.unwrap_or(Arch::Sm90a);
+        })
+    }
+
+    /// Rejects a tile that no shape could make work in this layer.
+    pub fn check_in(&self, definition: &Definition) -> Result<(), Error> {
+        let smallest = Problem::new(definition, &Shape::linear(1, 1)?);
+        let mut gemms =
+            definition.gemms().iter().filter(|&&gemm| self.gemm.is_none_or(|own| own == gemm));
+        gemms.try_for_each(|&gemm| self.check_matrix(smallest.matrix(gemm)))
+    }
+
+    /// A tile that names no architecture is held to Hopper's limits, which are the highest.
+    fn check_matrix(&self, matrix: &PackedMatrix) -> Result<(), Error> {
+        let target = Target::reference(self.arch.unwrap_or(Arch::Sm90a));
         let completed = if is_per_slot(&self.knobs) {
-            Slot::complete(&self.knobs, &smallest, 1, 1, Target::reference(arch)).map(drop)
+            Slot::complete(&self.knobs, matrix, 1, 1, target).map(drop)
         } else {
-            let least = TileSize { rows: 64, tokens: 8, k: 64 };
-            Tiled::complete(&self.knobs, least, &smallest, arch).map(drop)
+            let least = TileSize { rows: 64, tokens: 8, k: 64, split_k: 1 };
+            Tiled::complete(&self.knobs, least, matrix, target).map(drop)
         };
         completed.map_err(Error::Tiling)
     }
@@ -160,8 +188,8 @@ impl Tile {
 
 /// Asks for more than half an SM's shared memory. A grid with a block per SM that starts while
 /// another kernel is draining would otherwise double up on the SMs that come free first.
-fn to_have_an_sm_alone(shared_bytes: u32, arch: Arch) -> u32 {
-    shared_bytes.max(arch.facts().shared_bytes_per_sm / 2)
+fn to_have_an_sm_alone(shared_bytes: u32, target: Target) -> u32 {
+    shared_bytes.max(target.shared_bytes_per_sm / 2).min(target.shared_bytes_per_block)
 }
 
 fn one_of(name: &str, value: u32, allowed: &[u32]) -> Result<(), String> {
@@ -171,8 +199,8 @@ fn one_of(name: &str, value: u32, allowed: &[u32]) -> Result<(), String> {
     Err(format!("`{name}` is {value}, but must be one of {allowed:?}"))
 }
 
-fn check_shared_memory(needed: u32, arch: Arch, what_to_lower: &str) -> Result<(), String> {
-    let allowed = arch.facts().shared_bytes_per_block;
+fn check_shared_memory(needed: u32, target: Target, what_to_lower: &str) -> Result<(), String> {
+    let Target { arch, shared_bytes_per_block: allowed, .. } = target;
     if needed <= allowed {
         return Ok(());
     }

@@ -30,11 +30,13 @@ pub(crate) struct Slot {
     pub splits: u32,
     pub blocks_per_token: u32,
     pub shared_bytes: u32,
+    /// Whether a whole call is one block per SM, which must then have that SM alone.
+    pub is_one_wave: bool,
 }
 
 impl Slot {
     /// Spreads each token's tiles over its share of the SMs, within what `knobs` ask for. `warps`
-    /// is an upper limit, since every slot of every team takes the same number.
+    /// and `split_k` are upper limits, since every slot of every team takes the same number.
     pub fn complete(
         knobs: &Knobs,
         matrix: &PackedMatrix,
@@ -69,25 +71,46 @@ impl Slot {
         let waves = tiles.div_ceil(sms * (warps / slots));
         let blocks_per_token = tiles.min(waves * sms);
         let teams = tiles.div_ceil(blocks_per_token);
-        let splits = (warps / (teams * slots)).min(matrix.units);
-        let warps = teams * slots * splits;
 
-        let stage_bytes = warps * matrix.unit_bytes() * tile_rows / SLAB_ROWS;
+        // `slot_gemm.cuh` asserts that its map of shared memory is no larger.
+        let warps_stage_bytes = matrix.unit_bytes() * tile_rows / SLAB_ROWS;
+        let activation_bytes = slots * matrix.units * UNIT_COLUMNS * 2;
+        let used_bytes = |splits: u32, stages: u32| {
+            activation_bytes + teams * slots * splits * (stages * warps_stage_bytes + tile_rows * 4)
+        };
+        let fits = |splits, stages| used_bytes(splits, stages) <= target.shared_bytes_per_block;
+
+        let most_splits =
+            (warps / (teams * slots)).min(matrix.units).min(knobs.split_k.unwrap_or(u32::MAX));
+        let has_room = |&splits: &u32| fits(splits, knobs.stages.unwrap_or(2).min(MOST_STAGES));
+        let splits = (1..=most_splits).rev().find(has_room).unwrap_or(1);
+
+        let stage_bytes = teams * slots * splits * warps_stage_bytes;
         let filling_the_ring =
             (RING_BYTES[matrix.gemm as usize] / stage_bytes).clamp(2, MOST_STAGES);
-        let stages = knobs.stages.unwrap_or(filling_the_ring.min(matrix.units.div_ceil(splits)));
+        let useful = filling_the_ring.min(matrix.units.div_ceil(splits));
+        let deepest = (1..=useful).rev().find(|&stages| fits(splits, stages));
+        let stages = knobs.stages.or(deepest).unwrap_or(1);
         if !(1..=MOST_STAGES).contains(&stages) {
             return Err(format!("`stages` is {stages}, but must be 1 to {MOST_STAGES}"));
         }
 
-        // `slot_gemm.cuh` asserts that its map of shared memory is no larger.
-        let activation_bytes = slots * matrix.units * UNIT_COLUMNS * 2;
-        let mut shared_bytes = activation_bytes + stages * stage_bytes + warps * tile_rows * 4;
-        check_shared_memory(shared_bytes, target.arch, "`stages` or `warps`")?;
-        if side_by_side && waves == 1 {
-            shared_bytes = to_have_an_sm_alone(shared_bytes, target.arch);
+        let mut shared_bytes = used_bytes(splits, stages);
+        check_shared_memory(shared_bytes, target, "`stages` or `warps`")?;
+        let is_one_wave = side_by_side && waves == 1;
+        if is_one_wave {
+            shared_bytes = to_have_an_sm_alone(shared_bytes, target);
         }
-        Ok(Self { tile_rows, stages, teams, slots, splits, blocks_per_token, shared_bytes })
+        Ok(Self {
+            tile_rows,
+            stages,
+            teams,
+            slots,
+            splits,
+            blocks_per_token,
+            shared_bytes,
+            is_one_wave,
+        })
     }
 
     pub fn knobs(&self) -> Knobs {

@@ -1,35 +1,17 @@
+use itertools::iproduct;
+
 use super::*;
 
-fn problem(
-    gated: bool,
-    [hidden, intermediate, experts, top_k]: [u32; 4],
-    scale_words: u32,
-) -> Problem {
-    let (hidden_units, intermediate_units) = (hidden.div_ceil(64), intermediate.div_ceil(64));
-    let gate_up_slabs = intermediate_units << u32::from(gated);
-    let footprint = Footprint { strip_scale_bytes: 32 * scale_words, ..Footprint::LEAST };
-    Problem {
-        gate_up: PackedMatrix {
-            gemm: Gemm::GateUp,
-            gated,
-            slabs: gate_up_slabs,
-            units: hidden_units,
-            is_last: false,
-            footprint,
+fn problem(gated: bool, sizes: [u32; 4], scale_words: u32) -> Problem {
+    Problem::of_sizes(
+        gated,
+        sizes,
+        Footprint {
+            strip_scale_bytes: 32 * scale_words,
+            fragment_registers: 6,
+            ..Footprint::LEAST
         },
-        down: PackedMatrix {
-            gemm: Gemm::Down,
-            gated: false,
-            slabs: hidden_units,
-            units: intermediate_units,
-            is_last: true,
-            footprint,
-        },
-        hidden,
-        experts,
-        local_experts: experts,
-        top_k,
-    }
+    )
 }
 
 fn chooser<'a>(problem: &'a Problem, declared: &'a [Tile], tuned: &'a [Tile]) -> Chooser<'a> {
@@ -49,14 +31,26 @@ fn every_size_within_the_limits_has_schedules_that_fit_and_survive_being_written
     let widths = [16, 80, 2880, 14336, 131072];
     for (hidden, intermediate) in widths.into_iter().flat_map(|h| widths.map(|i| (h, i))) {
         for (experts, top_k) in [(1, 1), (8, 2), (32, 32), (512, 22), (1024, 1), (1024, 32)] {
-            for (gated, scale_words) in [(true, 1), (false, 2), (true, 4), (false, 4)] {
-                let problem = problem(gated, [hidden, intermediate, experts, top_k], scale_words);
-                let chooser = chooser(&problem, &[], &[]);
+            for (gated, (strip_code_bytes, strip_scale_bytes, fragment_registers), arch) in iproduct!(
+                [true, false],
+                [(512, 32, 6), (512, 288, 13), (1024, 16, 10), (2048, 0, 16)],
+                [Arch::Sm80, Arch::Sm90a, Arch::Sm121]
+            ) {
+                let footprint = Footprint {
+                    strip_code_bytes,
+                    strip_scale_bytes,
+                    fragment_registers,
+                    working_registers: 8,
+                };
+                let problem =
+                    Problem::of_sizes(gated, [hidden, intermediate, experts, top_k], footprint);
+                let chooser =
+                    Chooser { target: Target::reference(arch), ..chooser(&problem, &[], &[]) };
                 let bands = chooser.bands(300_000).unwrap();
                 assert_eq!(bands.last().unwrap().0, 300_000);
                 for (tokens, schedule) in bands {
                     let again = chooser.complete(schedule.knobs().map(Some), tokens);
-                    assert_eq!(again, Ok(schedule), "{problem:?} at {tokens}");
+                    assert_eq!(again, Ok(schedule), "{problem:?} at {tokens} on {arch}");
                 }
             }
         }
@@ -101,7 +95,9 @@ fn the_widths_of_a_tile_reach_its_token_count() {
             tile_k: 64,
             stages: 2,
             math_warps: 8,
+            split_k: 1,
             persistent: true,
+            uses_wgmma: true,
         };
         assert_eq!(tiled.widths().last(), Some(&tile_tokens));
         // The sort has 32 classes of width.

@@ -1,33 +1,27 @@
-//! The geometry of the wgmma GEMM, and whether it fits an SM.
+//! The geometry of the tiled GEMM. `resources.rs` says whether it fits an SM.
 
-use super::{check_shared_memory, one_of, to_have_an_sm_alone};
+use itertools::iproduct;
+
+use super::one_of;
 use crate::{
-    Arch,
+    Target,
     problem::{PackedMatrix, Problem, SLAB_ROWS, UNIT_COLUMNS},
     spec::{Gemm, Knobs, Scheduler},
 };
 
 const WARPGROUP_THREADS: u32 = 128;
-const MOST_STAGES: u32 = 32;
-const MOST_REGISTERS: u32 = 248;
-/// Addresses, loop counters, the tile queue and the epilogue's constants.
-const BOOKKEEPING_REGISTERS: u32 = 26;
-/// ptxas serialises the wgmmas when it runs short, so optional uses of registers leave these free.
-const SPARE_REGISTERS: u32 = 12;
 
-/// Weights in flight for tiles that are bound by memory. A deeper ring only lengthens the queues.
-const NARROW_RING_BYTES: u32 = 64 << 10;
-const MOST_NARROW_TOKENS: u32 = 32;
-
-/// Rows, tokens and columns per stage.
+/// What the heuristic asks for, and gets if it fits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TileSize {
     pub rows: u32,
     pub tokens: u32,
+    /// Columns per stage.
     pub k: u32,
+    pub split_k: u32,
 }
 
-/// A wgmma GEMM with every choice made.
+/// A tiled GEMM with every choice made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Tiled {
     pub tile_rows: u32,
@@ -35,14 +29,15 @@ pub(crate) struct Tiled {
     pub tile_k: u32,
     pub stages: u32,
     pub math_warps: u32,
+    pub split_k: u32,
     pub persistent: bool,
+    /// Else `mma.sync`, fed by `cp.async`.
+    pub uses_wgmma: bool,
 }
 
-/// Registers per thread. Where the two differ, the loaders hand theirs over at the start.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Registers {
-    pub math: u32,
-    pub loader: u32,
+/// The chosen value alone, or else the preferred one and then the others.
+fn options(chosen: Option<u32>, preferred: u32, others: &[u32]) -> Vec<u32> {
+    chosen.map_or_else(|| [&[preferred], others].concat(), |value| vec![value])
 }
 
 impl Tiled {
@@ -51,35 +46,35 @@ impl Tiled {
         knobs: &Knobs,
         preferred: TileSize,
         matrix: &PackedMatrix,
-        arch: Arch,
+        target: Target,
     ) -> Result<Self, String> {
-        let options = |chosen: Option<u32>, preferred: u32, others: &[u32]| match chosen {
-            Some(value) => vec![value],
-            None => [preferred].into_iter().chain(others.iter().copied()).collect(),
+        // A split that nobody asked for must not stand in the way of what was.
+        let is_open = [knobs.tile_rows, knobs.tile_k, knobs.warps] == [None; 3];
+        let splits = options(knobs.split_k, if is_open { preferred.split_k } else { 1 }, &[1]);
+        let narrower = [128, 96, 64, 32, 16, 8].map(|tokens| preferred.tokens.min(tokens));
+        let shape = |(split_k, tile_tokens)| {
+            let rows = options(knobs.tile_rows, preferred.rows, &[128, 192, 256, 64]);
+            let warps = options(knobs.warps, 8, &[12, 16, 4]);
+            let depths = options(knobs.tile_k, preferred.k, &[128, 64, 192, 256]);
+            iproduct!(rows, warps, depths).map(move |(tile_rows, math_warps, tile_k)| Self {
+                tile_rows,
+                tile_tokens,
+                tile_k,
+                stages: 0,
+                math_warps,
+                split_k,
+                persistent: knobs.scheduler != Some(Scheduler::PerTile),
+                uses_wgmma: target.arch.facts().has_wgmma,
+            })
         };
-        let narrower = [128, 64, 32, 16, 8].map(|tokens| preferred.tokens.min(tokens));
-        let persistent = knobs.scheduler != Some(Scheduler::PerTile);
         // The complaint about the option that passed the most checks, and the first such.
         let mut complaint = (0, String::new());
-        for tile_tokens in options(knobs.tile_tokens, preferred.tokens, &narrower) {
-            for tile_rows in options(knobs.tile_rows, preferred.rows, &[128, 192, 256, 64]) {
-                for math_warps in options(knobs.warps, 8, &[12, 16, 4]) {
-                    for tile_k in options(knobs.tile_k, preferred.k, &[128, 64]) {
-                        let option = Self {
-                            tile_rows,
-                            tile_tokens,
-                            tile_k,
-                            math_warps,
-                            persistent,
-                            stages: 0,
-                        };
-                        match option.with_stages(knobs.stages, matrix, arch) {
-                            Ok(tiled) => return Ok(tiled),
-                            Err(failure) if failure.0 > complaint.0 => complaint = failure,
-                            Err(_) => {}
-                        }
-                    }
-                }
+        let tokens = options(knobs.tile_tokens, preferred.tokens, &narrower);
+        for option in iproduct!(splits, tokens).flat_map(shape) {
+            match option.with_stages(knobs.stages, matrix, target) {
+                Ok(tiled) => return Ok(tiled),
+                Err(failure) if failure.0 > complaint.0 => complaint = failure,
+                Err(_) => {}
             }
         }
         Err(complaint.1)
@@ -90,70 +85,53 @@ impl Tiled {
         mut self,
         stages: Option<u32>,
         matrix: &PackedMatrix,
-        arch: Arch,
+        target: Target,
     ) -> Result<Self, (u32, String)> {
         self.check_shape().map_err(|problem| (1, problem))?;
-        self.check_registers(arch).map_err(|problem| (2, problem))?;
-        self.stages = stages.unwrap_or_else(|| self.best_stages(matrix, arch));
-        self.check_stages(matrix, arch).map_err(|problem| (3, problem))?;
+        self.check_registers(matrix, target.arch).map_err(|problem| (2, problem))?;
+        self.stages = stages.unwrap_or_else(|| self.best_stages(matrix, target));
+        self.check_stages(matrix, target).map_err(|problem| (3, problem))?;
         Ok(self)
     }
 
     pub fn knobs(&self) -> Knobs {
+        let scheduler = if self.persistent { Scheduler::Persistent } else { Scheduler::PerTile };
         Knobs {
             tile_rows: Some(self.tile_rows),
             tile_tokens: Some(self.tile_tokens),
             tile_k: Some(self.tile_k),
             stages: Some(self.stages),
             warps: Some(self.math_warps),
-            split_k: None,
-            scheduler: Some(if self.persistent {
-                Scheduler::Persistent
-            } else {
-                Scheduler::PerTile
-            }),
+            split_k: (self.split_k > 1).then_some(self.split_k),
+            scheduler: Some(scheduler),
         }
     }
 
     fn check_shape(&self) -> Result<(), String> {
-        one_of("tile_rows", self.tile_rows, &[64, 128, 192, 256, 384, 512])?;
-        one_of("warps", self.math_warps, &[4, 8, 12, 16])?;
-        one_of("tile_k", self.tile_k, &[64, 128, 192, 256, 384, 512])?;
-        if !self.tile_tokens.is_multiple_of(8) || !(8..=256).contains(&self.tile_tokens) {
+        let Self { tile_rows, tile_tokens, tile_k, math_warps, split_k, .. } = *self;
+        one_of("tile_rows", tile_rows, &[64, 128, 192, 256, 384, 512])?;
+        one_of("warps", math_warps, &[4, 8, 12, 16])?;
+        one_of("tile_k", tile_k, &[64, 128, 192, 256, 384, 512])?;
+        one_of("split_k", split_k, &[1, 2, 3, 4])?;
+        if !tile_tokens.is_multiple_of(8) || !(8..=256).contains(&tile_tokens) {
             return Err(format!(
-                "`tile_tokens` is {}, but must be a multiple of 8 from 8 to 256",
-                self.tile_tokens
+                "`tile_tokens` is {tile_tokens}, but must be a multiple of 8 from 8 to 256"
             ));
         }
-        if ![16, 32].map(|rows| rows * self.math_warps).contains(&self.tile_rows) {
+        if ![16, 32].map(|rows| rows * math_warps).contains(&(tile_rows * split_k)) {
+            let split =
+                if split_k > 1 { format!(" with a `split_k` of {split_k}") } else { String::new() };
             return Err(format!(
-                "a warp multiplies 16 or 32 rows, so {} `warps` do not suit {} `tile_rows`",
-                self.math_warps, self.tile_rows
+                "a warp multiplies 16 or 32 rows, so {math_warps} `warps` do not suit {tile_rows} \
+                 `tile_rows`{split}"
             ));
         }
-        Ok(())
-    }
-
-    fn check_stages(&self, matrix: &PackedMatrix, arch: Arch) -> Result<(), String> {
-        if !(2..=MOST_STAGES).contains(&self.stages) {
-            return Err(format!("`stages` is {}, but must be 2 to {MOST_STAGES}", self.stages));
-        }
-        check_shared_memory(self.used_bytes(matrix), arch, "`stages`, `tile_k` or `tile_tokens`")
-    }
-
-    fn check_registers(&self, arch: Arch) -> Result<(), String> {
-        let limits = [
-            (self.needed_registers(2), self.handed_over(arch).math),
-            // ptxas holds each single wgmma to the registers that a thread starts with.
-            (self.tile_tokens / 2 + 30, self.registers_at_start(arch)),
-        ];
-        if let Some((needed, allowed)) =
-            limits.into_iter().find(|(needed, allowed)| needed > allowed)
+        if !math_warps.is_multiple_of(4 * split_k) || !tile_k.is_multiple_of(UNIT_COLUMNS * split_k)
         {
             return Err(format!(
-                "{} rows by {} tokens on {} warps need {needed} registers per thread, and {arch} \
-                 allows {allowed}; lower `tile_tokens` or `tile_rows`",
-                self.tile_rows, self.tile_tokens, self.math_warps
+                "a `split_k` of {split_k} needs `warps` to be a multiple of {} and `tile_k` of {}",
+                4 * split_k,
+                UNIT_COLUMNS * split_k
             ));
         }
         Ok(())
@@ -165,79 +143,12 @@ impl Tiled {
 
     /// The slabs that each warpgroup multiplies: 1 or 2.
     pub fn warpgroup_slabs(&self) -> u32 {
-        self.tile_rows / SLAB_ROWS / (self.math_warps / 4)
+        self.tile_rows * self.split_k / SLAB_ROWS / (self.math_warps / 4)
     }
 
-    fn stage_weight_bytes(&self, matrix: &PackedMatrix) -> u32 {
-        self.tile_rows / SLAB_ROWS * (self.tile_k / UNIT_COLUMNS) * matrix.unit_bytes()
-    }
-
-    /// A stage's activations and weights, and its two barriers.
-    fn stage_bytes(&self, matrix: &PackedMatrix) -> u32 {
-        self.tile_tokens * self.tile_k * 2 + self.stage_weight_bytes(matrix) + 16
-    }
-
-    fn result_bytes(&self, matrix: &PackedMatrix) -> u32 {
-        self.tile_tokens * self.tile_rows * if matrix.gated { 1 } else { 2 }
-    }
-
-    fn used_bytes(&self, matrix: &PackedMatrix) -> u32 {
-        self.stages * self.stage_bytes(matrix) + self.result_bytes(matrix)
-    }
-
-    /// `sm90_ring.cuh` asserts that its map of shared memory is no larger.
-    pub fn shared_bytes(&self, matrix: &PackedMatrix, arch: Arch) -> u32 {
-        let used = self.used_bytes(matrix);
-        if self.persistent { to_have_an_sm_alone(used, arch) } else { used }
-    }
-
-    fn best_stages(&self, matrix: &PackedMatrix, arch: Arch) -> u32 {
-        let free = arch.facts().shared_bytes_per_block.saturating_sub(self.result_bytes(matrix));
-        let useful = match self.tile_tokens {
-            ..=MOST_NARROW_TOKENS => {
-                NARROW_RING_BYTES.div_ceil(self.stage_weight_bytes(matrix)).max(3)
-            }
-            _ => MOST_STAGES,
-        };
-        (free / self.stage_bytes(matrix)).min(useful).clamp(2, MOST_STAGES)
-    }
-
-    /// Sums, two groups of cast weights, and the codes and scales that are waiting to be cast.
-    fn needed_registers(&self, slices_per_group: u32) -> u32 {
-        let units_loaded = (self.tile_k / UNIT_COLUMNS).min(2);
-        let per_slab = self.tile_tokens / 2 + 2 * slices_per_group * 4 + units_loaded * 6;
-        self.warpgroup_slabs() * per_slab + BOOKKEEPING_REGISTERS
-    }
-
-    /// Slices of 16 columns per commit. Narrow wgmmas are too short to pay for a commit per two.
-    pub fn slices_per_group(&self, arch: Arch) -> u32 {
-        let fits = self.needed_registers(4) + SPARE_REGISTERS <= self.handed_over(arch).math;
-        if self.tile_k > UNIT_COLUMNS && fits { 4 } else { 2 }
-    }
-
-    fn registers_at_start(&self, arch: Arch) -> u32 {
-        (arch.facts().registers_per_sm / self.threads() / 8 * 8).min(MOST_REGISTERS)
-    }
-
-    /// The most that the math warps can have.
-    fn handed_over(&self, arch: Arch) -> Registers {
-        let at_start = self.registers_at_start(arch);
-        let warpgroups = self.math_warps / 4;
-        // The gather keeps a token in a register for every 12 of the tile.
-        let least_for_loaders = (self.tile_tokens.div_ceil(12) + 24).next_multiple_of(8);
-        let pool = at_start * (warpgroups + 1);
-        let math = ((pool - least_for_loaders) / warpgroups / 8 * 8).min(MOST_REGISTERS);
-        Registers { math, loader: (pool - math * warpgroups).min(at_start) }
-    }
-
-    pub fn registers(&self, arch: Arch) -> Registers {
-        let at_start = self.registers_at_start(arch);
-        let wanted = self.needed_registers(self.slices_per_group(arch)) + 3 * SPARE_REGISTERS;
-        if wanted <= at_start {
-            Registers { math: at_start, loader: at_start }
-        } else {
-            self.handed_over(arch)
-        }
+    /// Whether results pass through a buffer that bulk copies empty, as the next kernel's panels.
+    pub fn stages_results(&self, matrix: &PackedMatrix) -> bool {
+        self.uses_wgmma && !matrix.writes_output && !matrix.writes_f32
     }
 
     /// An expert's tokens are split into tiles at multiples of this.
@@ -250,15 +161,16 @@ impl Tiled {
     pub fn widths(&self) -> Vec<u32> {
         let granule = self.token_granule();
         let most = self.tile_tokens;
-        let sparse_step = most.div_ceil(5).next_power_of_two();
+        let sparse_step = most.div_ceil(if self.uses_wgmma { 5 } else { 8 }).next_power_of_two();
         let wanted = |&width: &u32| 2 * width > most || width.is_multiple_of(sparse_step);
         (granule..=self.tile_tokens).step_by(granule as usize).filter(wanted).collect()
     }
 
     /// The blocks of a persistent grid.
-    pub fn resident_blocks(&self, matrix: &PackedMatrix, sm_count: u32) -> u32 {
+    pub fn resident_blocks(&self, problem: &Problem, gemm: Gemm, sm_count: u32) -> u32 {
+        let matrix = problem.matrix(gemm);
         let row_tiles = matrix.row_tiles(self.tile_rows);
-        if (matrix.slabs * SLAB_ROWS).is_multiple_of(self.tile_rows) {
+        if !problem.is_routed || (matrix.slabs * SLAB_ROWS).is_multiple_of(self.tile_rows) {
             return sm_count;
         }
         // With a common factor, the same blocks would get the short last tile every time.
@@ -266,11 +178,5 @@ impl Tiled {
             (2..=row_tiles).all(|f| !row_tiles.is_multiple_of(f) || !blocks.is_multiple_of(f))
         };
         (1..=sm_count).rev().find(is_coprime).unwrap_or(1)
-    }
-
-    /// The most tiles that any routing of this many tokens can need.
-    pub fn most_tiles(&self, problem: &Problem, gemm: Gemm, tokens: u32) -> u64 {
-        let token_tiles = problem.most_token_tiles(tokens * problem.top_k, self.tile_tokens);
-        u64::from(token_tiles) * u64::from(problem.matrix(gemm).row_tiles(self.tile_rows))
     }
 }

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use half::{bf16, f16};
 use nibble_moe_codegen::{
     Arch, CallAddresses, DType, Kernel, Launch, Packing, Plan, RouteAddresses, Shape, Spec, Target,
-    spec::Tile,
+    spec::{self, Definition, Tile},
 };
 use nibble_moe_runtime::{
     Tensor,
@@ -16,10 +15,11 @@ use nibble_moe_runtime::{
 use crate::{
     compile::{host_source, program},
     memory::{Access, Memory, POISON},
+    values::{bytes_of, narrow, widen},
 };
 
 /// So few that a persistent block gets several tiles.
-const TARGET: Target = Target { arch: Arch::Sm90a, sm_count: 3 };
+const SM_COUNT: u32 = 3;
 const ROUTING_BIAS: &str = "routing.bias";
 /// Poisoned elements after each row of the input, the output and the logits.
 const ROW_GAP: usize = 8;
@@ -29,9 +29,26 @@ const ROW_GAP: usize = 8;
 pub enum Route {
     TopK,
     Logits(DType),
+    /// The batch's ids, weighed by its logits.
+    IdsAndLogits,
+    /// For a layer that is not routed.
+    None,
+    /// For a dense expert.
+    Gate,
+}
+
+/// What a call does with its results.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Output {
+    Overwrite,
+    Accumulate,
+    Unsummed,
 }
 
 pub struct Layer {
+    /// Whose kernels its calls run.
+    pub arch: Arch,
+    pub output: Output,
     spec: Spec,
     shape: Shape,
     tuning: Vec<Tile>,
@@ -49,11 +66,20 @@ impl Layer {
         memory.freeze();
         let oracle = Oracle::new(spec, shape, &tensors).unwrap();
         let (spec, shape, tuning) = (spec.clone(), shape.clone(), tuning.to_vec());
-        Self { spec, shape, tuning, oracle, memory, packed }
+        Self {
+            arch: Arch::Sm90a,
+            output: Output::Overwrite,
+            spec,
+            shape,
+            tuning,
+            oracle,
+            memory,
+            packed,
+        }
     }
 
     pub fn batch(&self, tokens: usize) -> Batch {
-        Batch::synthetic(&self.shape, Kind::Varied, tokens, 2)
+        Batch::for_layer(&self.spec, &self.shape, Kind::Varied, tokens, 2)
     }
 
     /// Runs a call, checks every element, and returns the names of the kernels that ran.
@@ -69,36 +95,55 @@ impl Layer {
         seed: u64,
         source: &dyn Fn(&Kernel) -> String,
     ) -> Result<Vec<String>, String> {
-        let plan = Plan::new(&self.spec, &self.shape, TARGET, batch.tokens, &self.tuning).unwrap();
+        let target = Target { sm_count: SM_COUNT, ..Target::reference(self.arch) };
+        let plan = Plan::new(&self.spec, &self.shape, target, batch.tokens, &self.tuning).unwrap();
         let (mut batch, mut memory) = (batch.clone(), self.memory.clone());
-        let hidden = self.shape.hidden();
-        let stride = hidden + ROW_GAP;
-        let output = with_gaps(&vec![POISON; 2 * batch.x.len()], hidden, 2);
+        let definition = Definition::of(&self.spec);
+        let (hidden, dtype) = (self.shape.hidden(), definition.output_dtype());
+        let width =
+            if definition.kind == spec::Kind::Linear { self.shape.intermediate() } else { hidden };
+        let rows_per_token = if self.output == Output::Unsummed { self.shape.top_k() } else { 1 };
+        let count = batch.tokens * rows_per_token * width;
+        let previous = (self.output == Output::Accumulate).then(|| eighths(count));
+        let output =
+            previous.as_ref().map_or(vec![POISON; count * dtype.size()], |it| narrow(it, dtype));
+        let input = bytes_of(&batch.input(definition.precision.dtype()));
         let workspace = vec![POISON; plan.workspace_bytes(batch.tokens)];
         let call = CallAddresses {
             tokens: batch.tokens as u32,
             packed: self.packed,
             workspace: memory.add(&workspace, 256, Access::Write),
-            input: memory.add(&with_gaps(cast_slice(&batch.x), hidden, 2), 16, Access::Read),
-            input_stride: stride as u64,
-            output: memory.add(&output, 16, Access::Write),
-            output_stride: stride as u64,
+            input: memory.add(&with_gaps(&input, hidden, 2), 16, Access::Read),
+            input_stride: (hidden + ROW_GAP) as u64,
+            output: memory.add(&with_gaps(&output, width, dtype.size()), 16, Access::Write),
+            output_stride: (width + ROW_GAP) as u64,
             route: add_route(&mut memory, &mut batch, route),
+            accumulate: previous.is_some(),
+            unsummed: self.output == Output::Unsummed,
         };
         let names = run(&mut memory, plan.kernels(), plan.launches(&call), seed, source)?;
 
-        if let RouteAddresses::Logits { record: Some((ids, weights)), .. } = call.route {
-            batch.ids = pod_collect_to_vec(memory.read(ids));
+        if let RouteAddresses::Logits { record: Some((ids, weights)), given_ids, .. } = call.route {
+            let given = std::mem::replace(&mut batch.ids, pod_collect_to_vec(memory.read(ids)));
             batch.weights = pod_collect_to_vec(memory.read(weights));
-            self.oracle.check_routing(&batch)?;
+            match given_ids {
+                Some(_) if batch.ids != given => return Err("the given ids were changed".into()),
+                Some(_) => self.oracle.check_weights(&batch)?,
+                None => self.oracle.check_routing(&batch)?,
+            }
         }
         let written = memory.read(call.output);
-        let rows = written.chunks(2 * stride).flat_map(|row| &row[..2 * hidden]);
-        let dense: Vec<u8> = rows.copied().collect();
-        if with_gaps(&dense, hidden, 2) != written {
+        let rows = written.chunks((width + ROW_GAP) * dtype.size());
+        let dense: Vec<u8> = rows.flat_map(|row| &row[..width * dtype.size()]).copied().collect();
+        if with_gaps(&dense, width, dtype.size()) != written {
             return Err("a kernel wrote between the output's rows".into());
         }
-        let outcome = self.oracle.expect(&batch).check(&pod_collect_to_vec(&dense));
+        let gates = matches!(route, Route::Gate).then(|| eighths(batch.tokens));
+        let expected = match self.output {
+            Output::Unsummed => self.oracle.expect_unsummed(&batch),
+            _ => self.oracle.expect_joined(&batch, gates.as_deref(), previous.as_deref()),
+        };
+        let outcome = expected.check_values(&widen(&dense, dtype));
         outcome.map(|()| names).map_err(|mismatch| format!("wrong output: {mismatch}"))
     }
 }
@@ -125,14 +170,24 @@ fn pack(spec: &Spec, shape: &Shape, tensors: &BTreeMap<String, Tensor>) -> Vec<u
     if let Some(bias) = tensors.get(ROUTING_BIAS).map(bytes_of) {
         packed[packing.routing_bias_offset()..][..bias.len()].copy_from_slice(&bias);
     }
-    let experts = shape.local_experts().len();
-    for step in [0..1, 1..experts] {
+    let is_routed = Definition::of(spec).kind == spec::Kind::Routed;
+    let shapes: BTreeMap<_, _> = tensors
+        .iter()
+        .map(|(name, tensor)| {
+            (name, [if is_routed { &[][..] } else { &[1] }, tensor.shape()].concat())
+        })
+        .collect();
+    for step in [0..1, 1..shape.local_experts().len()].into_iter().filter(|step| !step.is_empty()) {
         let mut memory = Memory::default();
         let address = memory.add(&packed, 256, Access::Write);
         let mut sources = BTreeMap::new();
         for (name, tensor) in tensors.iter().filter(|(name, _)| *name != ROUTING_BIAS) {
-            let part = bytes_of(&tensor.rows(step.clone()).unwrap());
-            sources.insert(name.as_str(), (memory.add(&part, 16, Access::Read), tensor.shape()));
+            let part = if is_routed {
+                bytes_of(&tensor.rows(step.clone()).unwrap())
+            } else {
+                bytes_of(tensor)
+            };
+            sources.insert(name.as_str(), (memory.add(&part, 16, Access::Read), &shapes[name][..]));
         }
         let launches = packing.launches(address, step, &|name| sources[name]);
         run(&mut memory, packing.kernels(), launches, 0, &host_source).unwrap();
@@ -142,41 +197,37 @@ fn pack(spec: &Spec, shape: &Shape, tensors: &BTreeMap<String, Tensor>) -> Vec<u
     packed
 }
 
-fn bytes_of(tensor: &Tensor) -> Vec<u8> {
-    match tensor.dtype() {
-        DType::Bf16 => pod_collect_to_vec(&tensor.to_vec::<bf16>().unwrap()),
-        DType::F32 => pod_collect_to_vec(&tensor.to_vec::<f32>().unwrap()),
-        _ => tensor.to_vec().unwrap(),
-    }
-}
-
 /// Rounds the batch's logits to what the kernel is given.
 fn add_route(memory: &mut Memory, batch: &mut Batch, route: Route) -> RouteAddresses {
-    let Route::Logits(dtype) = route else {
-        return RouteAddresses::TopK {
-            ids: memory.add(cast_slice(&batch.ids), 16, Access::Read),
-            weights: memory.add(cast_slice(&batch.weights), 16, Access::Read),
-        };
+    let mut add = |bytes: &[u8]| memory.add(bytes, 16, Access::Read);
+    let (dtype, given_ids) = match route {
+        Route::None => return RouteAddresses::None,
+        Route::Gate => {
+            let logits = add(&with_gaps(cast_slice(&eighths(batch.tokens)), 1, 4));
+            return RouteAddresses::Gate { logits, stride: 1 + ROW_GAP as u64 };
+        }
+        Route::TopK => {
+            let (ids, weights) = (add(cast_slice(&batch.ids)), add(cast_slice(&batch.weights)));
+            return RouteAddresses::TopK { ids, weights };
+        }
+        Route::Logits(dtype) => (dtype, None),
+        Route::IdsAndLogits => (DType::F32, Some(add(cast_slice(&batch.ids)))),
     };
-    let mut bytes = Vec::new();
-    for logit in &mut batch.logits {
-        let (brain, half) = (bf16::from_f32(*logit), f16::from_f32(*logit));
-        let (value, stored) = match dtype {
-            DType::Bf16 => (brain.to_f32(), &brain.to_ne_bytes()[..]),
-            DType::F16 => (half.to_f32(), &half.to_ne_bytes()[..]),
-            _ => (*logit, &logit.to_ne_bytes()[..]),
-        };
-        bytes.extend(stored);
-        *logit = value;
-    }
+    let bytes = narrow(&batch.logits, dtype);
+    batch.logits = widen(&bytes, dtype);
     let experts = batch.logits.len() / batch.tokens;
-    let logits = memory.add(&with_gaps(&bytes, experts, dtype.size()), 16, Access::Read);
+    let logits = add(&with_gaps(&bytes, experts, dtype.size()));
     let mut record = || memory.add(&vec![POISON; 4 * batch.ids.len()], 16, Access::Write);
     let record = Some((record(), record()));
-    RouteAddresses::Logits { logits, dtype, stride: (experts + ROW_GAP) as u64, record }
+    RouteAddresses::Logits { logits, dtype, stride: (experts + ROW_GAP) as u64, record, given_ids }
 }
 
 /// Rows of `width` elements of `size` bytes, with a gap between each two.
 fn with_gaps(dense: &[u8], width: usize, size: usize) -> Vec<u8> {
     dense.chunks(width * size).collect::<Vec<_>>().join(&vec![POISON; ROW_GAP * size][..])
+}
+
+/// Values that vary, and that every type holds.
+fn eighths(count: usize) -> Vec<f32> {
+    (0..count).map(|i| (i * 7 % 23) as f32 / 8.0 - 1.25).collect()
 }

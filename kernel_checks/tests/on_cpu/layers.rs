@@ -1,14 +1,14 @@
 //! Whole calls against the oracle.
 
 use nibble_moe_codegen::{
-    DType,
+    Arch, DType,
     spec::{Definition, Knobs, Scheduler, Tile},
 };
 use nibble_moe_kernels_generated::VARIANTS;
 use nibble_moe_runtime::verify::Batch;
 
 use crate::{
-    SEEDS,
+    MAIN_LOOPS, SEEDS,
     layer::{Layer, Route},
     sizes, spec,
 };
@@ -18,10 +18,10 @@ const FROM_LOGITS: [Route; 3] =
     [Route::Logits(DType::F32), Route::Logits(DType::Bf16), Route::Logits(DType::F16)];
 
 /// Checks a call in every order, and that a kernel with `kernel` in its name took part.
-fn check(layer: &mut Layer, batch: &Batch, routes: [Route; 3], kernel: &str) {
+pub fn check(layer: &mut Layer, batch: &Batch, routes: [Route; 3], kernel: &str) {
     for (seed, route) in SEEDS.into_iter().zip(routes) {
         let names = layer.check(batch, route, seed).unwrap_or_else(|problem| {
-            panic!("{} tokens, {route:?}, seed {seed}: {problem}", batch.tokens)
+            panic!("{}, {} tokens, {route:?}, seed {seed}: {problem}", layer.arch, batch.tokens)
         });
         assert!(names.iter().any(|name| name.contains(kernel)), "no `{kernel}` in {names:?}");
     }
@@ -29,24 +29,35 @@ fn check(layer: &mut Layer, batch: &Batch, routes: [Route; 3], kernel: &str) {
 
 /// Both matrices have five units of columns or three, the last half empty, so first stages are
 /// short. They have five slabs of rows or three, so last row tiles are short too.
-#[test]
-fn shipped_variants_at_odd_sizes() {
-    // With twelve experts and top-3, these reach each tile size of the heuristic.
-    let tiled = [(37, "128x32x256"), (150, "256x64x128"), (401, "256x144x64"), (700, "128x224x64")];
+fn check_shipped_variants(arch: Arch, tiled: &[(usize, &str)]) {
     let knobs = Knobs { scheduler: Some(Scheduler::PerSlot), ..Knobs::default() };
     let per_slot = [Tile { arch: None, batch: 1..=2, gemm: None, knobs }];
-    for (variant, (tokens, tile)) in VARIANTS.iter().zip(tiled.into_iter().cycle()) {
+    for (variant, &(tokens, tile)) in VARIANTS.iter().zip(tiled.iter().cycle()) {
         println!("{}", variant.folder);
         let spec = variant.spec();
         let definition = Definition::of(&spec);
         let routes = if definition.routing.is_some() { FROM_LOGITS } else { FROM_IDS };
         let mut layer = Layer::new(&spec, &sizes([288, 160, 12, 3]).build().unwrap(), &per_slot);
-        let smallest = if definition.tiling.is_empty() { "per_slot" } else { "128x8x256" };
+        layer.arch = arch;
+        let is_declared = definition.tiling.iter().any(|tile| tile.arch == Some(arch));
+        let smallest = if is_declared { "128x8x256" } else { "per_slot" };
         for (tokens, kernel) in [(tokens, tile), (2, smallest)] {
             let batch = layer.batch(tokens);
             check(&mut layer, &batch, routes, kernel);
         }
     }
+}
+
+/// With twelve experts and top-3, these token counts reach each tile size of the heuristic.
+#[test]
+fn shipped_variants_on_wgmma() {
+    let tiled = [(37, "128x32x256"), (150, "256x64x128"), (401, "256x144x64"), (700, "128x224x64")];
+    check_shipped_variants(Arch::Sm90a, &tiled);
+}
+
+#[test]
+fn shipped_variants_on_mma_sync() {
+    check_shipped_variants(Arch::Sm120, &[(37, "128x32x128"), (401, "256x96x64")]);
 }
 
 /// The sort of 800 tokens takes each block two rounds, and lists tiles for each GEMM apart.
@@ -62,7 +73,11 @@ fn a_local_range_with_ids_that_are_invalid_or_repeated() {
     );
     let shape = sizes([224, 96, 16, 4]).local_experts(5..11).build().unwrap();
     let mut layer = Layer::new(&spec, &shape, &[]);
-    for (tokens, kernel) in [(800, "per_tile"), (5, "per_slot_16")] {
+    let [hopper, portable] = MAIN_LOOPS;
+    for (arch, tokens, kernel) in
+        [(hopper, 800, "per_tile"), (portable, 800, "per_tile"), (hopper, 5, "per_slot_16")]
+    {
+        layer.arch = arch;
         let mut batch = layer.batch(tokens);
         batch.ids[..12].copy_from_slice(&[-1, 7, 16, i32::MIN, 6, 6, 6, 10, 0, 4, 11, 15]);
         for slot in [0, 2, 3, 8, 9, 10, 11] {
@@ -81,7 +96,12 @@ fn long_rows_and_grouped_routing() {
          tiling: [Tile { batch: 1..=1, scheduler: PerSlot, stages: 3 }]",
     );
     let mut layer = Layer::new(&spec, &sizes([1152, 128, 40, 3]).build().unwrap(), &[]);
-    for (tokens, kernel) in [(7, "128x32x256"), (1, "per_slot")] {
+    for (arch, tokens, kernel) in [
+        (Arch::Sm90a, 7, "128x32x256"),
+        (Arch::Sm80, 7, "128x32x128"),
+        (Arch::Sm90a, 1, "per_slot"),
+    ] {
+        layer.arch = arch;
         let batch = layer.batch(tokens);
         check(&mut layer, &batch, FROM_LOGITS, kernel);
     }

@@ -1,20 +1,29 @@
 //! The generated kernels, compiled for the host and run on a model of a GPU.
 
+mod calls;
 mod compile;
 mod formats;
 mod layer;
 mod layers;
 mod memory;
 mod mistakes;
+mod values;
 
-use nibble_moe_codegen::{Shape, ShapeBuilder, Spec};
+use nibble_moe_codegen::{Arch, Shape, ShapeBuilder, Spec};
 
 /// The orders of warps, blocks and completions that each call is run in.
 const SEEDS: [u64; 3] = [1, 2, 3];
 
+/// One architecture for each main loop.
+const MAIN_LOOPS: [Arch; 2] = [Arch::Sm90a, Arch::Sm120];
+
 /// The layer with these fields.
 fn spec(fields: &str) -> Spec {
-    let declared = nibble_moe_dsl::parse(&format!("pub layer Tested {{ {fields} }}"));
+    declared(&format!("pub layer Tested {{ {fields} }}"))
+}
+
+fn declared(text: &str) -> Spec {
+    let declared = nibble_moe_dsl::parse(text);
     declared.unwrap_or_else(|error| panic!("{error}")).layers()[0].clone()
 }
 

@@ -2,11 +2,11 @@
 
 use std::sync::{LazyLock, Mutex};
 
-use nibble_moe_codegen::Kernel;
+use nibble_moe_codegen::{Arch, Kernel};
 use nibble_moe_kernel_checks::with_mistake;
 
 use crate::{
-    SEEDS,
+    MAIN_LOOPS, SEEDS,
     compile::host_source,
     layer::{Layer, Route},
     sizes, spec,
@@ -25,7 +25,10 @@ static LAYER: LazyLock<Mutex<Layer>> = LazyLock::new(|| {
          ]",
     );
     let mut layer = Layer::new(&spec, &sizes([320, 192, 4, 2]).build().unwrap(), &[]);
-    for tokens in [PER_SLOT_TOKENS, TILED_TOKENS] {
+    for (arch, tokens) in
+        MAIN_LOOPS.into_iter().flat_map(|arch| [(arch, PER_SLOT_TOKENS), (arch, TILED_TOKENS)])
+    {
+        layer.arch = arch;
         for seed in SEEDS {
             layer.check(&layer.batch(tokens), Route::TopK, seed).unwrap();
         }
@@ -34,7 +37,7 @@ static LAYER: LazyLock<Mutex<Layer>> = LazyLock::new(|| {
 });
 
 /// The first failure with `right` made `wrong` in the kernel whose name starts with `kernel`.
-fn failure(kernel: &str, right: &str, wrong: &str) -> Option<String> {
+fn failure(arch: Arch, kernel: &str, right: &str, wrong: &str) -> Option<String> {
     let source = |candidate: &Kernel| {
         let text = host_source(candidate);
         let is_meant = candidate.name.starts_with(&format!("nibble_{kernel}"));
@@ -42,22 +45,24 @@ fn failure(kernel: &str, right: &str, wrong: &str) -> Option<String> {
     };
     // One test's panic leaves the layer as it was.
     let mut layer = LAYER.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    layer.arch = arch;
     let tokens = if kernel.contains("per_slot") { PER_SLOT_TOKENS } else { TILED_TOKENS };
     let batch = layer.batch(tokens);
     SEEDS.into_iter().find_map(|seed| layer.check_sources(&batch, Route::TopK, seed, &source).err())
 }
 
 macro_rules! caught {
-    ($($name:ident in $kernel:literal: $right:literal => $wrong:literal, $report:literal;)*) => {$(
+    ($arch:ident; $($name:ident in $kernel:literal: $right:literal => $wrong:literal, $report:literal;)*) => {$(
         #[test]
         fn $name() {
-            let report = failure($kernel, $right, $wrong).expect("the mistake went unnoticed");
+            let report = failure(Arch::$arch, $kernel, $right, $wrong).expect("the mistake went unnoticed");
             assert!(report.contains($report), "{report}");
         }
     )*};
 }
 
 caught! {
+    Sm90a;
     a_copy_group_too_many_in_flight in "gate_up_per_slot":
         "wait_for_copies<STAGES - 1>();"
             => "wait_for_copies<STAGES>(); if (unit + 1 == units) wait_for_copies<0>();",
@@ -78,13 +83,13 @@ caught! {
         "deadlock: warp 0 waits at an mbarrier";
 
     no_block_barrier_before_the_partial_sums_are_read in "down_per_slot":
-        "__syncthreads();\n  if ((Matrix::IS_FIRST" => "if ((Matrix::IS_FIRST",
+        "__syncthreads();\n  if (!(Matrix::IS_FIRST" => "if (!(Matrix::IS_FIRST",
         "wrong output";
     no_warp_barrier_after_the_weights_land in "gate_up_per_slot":
         "__syncwarp();\n      const SharedAddress weights" => "const SharedAddress weights",
         "wrong output";
     no_warpgroup_barrier_before_results_are_rewritten in "down_128":
-        "sync_warpgroup(warpgroup);\n    write_to_buffer" => "write_to_buffer",
+        "sync_warpgroup();\n    write_to_buffer" => "write_to_buffer",
         "overwritten while a bulk store was reading";
     no_proxy_fence_after_the_gather in "gate_up_128":
         "if constexpr (Matrix::IS_FIRST) fence_async_proxy();" => "",
@@ -105,6 +110,26 @@ caught! {
             => "load_constant((const u8*)(call.token_of_row + row))",
         "wrong output";
     a_store_past_a_row in "sum":
-        "if (chunk < CHUNKS) {" => "if (chunk <= CHUNKS) {",
+        "if (chunk < CHUNKS) Chunk" => "if (chunk <= CHUNKS) Chunk",
         "illegal access";
+}
+
+caught! {
+    Sm120;
+    a_barrier_that_waits_for_too_few_copies in "down_128":
+        "WEIGHT_ARRIVALS + ACTIVATION_ARRIVALS);" => "WEIGHT_ARRIVALS + ACTIVATION_ARRIVALS - 32);",
+        "";
+    an_arrival_before_the_copies_land in "down_128":
+        "thread);\n      }\n      arrive_after_copies(stage.full_barrier());\n    });\n  }\n  finish_copies();\n}\n\n"
+            => "thread);\n      }\n      arrive(stage.full_barrier());\n    });\n  }\n  finish_copies();\n}\n\n",
+        "wrong output";
+    no_wait_for_a_stage_to_be_free in "gate_up_128":
+        "stage.wait_until_empty();" => "",
+        "";
+    no_block_barrier_after_the_ring_is_set_up in "down_128":
+        "  __syncthreads();\n}\n\n// Calls" => "}\n\n// Calls",
+        "not initialised";
+    a_wrong_swizzle_in_the_ldmatrix in "gate_up_128":
+        "swizzled_chunk<PANEL_ROW_BYTES>(chunk, token)" => "swizzled_chunk<PANEL_ROW_BYTES>(chunk, token / 2)",
+        "wrong output";
 }

@@ -58,7 +58,7 @@ impl Addresses {
         let route = match (self.logit_type, wiring.gate) {
             (Some(dtype), _) if stage.is_routed() => {
                 let record = self.recorded_choice;
-                RouteAddresses::Logits { logits, dtype, stride, record }
+                RouteAddresses::Logits { logits, dtype, stride, record, given_ids: None }
             }
             (None, _) if stage.is_routed() => {
                 RouteAddresses::TopK { ids: self.ids.unwrap_or_default(), weights: self.weights }
@@ -74,6 +74,8 @@ impl Addresses {
             output,
             output_stride,
             route,
+            accumulate: false,
+            unsummed: false,
         }
     }
 }

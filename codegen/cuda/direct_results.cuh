@@ -1,0 +1,103 @@
+// Each warp stores its own results, into the next kernel's panels or into the output. This needs
+// no bulk copies, and next to no shared memory.
+#pragma once
+#include "output.cuh"
+#include "tile_values.cuh"
+
+constexpr bool WRITES_OUTPUT = !IS_ROUTED && Matrix::IS_LAST;
+
+// A warp transposes four matrices at a time. The padding keeps their rows in different banks.
+constexpr u32 SCRATCH_MATRIX_BYTES = 8 * 16 + 32;
+static_assert(MATH_WARPS * 4 * SCRATCH_MATRIX_BYTES <= RESULT_BYTES);
+
+class Results : TileValues {
+ public:
+  using TileValues::TileValues;
+
+  template <int WIDTH>
+  DEVICE void write(const Sums<WIDTH>& sums) const {
+    if constexpr (sizeof(ResultValue) == sizeof(float)) {
+      write_values<WIDTH>(sums);
+    } else {
+      write_chunks<WIDTH>(sums);
+    }
+  }
+
+  DEVICE void finish_tile() const {}
+  DEVICE static void finish_kernel() {}
+
+ private:
+  DEVICE bool exists(u32 matrix) const {
+    return first_slab * SLAB_CHUNKS + chunk_of(matrix) < (WRITES_OUTPUT ? OUTPUT_WIDTH / 8 : Matrix::SLABS * SLAB_CHUNKS);
+  }
+
+  DEVICE u64 row_stride() const { return WRITES_OUTPUT ? call.output_stride : RESULT_ROW_CHUNKS * 8; }
+
+  // A matrix's chunk of one of the tile's first 8 tokens.
+  DEVICE ResultValue* place_of(u32 matrix, u32 token) const {
+    const u32 chunk = first_slab * SLAB_CHUNKS + chunk_of(matrix);
+    if (WRITES_OUTPUT) return reinterpret_cast<ResultValue*>(call.output_row(tile.first_row() + token)) + 8 * chunk;
+    u32 in_row = chunk % RESULT_ROW_CHUNKS;
+    if (sizeof(ResultValue) == 2) in_row = swizzled_chunk<RESULT_ROW_BYTES>(in_row, token);
+    return reinterpret_cast<ResultValue*>(rows_in(chunk / RESULT_ROW_CHUNKS)) + token * row_stride() + 8 * in_row;
+  }
+
+  // In FP32 the 8 lanes with one token's channels fill a sector as they are.
+  template <int WIDTH>
+  DEVICE void write_values(const Sums<WIDTH>& sums) const {
+    const u32 own_token = lane_index() % 4 * 2;
+#pragma unroll
+    for (u32 first = 0; first < WIDTH; first += 8) {
+      float values[MATRICES][2];
+      evaluate<WIDTH>(values, sums, first);
+#pragma unroll
+      for (u32 i = 0; i < 2 * MATRICES; ++i) {
+        const u32 matrix = i / 2, step = first + i % 2;
+        if (!exists(matrix) || own_token + step >= tile.count()) continue;
+        put_value(place_of(matrix, own_token) + step * row_stride() + lane_index() / 4, values[matrix][i % 2], call.accumulates());
+      }
+    }
+  }
+
+  // Of four matrices, lane 4g + t stores token g of matrix t.
+  template <int WIDTH>
+  DEVICE void write_chunks(const Sums<WIDTH>& sums) const {
+    constexpr u32 TOKENS_AT_ONCE = 4 / MATRICES * 8;
+    const u32 lane = lane_index(), matrix = lane % MATRICES, step = lane % 4 / MATRICES * 8;
+    const SharedAddress scratch = dynamic_shared_memory() + RESULTS_AT + threadIdx.x / 32 * 4 * SCRATCH_MATRIX_BYTES;
+    // Word i of a chunk is channels 2i and 2i + 1, so those rows of all four make up operand i.
+    const SharedAddress transposed = scratch + lane % 8 / 2 * SCRATCH_MATRIX_BYTES + (lane / 8 * 2 + lane % 2) * 16;
+    ResultValue* place = place_of(matrix, lane / 4) + step * row_stride();
+    const int tokens_left = exists(matrix) ? tile.count() - step - lane / 4 : 0;
+
+#pragma unroll
+    for (int first = 0; first < WIDTH; first += TOKENS_AT_ONCE) {
+      __syncwarp();
+#pragma unroll
+      for (u32 group = 0; group < 4 / MATRICES && first + 8 * group < WIDTH; ++group) {
+        float values[MATRICES][2];
+        evaluate<WIDTH>(values, sums, first + 8 * group);
+#pragma unroll
+        for (u32 i = 0; i < MATRICES; ++i) {
+          store_shared(scratch + (group * MATRICES + i) * SCRATCH_MATRIX_BYTES + lane * 4, round_pair(values[i][0], values[i][1]));
+        }
+      }
+      __syncwarp();
+      Chunk<Value> chunk;
+      load_matrices_transposed(chunk.words, transposed);
+      if (first < tokens_left) put_chunk(reinterpret_cast<Value*>(place + first * row_stride()), chunk);
+    }
+  }
+
+  DEVICE void put_chunk(Value* target, Chunk<Value> chunk) const {
+    if (WRITES_OUTPUT && call.accumulates()) {
+      Chunk<Value> earlier;
+      earlier.load(target);
+      float totals[8];
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i) totals[i] = earlier[i] + chunk[i];
+      chunk = Chunk<Value>::of(totals);
+    }
+    chunk.store(target);
+  }
+};

@@ -1,0 +1,59 @@
+// Transposes a warpgroup's 16-bit results into shared memory, in the layout that the next kernel
+// reads. Bulk copies store them while the next tile is multiplied.
+#pragma once
+#include "tile_values.cuh"
+
+constexpr u32 BUFFER_PANELS = WARPGROUP_SLABS * SLAB_CHUNKS / RESULT_ROW_CHUNKS;
+constexpr u32 BUFFER_PANEL_BYTES = TILE_TOKENS * RESULT_ROW_BYTES;
+static_assert(sizeof(ResultValue) == 2 && ROW_GROUPS * BUFFER_PANELS * BUFFER_PANEL_BYTES <= RESULT_BYTES);
+
+class Results : TileValues {
+ public:
+  using TileValues::TileValues;
+
+  template <int WIDTH>
+  DEVICE void write(const Sums<WIDTH>& sums) const {
+    if (is_storing_thread()) wait_until_bulk_stores_have_read();
+    sync_warpgroup();
+    write_to_buffer<WIDTH>(sums);
+  }
+
+  DEVICE void finish_tile() const {
+    fence_async_proxy();
+    sync_warpgroup();
+    if (is_storing_thread()) copy_buffer_out();
+  }
+
+  DEVICE static void finish_kernel() { wait_for_bulk_stores(); }
+
+ private:
+  DEVICE static bool is_storing_thread() { return threadIdx.x % 128 == 0; }
+  DEVICE void sync_warpgroup() const { sync_threads<128>(1 + row_group); }
+  DEVICE SharedAddress buffer() const { return dynamic_shared_memory() + RESULTS_AT + row_group * BUFFER_PANELS * BUFFER_PANEL_BYTES; }
+
+  template <int WIDTH>
+  DEVICE void write_to_buffer(const Sums<WIDTH>& sums) const {
+    const u32 chunk = chunk_of(lane_index() / 8 % MATRICES), token = lane_index() % 8;
+    const SharedAddress target = buffer() + chunk / RESULT_ROW_CHUNKS * BUFFER_PANEL_BYTES + token * RESULT_ROW_BYTES +
+                                 swizzled_chunk<RESULT_ROW_BYTES>(chunk % RESULT_ROW_CHUNKS, token) * 16;
+#pragma unroll
+    for (u32 first = 0; first < WIDTH; first += 8) {
+      float values[MATRICES][2];
+      evaluate<WIDTH>(values, sums, first);
+      Pair matrices[MATRICES];
+#pragma unroll
+      for (u32 i = 0; i < MATRICES; ++i) matrices[i] = round_pair(values[i][0], values[i][1]);
+      store_matrices_transposed(target + first * RESULT_ROW_BYTES, matrices);
+    }
+  }
+
+  DEVICE void copy_buffer_out() const {
+#pragma unroll
+    for (u32 i = 0; i < BUFFER_PANELS; ++i) {
+      const u32 panel = first_slab * SLAB_CHUNKS / RESULT_ROW_CHUNKS + i;
+      if (panel >= RESULT_PANELS) break;
+      bulk_store(rows_in(panel), buffer() + i * BUFFER_PANEL_BYTES, tile.count() * RESULT_ROW_BYTES);
+    }
+    commit_bulk_stores();
+  }
+};

@@ -1,0 +1,65 @@
+// The values that a warpgroup stores for its share of a tile, and the panels that they go to.
+#pragma once
+#include "share.cuh"
+
+// For every 8 tokens a warp has MATRICES blocks of 8 channels, each one chunk of a token's row.
+constexpr u32 RESULTS_PER_PAIR = Matrix::GATED ? 1 : 2;
+constexpr u32 MATRICES = WARPGROUP_SLABS * RESULTS_PER_PAIR;
+constexpr u32 SLAB_CHUNKS = STRIPS_PER_SLAB * RESULTS_PER_PAIR;
+
+using ResultValue = Choose<Matrix::IS_LAST, OutputValue, Value>;
+constexpr u32 RESULT_ROW_CHUNKS = Matrix::IS_LAST ? WARPGROUP_SLABS * SLAB_CHUNKS : INTERMEDIATE_ROW_BYTES / 16;
+constexpr u32 RESULT_ROW_BYTES = RESULT_ROW_CHUNKS * 8 * sizeof(ResultValue);
+constexpr u32 RESULT_PANELS = ceil_div(Matrix::SLABS * SLAB_CHUNKS, RESULT_ROW_CHUNKS);
+
+class TileValues {
+ public:
+  // Made before the main loop, which hides the latency of these loads.
+  DEVICE TileValues(const Call& call, const Tile& tile, const Share& share)
+      : call(call), tile(tile), row_group(share.row_group), first_slab(tile.first_slab + share.first_slab()) {
+    constants.load(call.packed, tile.expert());
+#pragma unroll
+    for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
+      biases[slab] = first_slab + slab < Matrix::SLABS ? load_biases<Matrix>(call.packed, tile.expert(), own_pair(slab)) : 0;
+    }
+  }
+
+ protected:
+  // Counted from the warpgroup's first channel.
+  DEVICE static u32 chunk_of(u32 matrix) {
+    return matrix / RESULTS_PER_PAIR * SLAB_CHUNKS + threadIdx.x / 32 % STRIPS_PER_SLAB * RESULTS_PER_PAIR + matrix % RESULTS_PER_PAIR;
+  }
+
+  // Where the tile's first token has its row in a panel.
+  DEVICE u8* rows_in(u32 panel) const {
+    return (Matrix::IS_LAST ? call.partials : call.intermediate) + tile.place_in(panel, RESULT_PANELS) * RESULT_ROW_BYTES;
+  }
+
+  // Lane 4g + t gets channel g of each matrix, for tokens `first` + 2t and the next.
+  template <int WIDTH>
+  DEVICE void evaluate(float (&values)[MATRICES][2], const Sums<WIDTH>& sums, u32 first) const {
+#pragma unroll
+    for (u32 column = 0; column < 2; ++column) {
+      const u32 row = tile.first_row() + min(first + lane_index() % 4 * 2 + column, tile.count() - 1);
+      const float input_weight = WEIGHTS_INPUT && Matrix::IS_FIRST ? load_produced(call.weight_of_row + row) : 1.0f;
+      const float gate = !IS_ROUTED && !Matrix::IS_FIRST ? call.gate_of(row) : 1.0f;
+#pragma unroll
+      for (u32 i = 0; i < MATRICES; ++i) {
+        const u32 slab = i / RESULTS_PER_PAIR;
+        const float low = constants.true_value(input_weight * sums[slab][first / 2 + column], 0, biases[slab]);
+        const float high = constants.true_value(input_weight * sums[slab][first / 2 + 2 + column], 1, biases[slab]);
+        values[i][column] = gate * constants.output(own_pair(slab), i % RESULTS_PER_PAIR, low, high);
+      }
+    }
+  }
+
+  const Call& call;
+  const Tile tile;
+  const u32 row_group, first_slab;
+
+ private:
+  DEVICE u32 own_pair(u32 slab) const { return (first_slab + slab) * (SLAB_ROWS / 2) + threadIdx.x % 128 / 4; }
+
+  ExpertConstants<Matrix> constants;
+  Pair biases[WARPGROUP_SLABS];
+};

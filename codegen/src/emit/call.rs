@@ -1,0 +1,172 @@
+//! The kernels of a call: their parameters, their dependency waits and their choice of headers.
+
+use super::{
+    Emitter, Entry,
+    expr::{self, Accuracy},
+    wgmma,
+    writer::Writer,
+};
+use crate::{
+    Kernel, Target,
+    order::{Gate, Order, Step},
+    schedule::{Slot, Tiled},
+    spec::{Gemm, Groups, Routing, Score, Trigger},
+};
+
+pub(crate) const TOP_K_THREADS: u32 = 128;
+pub(crate) const SORT_THREADS: u32 = 1024;
+pub(crate) const SUM_THREADS: u32 = 128;
+
+/// Each kernel comes with the gates that are in force on the target.
+pub(crate) struct CallEmitter<'a> {
+    pub layer: &'a Emitter<'a>,
+    pub target: Target,
+}
+
+impl CallEmitter<'_> {
+    pub fn top_k(&self, routing: &Routing) -> (Kernel, Vec<Gate>) {
+        let entry = Entry {
+            // A `WarpMemory` of `top_k.cuh` for each warp.
+            shared_bytes: TOP_K_THREADS * (self.layer.problem.experts.div_ceil(32) * 12 + 4),
+            ..Entry::fixed("top_k", "routes from logits", TOP_K_THREADS)
+        };
+        self.kernel(entry, Step::TopK, |out| {
+            let groups = routing.groups.unwrap_or(Groups { count: 1, keep: 1, best: 1 });
+            out.constant("bool", "SCORE_IS_SOFTMAX", routing.score == Score::Softmax);
+            out.constant("bool", "HAS_SELECTION_BIAS", routing.selection_bias);
+            out.constant("u64", "SELECTION_BIAS_AT", self.layer.layout.selection_bias);
+            out.constant("bool", "HAS_GROUPS", routing.groups.is_some());
+            out.constant("u32", "GROUPS", groups.count);
+            out.constant("u32", "KEPT_GROUPS", groups.keep);
+            out.constant("u32", "BEST_PER_GROUP", groups.best);
+            out.constant("bool", "NORMALIZE", routing.normalize);
+            out.constant("float", "ROUTING_SCALE", expr::float(routing.scale));
+            out.blank();
+            out.function("DEVICE float score(float logit)", |out| match &routing.score {
+                Score::Softmax => out.lines("return logit;"),
+                Score::Function(score) => {
+                    expr::body(out, score, &["logit".into()], Accuracy::Precise)
+                }
+            });
+        })
+    }
+
+    pub fn sort(&self) -> (Kernel, Vec<Gate>) {
+        let entry = Entry::fixed("sort", "sorts the slots by expert", SORT_THREADS);
+        self.kernel(entry, Step::Sort, |_| ())
+    }
+
+    pub fn sum(&self) -> (Kernel, Vec<Gate>) {
+        let entry = Entry::fixed("sum", "adds up each token's experts", SUM_THREADS);
+        self.kernel(entry, Step::Sum, |_| ())
+    }
+
+    pub fn slot_gemm(&self, gemm: Gemm, slot: &Slot) -> (Kernel, Vec<Gate>) {
+        let (Slot { tile_rows, stages, blocks_per_token, .. }, warps) = (*slot, slot.warps());
+        let entry = Entry {
+            name: format!(
+                "nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}_b{blocks_per_token}{}",
+                self.name_of(gemm),
+                if slot.is_one_wave { "" } else { "_waves" }
+            ),
+            shared_bytes: slot.shared_bytes,
+            ..Entry::fixed("slot_gemm", "a GEMM for the smallest batches", warps * 32)
+        };
+        self.kernel(entry, Step::SlotGemm(gemm), |out| {
+            out.lines(format_args!("using Matrix = {gemm:?};"));
+            out.constant("u32", "TILE_ROWS", tile_rows);
+            out.constant("u32", "STAGES", stages);
+            out.constant("u32", "TEAMS", slot.teams);
+            out.constant("u32", "SPLITS", slot.splits);
+            out.constant("u32", "BLOCKS_PER_TOKEN", blocks_per_token);
+        })
+    }
+
+    pub fn tiled_gemm(&self, gemm: Gemm, tiled: &Tiled) -> (Kernel, Vec<Gate>) {
+        let Tiled { tile_rows, tile_tokens, tile_k, stages, math_warps, split_k, .. } = *tiled;
+        let (matrix, arch) = (self.layer.problem.matrix(gemm), self.target.arch);
+        let registers = tiled.registers(matrix, arch);
+        let (purpose, [loaders, main_loop]) = if tiled.uses_wgmma {
+            ("a tiled GEMM on wgmma", ["sm90_loaders", "sm90_mainloop"])
+        } else {
+            ("a tiled GEMM on mma.sync", ["sm80_loaders", "sm80_mainloop"])
+        };
+        let results =
+            if tiled.stages_results(matrix) { "sm90_staged_results" } else { "direct_results" };
+        let entry = Entry {
+            name: format!(
+                "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}{}{}",
+                self.name_of(gemm),
+                if split_k > 1 { format!("_split{split_k}") } else { String::new() },
+                if tiled.persistent { "" } else { "_per_tile" }
+            ),
+            pieces: &[loaders, main_loop, results],
+            shared_bytes: tiled.shared_bytes(matrix, self.target),
+            ..Entry::fixed("gemm", purpose, tiled.threads())
+        };
+        self.kernel(entry, Step::TiledGemm(gemm), |out| {
+            out.lines(format_args!("using Matrix = {gemm:?};"));
+            out.constant("u32", "TILE_ROWS", tile_rows);
+            out.constant("u32", "TILE_TOKENS", tile_tokens);
+            out.constant("u32", "TILE_K", tile_k);
+            out.constant("u32", "SPLIT_K", split_k);
+            out.constant("u32", "STAGES", stages);
+            out.constant("u32", "RESULT_BYTES", tiled.result_bytes(matrix));
+            out.constant("u32", "MATH_WARPS", math_warps);
+            out.constant("int", "MATH_REGISTERS", registers.math);
+            out.constant("int", "LOADER_REGISTERS", registers.loader);
+            out.constant("bool", "HAS_WGMMA", tiled.uses_wgmma);
+            out.constant("bool", "BARRIERS_CAN_SUSPEND", arch.facts().has_bulk_copies);
+            let widths = tiled.widths();
+            let listed: Vec<_> = widths.iter().map(u32::to_string).collect();
+            out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
+            if !tiled.uses_wgmma {
+                return;
+            }
+            let slices = tiled.slices_per_group(matrix, arch);
+            out.constant("u32", "SLICES_PER_GROUP", slices);
+            for width in widths {
+                out.blank();
+                wgmma::wrapper(out, width, slices, self.layer.definition.precision);
+            }
+        })
+    }
+
+    fn name_of(&self, gemm: Gemm) -> &'static str {
+        match gemm {
+            Gemm::GateUp if self.layer.problem.gate_up.is_last => "linear",
+            Gemm::GateUp => "gate_up",
+            Gemm::Down => "down",
+        }
+    }
+
+    fn kernel(
+        &self,
+        entry: Entry,
+        step: Step,
+        parameters: impl FnOnce(&mut Writer),
+    ) -> (Kernel, Vec<Gate>) {
+        let (definition, arch) = (self.layer.definition, self.target.arch);
+        let (gates, has_pdl) = (Order::of(definition).gates(step), arch.facts().has_pdl);
+        let wait = match definition.pdl.trigger {
+            Trigger::AfterWait => " wait_for_previous_kernel(); let_next_kernel_start(); ",
+            Trigger::AtEnd => " wait_for_previous_kernel(); ",
+        };
+        let kernel = self.layer.kernel(entry, |out| {
+            parameters(out);
+            if !has_pdl {
+                out.lines(format_args!(
+                    "\n// On {arch} a kernel starts only when the previous one has finished."
+                ));
+            }
+            for Gate { phase, waits, reason } in &gates {
+                if has_pdl {
+                    out.lines(format_args!("\n// {reason}"));
+                }
+                let body = if has_pdl && *waits { wait } else { "" };
+                out.lines(format_args!("DEVICE void before_{phase}() {{{body}}}"));
+            }
+        });
+        (Kernel { waits: has_pdl, ..kernel }, if has_pdl { gates } else { Vec::new() })
+    }
+}

@@ -1,0 +1,85 @@
+//! What a call can be besides routed BF16 experts, on both main loops.
+
+use nibble_moe_codegen::{
+    Arch, DType, Shape,
+    spec::{Definition, Kind},
+};
+
+use crate::{
+    MAIN_LOOPS, declared,
+    layer::{Layer, Output, Route},
+    layers::check,
+    sizes, spec,
+};
+
+/// One token takes the per-slot kernels, and more take `tile`.
+fn tiling(tile: &str) -> String {
+    format!("tiling: [Tile {{ batch: 1..=1, scheduler: PerSlot }}, Tile {{ batch: 2.., {tile} }}]")
+}
+
+/// Checks one token and then `tokens` on each main loop, with each kind of output.
+fn check_all(
+    layer: &mut Layer,
+    tokens: usize,
+    routes: [Route; 3],
+    outputs: [Output; 2],
+    tile: &str,
+) {
+    let tiled = MAIN_LOOPS.map(|arch| (arch, tokens, tile));
+    for (arch, tokens, kernel) in [(Arch::Sm90a, 1, "per_slot")].into_iter().chain(tiled) {
+        for output in outputs {
+            (layer.arch, layer.output) = (arch, output);
+            let batch = layer.batch(tokens);
+            check(layer, &batch, routes, kernel);
+        }
+    }
+}
+
+#[test]
+fn fp32_output_with_weights_on_the_input_and_an_uneven_split_of_k() {
+    let spec = spec(&format!(
+        "weights: MxFp4 as Bf16, bias: true, epilogue: SwiGlu, output: F32,
+         routing: DeepSeekV3 {{ apply_weights: Input }}, {}",
+        tiling("tile_rows: 128, tile_tokens: 24, tile_k: 128, split_k: 2")
+    ));
+    let mut layer = Layer::new(&spec, &sizes([288, 160, 6, 2]).build().unwrap(), &[]);
+    let routes = [Route::TopK, Route::Logits(DType::F32), Route::IdsAndLogits];
+    check_all(&mut layer, 70, routes, [Output::Overwrite, Output::Unsummed], "_split2");
+}
+
+#[test]
+fn unsummed_results_of_a_local_range_with_k_split_three_ways() {
+    let spec = spec(&format!(
+        "weights: NvFp4 as Bf16, epilogue: Relu2, {}",
+        tiling("tile_rows: 64, tile_tokens: 16, split_k: 3")
+    ));
+    let shape = sizes([400, 80, 12, 9]).local_experts(2..9).build().unwrap();
+    let outputs = [Output::Overwrite, Output::Unsummed];
+    check_all(&mut Layer::new(&spec, &shape, &[]), 30, [Route::TopK; 3], outputs, "_split3");
+}
+
+/// 150 tokens are more than one band of tiles, and the last slab has 8 rows.
+#[test]
+fn a_linear_overwrites_or_accumulates_in_either_output_type() {
+    for (output, rows) in [("", 256), ("output: F32,", 128)] {
+        let spec = declared(&format!(
+            "pub linear Tested {{ weights: NvFp4 as Bf16, bias: true, {output} {} }}",
+            tiling(&format!("tile_rows: {rows}, tile_tokens: 8"))
+        ));
+        let mut layer = Layer::new(&spec, &Shape::linear(144, 264).unwrap(), &[]);
+        let outputs = [Output::Overwrite, Output::Accumulate];
+        check_all(&mut layer, 150, [Route::None; 3], outputs, "linear");
+    }
+}
+
+#[test]
+fn a_dense_expert_with_and_without_its_gate() {
+    let routed = spec(&format!(
+        "weights: MxInt4 as Bf16, bias: true, epilogue: SwiGlu, {}",
+        tiling("tile_rows: 128, tile_tokens: 40")
+    ));
+    let spec = Definition { kind: Kind::Dense, ..Definition::of(&routed).clone() }.into_spec();
+    let mut layer = Layer::new(&spec, &sizes([160, 96, 1, 1]).build().unwrap(), &[]);
+    let routes = [Route::None, Route::Gate, Route::Gate];
+    check_all(&mut layer, 99, routes, [Output::Overwrite, Output::Accumulate], "128x40");
+}
