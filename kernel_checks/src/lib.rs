@@ -1,5 +1,8 @@
-//! What the tests in `tests/on_cpu` and `tests/machine_code` share: a kernel as one text, and
-//! deliberate mistakes in it. `docs/testing.md` says what they can show.
+//! What the tests of kernels share: a kernel as one text or as a host program, deliberate mistakes
+//! in it, and the probes of the twins. `docs/testing.md` says what they can show.
+
+pub mod host;
+pub mod probes;
 
 use std::collections::BTreeSet;
 

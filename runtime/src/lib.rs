@@ -11,6 +11,7 @@ mod graph;
 pub mod internal;
 mod jit;
 mod layer;
+pub mod lone_kernel;
 mod measure;
 mod quantize;
 mod schedule;

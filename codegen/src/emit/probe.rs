@@ -43,6 +43,13 @@ impl Probes {
         [read, multiply]
     }
 
+    /// The text of a generated `wgmma` wrapper, for tests that compare it with its twin.
+    pub fn wgmma_wrapper(width: u32, slices: u32, precision: Precision) -> String {
+        let mut out = Writer::default();
+        wgmma::wrapper(&mut out, width, slices, precision);
+        out.finish()
+    }
+
     /// Reads `bytes`, a multiple of 16 KiB, from an address aligned to 16. It may write the first
     /// word.
     pub fn read(self, address: u64, bytes: u64) -> Launch {

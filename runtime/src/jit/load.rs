@@ -17,7 +17,7 @@ use super::{
     Compiler,
     compiler::{Key, Unit},
     disk::DiskCache,
-    machine::Capability,
+    machine::{Capability, Machine},
     registry::{Registry, Shared},
 };
 use crate::{
@@ -42,7 +42,16 @@ pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec
         tracing::warn!("{note}");
     }
     // Code is for the card at hand, whichever architecture's source it is.
-    let machine = compiler.machine(gpu)?;
+    load_as(context, compiler.machine(gpu)?, kernels)
+}
+
+/// As [`load`], for a machine of the caller's choice.
+pub(crate) fn load_as(
+    context: &'static Context,
+    machine: Machine,
+    kernels: &[&Kernel],
+) -> Result<Vec<Shared<Module>>> {
+    let compiler = Compiler::for_driver(Some(context.driver.version.0))?;
     let disk = DiskCache::from_environment();
     map_on_all_cores(kernels, |&kernel| {
         let (unit, threads, shared_bytes) = (Unit::of(kernel), kernel.threads, kernel.shared_bytes);

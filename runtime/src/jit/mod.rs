@@ -11,6 +11,7 @@ mod search;
 
 pub use compiler::{Compiled, Compiler, kernels_compiled};
 pub use folder::{CacheEntry, CacheFolder};
-pub(crate) use load::{load, map_on_all_cores};
+pub(crate) use load::{load, load_as, map_on_all_cores};
+pub(crate) use machine::Machine;
 pub(crate) use registry::Shared;
 pub use search::add_site_packages;

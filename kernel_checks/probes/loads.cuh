@@ -1,0 +1,35 @@
+template <int WORDS>
+DEVICE void record_load(Thread& thread) {
+  u32 words[WORDS];
+  load_shared(words, dynamic_shared_memory() + thread.partner() * sizeof(words));
+  RECORD_EACH(words);
+}
+
+DEVICE void probe(Thread& thread) {
+  const u8* source = thread.memory.input + 16 * thread.partner();
+  RECORD(load_constant(source + 4));
+  RECORD(load_produced(reinterpret_cast<const u16*>(source + 2)));
+  RECORD(load_produced(reinterpret_cast<const u32*>(source + 12)));
+  RECORD_FLOAT(load_produced(reinterpret_cast<const float*>(source + 4)));
+  const uint2 two = load_produced(reinterpret_cast<const uint2*>(source + 8));
+  const uint4 four = load_produced(reinterpret_cast<const uint4*>(source));
+  const u32 words[] = {two.x, two.y, four.x, four.y, four.z, four.w};
+  RECORD_EACH(words);
+
+  const SharedAddress shared = dynamic_shared_memory();
+  RECORD(shared % 1024);
+  thread.fill_shared();
+  record_load<1>(thread);
+  record_load<2>(thread);
+  record_load<4>(thread);
+  Pair matrices[4];
+  load_matrices(matrices, shared + 16 * thread.partner());
+  RECORD_EACH(matrices);
+  load_matrices_transposed(matrices, shared + 16 * thread.partner());
+  RECORD_EACH(matrices);
+
+  __syncthreads();
+  store_shared(shared + 16 * thread.partner(), thread.index + 0.5f, thread.index + 0.25f);
+  store_shared(shared + 16 * thread.partner() + 12, thread.random());
+  RECORD_SHARED(16 * THREADS);
+}

@@ -1,0 +1,52 @@
+//! Each twin in `kernel_checks/twins` against the instruction that it models.
+
+use std::thread;
+
+use nibble_moe::{Arch, DType, Device, Tensor};
+use nibble_moe_kernel_checks::{
+    host::{HostCompiler, host_source},
+    probes::{self, PROBES, Probe},
+};
+use nibble_moe_runtime::lone_kernel::{self, LoneKernel};
+
+use crate::{Outcome, Test, rig::finish};
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::new("twins::match_the_instructions", match_the_instructions)]
+}
+
+fn match_the_instructions(device: &Device) -> Outcome {
+    // A rehearsal of the suite on the CPU device has no instructions to compare with.
+    let Some(arch) = lone_kernel::arch(device) else { return Ok(()) };
+    let probes: Vec<_> = PROBES.iter().filter(|probe| probe.runs_on(arch)).collect();
+    let folder = tempfile::tempdir()?;
+    let host = &HostCompiler::new("kernel_checks".as_ref(), folder.path());
+    let on_host = |probe: &Probe| {
+        probes::run_on_host(&host.program(probe.name, &host_source(&probe.kernel())), 1)
+    };
+    let twins = thread::scope(|scope| {
+        let runs: Vec<_> = probes.iter().map(|&probe| scope.spawn(move || on_host(probe))).collect();
+        runs.into_iter().map(|run| run.join().unwrap()).collect::<Result<Vec<_>, _>>()
+    })?;
+
+    let mut differing = 0;
+    for (probe, twin) in probes.into_iter().zip(twins) {
+        // The portable ones also take the way of a GPU that NVRTC does not know.
+        let as_ptx = probe.runs_on(Arch::Sm80).then_some(Some(probe.arch));
+        for as_ptx_of in [None].into_iter().chain(as_ptx) {
+            println!("{}{}", probe.name, as_ptx_of.map_or("", |_| ", assembled by the driver"));
+            let kernel = LoneKernel::load(device, &probe.kernel(), as_ptx_of)?;
+            let bytes = probes::memory();
+            let memory = Tensor::from_bytes(DType::U8, &[bytes.len()], bytes)?.to(device)?;
+            let stream = device.stream()?;
+            // SAFETY: a probe stays within its memory, which waits for it before it is freed.
+            unsafe { kernel.launch(&stream, &memory) }?;
+            finish(&stream)?;
+            for difference in probe.differences(&memory.to_vec()?, &twin) {
+                println!("  {difference}");
+                differing += 1;
+            }
+        }
+    }
+    if differing == 0 { Ok(()) } else { Err(format!("{differing} lines differ").into()) }
+}
