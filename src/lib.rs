@@ -18,3 +18,7 @@ pub use nibble_moe_runtime::{
 #[cfg(doctest)]
 #[doc = include_str!("../docs/language.md")]
 struct LanguageManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/authoring.md")]
+struct AuthoringManual;

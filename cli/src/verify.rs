@@ -3,43 +3,48 @@
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nibble_moe::Device;
+use nibble_moe::{Device, Shape, Spec, Verification, Verifier};
 use nibble_moe_runtime::internal::declaring_tuned;
 
-use crate::declared::Declared;
+use crate::{declared::Items, device::DeviceChoice};
 
 /// Compare the kernels with the CPU device on seeded data. Needs a GPU.
 #[derive(clap::Args)]
 pub(crate) struct Verify {
     #[command(flatten)]
-    declared: Declared,
+    items: Items,
+    /// The largest call to try. By default 8193 tokens, or fewer for a very wide output.
+    #[arg(long, value_name = "COUNT")]
+    max_tokens: Option<usize>,
     /// A file from `tune` to take schedules from.
     #[arg(long, value_name = "TUNING.toml")]
     tuning: Option<PathBuf>,
+    #[command(flatten)]
+    device: DeviceChoice,
 }
 
 impl Verify {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
-        let layers = self.declared.layers()?;
-        let device = Device::cuda(0).context(
+        let items = self.items.read()?;
+        let device = self.device.gpu().context(
             "cannot compare the kernels with the CPU device, since there is no GPU to run them on \
              (`emit --format cubin` checks that they compile)",
         )?;
-        let (shape, mut failed) = (&self.declared.shape, Vec::new());
-        for spec in &layers {
-            // Declared, so that the token counts that are tried reach every tuned schedule.
-            let tuned =
-                self.tuning.as_ref().map(|file| declaring_tuned(spec, shape, &device, file));
-            let report = nibble_moe_runtime::verify(
-                tuned.transpose()?.as_ref().unwrap_or(spec),
-                shape,
-                &device,
-            )
-            .with_context(|| format!("cannot verify `{}`", spec.name()))?;
-            writeln!(out, "{report}")?;
-            failed.extend((!report.passed()).then_some(spec.name()));
+        let mut failed = Vec::new();
+        for (spec, shape) in &items {
+            let verification = (self.verify(spec, shape, &device))
+                .with_context(|| format!("cannot verify `{}`", spec.name()))?;
+            writeln!(out, "{verification}")?;
+            failed.extend((!verification.passed()).then_some(spec.name()));
         }
         ensure!(failed.is_empty(), "kernels differ from the CPU device: {}", failed.join(", "));
         Ok(())
+    }
+
+    fn verify(&self, spec: &Spec, shape: &Shape, device: &Device) -> Result<Verification> {
+        // Declared, so that the token counts that are tried reach every tuned schedule.
+        let tuned = self.tuning.as_ref().map(|file| declaring_tuned(spec, shape, device, file));
+        let verifier = Verifier::new(tuned.transpose()?.unwrap_or_else(|| spec.clone()), shape);
+        Ok(self.max_tokens.into_iter().fold(verifier, Verifier::max_tokens).run(device)?)
     }
 }

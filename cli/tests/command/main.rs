@@ -5,6 +5,7 @@ mod declarations;
 mod run;
 mod setup;
 mod timing;
+mod verify;
 
 use std::{env, fs, path::PathBuf, process::Command};
 
@@ -28,6 +29,8 @@ fn main() {
         ("gpu::setup", setup::GPU_TESTS, absent),
         ("timing", timing::TESTS, false),
         ("gpu::timing", timing::GPU_TESTS, absent),
+        ("verify", verify::TESTS, false),
+        ("gpu::verify", verify::GPU_TESTS, absent),
     ];
     let trials = groups.into_iter().flat_map(|(group, tests, ignored)| {
         tests.iter().map(move |(name, test)| {

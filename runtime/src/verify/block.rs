@@ -142,3 +142,50 @@ fn router_tensors(dtype: DType, shape: &Shape, tensors: &Tensors) -> Result<Tens
         ("global_scale".into(), Tensor::from_slice(&[], &[1.0f32])?),
     ]))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+    use crate::layer::Prepared;
+    use crate::verify::{Kind, synthetic_tensors, trial};
+
+    const BLOCK: &str = "
+        layer E { weights: MxInt4 as Bf16, epilogue: SwiGlu, routing: DeepSeekV3 }
+        pub block B {
+            experts: E,
+            router: { bias: true },
+            shared: { weights: Fp8, epilogue: SwiGlu, gate: Sigmoid },
+            latent: { weights: Bf16 },
+        }";
+
+    #[test]
+    fn a_wrong_tensor_in_any_part_fails_and_the_part_is_named() {
+        let spec = nibble_moe_dsl::parse(BLOCK).unwrap().layers()[0].clone();
+        let sizes = Shape::builder().hidden(256).intermediate(64).experts(16).top_k(2);
+        let shape = sizes.shared(96).latent(128).build().unwrap();
+        let [right, other] =
+            [1, 2].map(|seed| synthetic_tensors(&spec, &shape, Kind::Varied, seed).unwrap());
+        let mut oracle = BlockOracle::new(&spec, &shape, &right).unwrap();
+        let mut outcome = |tensors: Tensors| {
+            let builder = Prepared::builder(spec.clone(), &shape).tensors(tensors);
+            let batch = Batch::for_layer(&spec, &shape, Kind::Varied, 9, 1).resized(20);
+            trial::block(&builder.build(&Device::cpu()).unwrap(), &mut oracle, batch).unwrap()
+        };
+        assert!(outcome(right.clone()).unwrap() < 0.01);
+
+        for (name, wrong) in other {
+            let place = match name.split_once('.').unwrap() {
+                ("router", _) => "in the router's logits",
+                ("latent_down", _) => "in `latent_down`",
+                (_, "routing.bias") => "routed wrongly",
+                ("experts", _) => "in the routed experts",
+                _ => "in the output",
+            };
+            let mut tensors = right.clone();
+            tensors.insert(name.clone(), wrong);
+            let problem = outcome(tensors).expect_err(&name);
+            assert!(problem.contains(place), "{name}: {problem}");
+        }
+    }
+}
