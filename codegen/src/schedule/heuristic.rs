@@ -25,9 +25,12 @@ const fn regime([rows, tokens, k]: [u32; 3], reason: &'static str) -> Regime {
 
 const BY_MEMORY: &str = "bound by memory: small tiles even out the last wave";
 const BY_BOTH: &str = "bound by memory and power: more rows halve the activations read per weight";
-const BY_MATH: &str = "bound by the tensor cores: as many sums as the registers hold";
+const BY_MATH: &str = "bound by the tensor cores: each weight that is cast serves many tokens";
 const IN_ONE_TILE: &str = "one wide tile holds an expert, whose weights are then cast only once";
 
+const NARROW: Regime = regime([128, 32, 256], BY_MEMORY);
+const SHALLOW: Regime = regime([128, 32, 128], BY_MEMORY);
+const SHORT_ROWS: Regime = regime([256, 32, 128], "bound by memory, with rows so short that small tiles would mostly start and end");
 const TALL: Regime = regime([256, 144, 64], BY_MATH);
 const WIDE: Regime = regime([128, 224, 64], IN_ONE_TILE);
 const SMALL: Regime = Regime {
@@ -38,20 +41,20 @@ const SMALL: Regime = Regime {
 /// Each regime with the mean tokens per expert that it serves up to. A limit is below its size's
 /// width, since experts get more than the mean half the time.
 const ON_WGMMA: &[(u32, Regime)] = &[
-    (18, regime([128, 32, 256], BY_MEMORY)),
+    (18, NARROW),
     (56, regime([256, 64, 128], BY_BOTH)),
     (132, TALL),
     (208, WIDE),
     (u32::MAX, TALL),
 ];
 const ON_MMA_SYNC: &[(u32, Regime)] =
-    &[(18, regime([128, 32, 128], BY_MEMORY)), (u32::MAX, regime([256, 96, 64], BY_MATH))];
+    &[(18, SHALLOW), (u32::MAX, regime([256, 64, 64], BY_MATH))];
 
 /// Where a layer that is not routed asks again whether its tiles fill the GPU.
 const DENSE_LIMITS: [u32; 2] = [512, 2048];
 
-/// With fewer columns the second GEMM is bound by its stores, and `TALL`'s are twice as long.
-const LEAST_UNITS_FOR_WIDE_DOWN: u32 = 16;
+/// With fewer columns the second GEMM is bound by its stores, which 256 rows make twice as long.
+const LEAST_UNITS_OF_LONG_ROWS: u32 = 16;
 
 /// Past this, the tiled kernels' faster streaming repays their two extra launches.
 const MOST_PER_SLOT_BYTES: u64 = 128 << 20;
@@ -87,8 +90,12 @@ pub(super) fn tile_size(
     let matrix = problem.matrix(gemm);
     let fitting = regimes(problem, target).find(|&(limit, _)| tokens <= limit);
     let mut regime = fitting.expect("the last regime has no limit").1;
-    if regime == WIDE && gemm == Gemm::Down && matrix.units < LEAST_UNITS_FOR_WIDE_DOWN {
-        regime = TALL;
+    if gemm == Gemm::Down && matrix.units < LEAST_UNITS_OF_LONG_ROWS {
+        regime = match regime {
+            NARROW | SHALLOW => SHORT_ROWS,
+            WIDE => TALL,
+            other => other,
+        };
     }
     if !problem.is_routed {
         let later = limits(problem, target).filter(|&limit| limit >= tokens);
@@ -123,8 +130,8 @@ pub(super) fn prefers(
         return one_wave && bytes <= MOST_DENSE_PER_SLOT_BYTES;
     }
     let tiles_are_few = kernels.iter().any(|(gemm, _)| {
-        let rows = tile_size(problem, gemm, tokens, target).0.rows;
-        slots.min(problem.experts) * problem.matrix(gemm).row_tiles(rows) < 2 * target.sm_count
+        let row_tiles = problem.matrix(gemm).row_tiles(NARROW.size.rows);
+        slots.min(problem.experts) * row_tiles < 2 * target.sm_count
     });
     one_wave && (bytes <= MOST_PER_SLOT_BYTES || tiles_are_few)
 }

@@ -18,8 +18,8 @@ const MOST_REGISTERS: u32 = 248;
 const BOOKKEEPING_REGISTERS: u32 = 26;
 /// ptxas serialises the wgmmas when it runs short, so optional uses of registers leave these free.
 const SPARE_REGISTERS: u32 = 12;
-/// Under `mma.sync`: one fragment of activations in use, one on its way, and their addresses.
-const ACTIVATION_REGISTERS: u32 = 12;
+/// Under `mma.sync`: the fragments of activations in use and on their way, and their addresses.
+const ACTIVATION_REGISTERS: u32 = 28;
 
 /// Registers per thread. Where the two differ, the loaders hand theirs over at the start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

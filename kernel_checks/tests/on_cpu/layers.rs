@@ -57,7 +57,7 @@ fn shipped_variants_on_wgmma() {
 
 #[test]
 fn shipped_variants_on_mma_sync() {
-    check_shipped_variants(Arch::Sm120, &[(37, "128x32x128"), (401, "256x96x64")]);
+    check_shipped_variants(Arch::Sm120, &[(37, "128x32x128"), (401, "256x64x64")]);
 }
 
 /// The sort of 800 tokens takes each block two rounds, and lists tiles for each GEMM apart.
