@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import warnings
@@ -13,7 +14,7 @@ from torch import Tensor
 from . import _native
 from ._tensors import DTYPES, Raw, describe, ordinal, typed
 
-_ACTIVATIONS = (torch.bfloat16,)
+_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 _LOGITS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -21,8 +22,7 @@ class Layer:
     """The routed experts of one MoE layer, for inference.
 
     Building a layer compiles its kernels and packs a copy of the weights, so `tensors` can be
-    freed afterwards. The sizes come from `down.weight`, which is [experts, hidden,
-    intermediate / 2].
+    freed afterwards. The sizes come from `down.weight`.
 
     Args:
         declaration: Text in the nibble-moe language.
@@ -61,11 +61,12 @@ class Layer:
         tensors = {key: typed(key, value, DTYPES).contiguous() for key, value in tensors.items()}
         described = [describe(key, tensor) for key, tensor in tensors.items()]
         down = tensors.get("down.weight")
-        if down is None or down.ndim != 3:
+        if down is None or down.ndim not in (3, 4):
             raise ValueError(
-                "`tensors` must have `down.weight`, of shape [experts, hidden, intermediate / 2]"
+                "`tensors` must have `down.weight`, of shape [experts, hidden, columns], "
+                "or [experts, blocks, hidden, columns] if its storage is blocked"
             )
-        held, self._hidden, half_intermediate = down.shape
+        held, self._hidden = len(down), down.shape[-2]
         self._experts = held if experts is None else _positive("experts", experts)
         self._top_k = _positive("top_k", top_k)
         self._max_tokens = _positive("max_tokens", max_tokens)
@@ -76,7 +77,7 @@ class Layer:
             "name": name,
             "ordinal": gpu,
             "hidden": self._hidden,
-            "intermediate": 2 * half_intermediate,
+            "down_columns": math.prod(down.shape[1:-2]) * down.shape[-1],
             "experts": self._experts,
             "top_k": self._top_k,
             "local_experts": _bounds(local_experts, held, self._experts),
@@ -86,6 +87,7 @@ class Layer:
         }
         # This waits for all work queued on the GPU, so torch has filled the tensors by then.
         self._layer = _native.Layer(declaration, described, options)
+        self._precision, self._output_dtype = (_BY_NAME[name] for name in self._layer.dtypes)
         for warning in self._layer.tuning_warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
@@ -103,13 +105,14 @@ class Layer:
         The layer must outlive any graph that captured it. No gradient is recorded.
 
         Args:
-            x: bfloat16 [tokens, hidden].
+            x: [tokens, hidden], of the declared precision.
             topk_ids: int32 [tokens, top_k].
             topk_weights: float32 [tokens, top_k], used as given.
             logits: [tokens, experts], in place of those two, if the declaration has `routing`.
-            out: Where to write the result, bfloat16 [tokens, hidden]. By default, a new tensor.
+            out: Where to write the result, which is as `x`, or float32 if that is declared. By
+                default, a new tensor.
         """
-        x = typed("x", x, _ACTIVATIONS)
+        x = typed("x", x, (self._precision,))
         if x.ndim != 2:
             raise ValueError(f"`x` has shape {list(x.shape)}, but must be [tokens, {self._hidden}]")
         tokens = len(x)
@@ -125,7 +128,7 @@ class Layer:
                 raise ValueError(f"`{name}` is on {tensor.device}, but the layer on {self._device}")
             return describe(name, tensor)
 
-        source = matrix("x", x, _ACTIVATIONS, self._hidden)
+        source = matrix("x", x, (self._precision,), self._hidden)
         route: tuple[Raw, Raw | None]
         if logits is None and topk_ids is not None and topk_weights is not None:
             route = (
@@ -137,8 +140,8 @@ class Layer:
         else:
             raise TypeError("pass either `topk_ids` and `topk_weights`, or `logits`")
         if out is None:
-            out = x.new_empty(x.shape)
-        target = matrix("out", out, _ACTIVATIONS, self._hidden)
+            out = x.new_empty(x.shape, dtype=self._output_dtype)
+        target = matrix("out", out, (self._output_dtype,), self._hidden)
 
         # From torch's allocator, each stream and each graph gets a workspace of its own.
         workspace = x.new_empty(self._layer.workspace_bytes(len(x)), dtype=torch.uint8)

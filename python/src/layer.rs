@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use nibble_moe::{Device, Route, Shape, Spec, Stream, Tensor, Workspace};
+use nibble_moe_codegen::spec::Definition;
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
@@ -20,7 +21,8 @@ struct Options {
     name: Option<String>,
     ordinal: Option<usize>,
     hidden: usize,
-    intermediate: usize,
+    /// The elements in a row of `down.weight`.
+    down_columns: usize,
     experts: usize,
     top_k: usize,
     local_experts: (usize, usize),
@@ -41,9 +43,11 @@ impl Layer {
     fn new(py: Python, declaration: &str, tensors: Vec<Raw>, options: Options) -> PyResult<Self> {
         py.detach(|| {
             let spec = choose(declaration, options.name.as_deref())?;
+            let element = Definition::of(&spec).down.format.element;
+            let weights_per_column = element.dtype().size() * 8 / element.bits();
             let shape = Shape::builder()
                 .hidden(options.hidden)
-                .intermediate(options.intermediate)
+                .intermediate(options.down_columns.saturating_mul(weights_per_column))
                 .experts(options.experts)
                 .top_k(options.top_k)
                 .local_experts(options.local_experts.0..options.local_experts.1)
@@ -72,6 +76,13 @@ impl Layer {
 
     fn workspace_bytes(&self, tokens: usize) -> usize {
         self.layer.workspace_bytes_for(tokens)
+    }
+
+    /// The types of the input and the output.
+    #[getter]
+    fn dtypes(&self) -> (String, String) {
+        let definition = Definition::of(self.layer.spec());
+        (definition.precision.dtype().to_string(), definition.output_dtype().to_string())
     }
 
     #[getter]
@@ -112,13 +123,15 @@ impl Layer {
 fn choose(declaration: &str, name: Option<&str>) -> PyResult<Spec> {
     let parsed = nibble_moe::parse(declaration)
         .map_err(|error| PyValueError::new_err(format!("`declaration` is not valid:\n{error}")))?;
-    let chosen = match (name, parsed.layers()) {
-        (Some(name), _) => parsed.layer(name),
-        (None, [only]) => Some(only),
+    let layers: Vec<_> =
+        parsed.layers().iter().filter(|it| !it.is_block() && !it.is_linear()).collect();
+    let chosen = match (name, &layers[..]) {
+        (Some(name), _) => layers.iter().copied().find(|layer| layer.name() == name),
+        (None, &[only]) => Some(only),
         (None, _) => None,
     };
     chosen.cloned().ok_or_else(|| {
-        let names: Vec<_> = parsed.layers().iter().map(Spec::name).collect();
+        let names: Vec<_> = layers.iter().map(|layer| layer.name()).collect();
         PyValueError::new_err(match names[..] {
             [] => "`declaration` has no `pub layer`".into(),
             _ => format!("`name` must be one of the declaration's layers: {}", names.join(", ")),

@@ -16,7 +16,7 @@ impl Raw {
         use DType::*;
         let Self(name, ordinal, address, dtype, shape, row_stride) = self;
         let failed = |problem| PyValueError::new_err(format!("`{name}`: {problem}"));
-        let known = [U8, I32, F8E4M3, F8E8M0, F16, Bf16, F32];
+        let known = [U8, I8, I32, F8E4M3, F8E5M2, F8E8M0, F16, Bf16, F32];
         let dtype = known.into_iter().find(|known| known.to_string() == dtype);
         let dtype = dtype.ok_or_else(|| failed("its type is not supported".into()))?;
         // SAFETY: by the caller's terms.

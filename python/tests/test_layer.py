@@ -53,6 +53,38 @@ def test_both_ways_of_routing_match_the_model(device):
         assert error(y, expected) < 0.01
 
 
+@pytest.mark.parametrize(
+    ("fields", "precision", "output"),
+    [
+        ("as F16,", torch.float16, torch.float16),
+        ("as F16, output: F32,", torch.float16, torch.float32),
+        ("as Bf16, output: F32,", torch.bfloat16, torch.float32),
+    ],
+)
+def test_the_declaration_decides_the_types_of_input_and_output(device, fields, precision, output):
+    x, route, _, expected = example(device)
+    layer = build(weights(device), DECLARATION.replace("as Bf16,", fields))
+    y = layer(x.to(precision), **route)
+    assert y.dtype == output
+    assert error(y, expected) < 0.01
+    with pytest.raises(TypeError, match=f"`x` is torch.float32, but must be {precision}"):
+        layer(x.float(), **route)
+
+
+def test_the_sizes_follow_from_weights_of_any_width(device):
+    up, down = torch.eye(32, 64, dtype=torch.int8), 3 * torch.eye(64, 32, dtype=torch.bfloat16)
+    declaration = """
+        format Bytes { element: Int8 }
+        pub layer Wide { weights: Bytes as Bf16, epilogue: Identity, down: { weights: Bf16 } }
+    """
+    tensors = {"up.weight": up[None], "down.weight": down[None]}
+    layer = build(tensors, declaration, top_k=1, device=device)
+    x = torch.arange(64, dtype=torch.bfloat16, device=device)[None]
+    ids = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    y = layer(x, topk_ids=ids, topk_weights=torch.ones(1, 1, device=device))
+    assert torch.equal(y, 3 * x * (x < 32))
+
+
 def test_the_layer_keeps_its_own_copy_of_host_weights(device):
     x, route, _, expected = example(device)
     tensors = weights()

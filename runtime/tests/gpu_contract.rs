@@ -13,7 +13,7 @@ use std::{
 
 use libtest_mimic::{Arguments, Trial};
 use nibble_moe_codegen::DType;
-use nibble_moe_runtime::{Device, Tensor, Workspace, internal};
+use nibble_moe_runtime::{Block, Device, Tensor, Workspace, internal};
 use support::*;
 
 macro_rules! trials {
@@ -55,6 +55,15 @@ fn a_launch_on_a_gpu_does_not_touch_the_heap(device: Device) {
     let before = ALLOCATIONS.get();
     setup.launch(&stream).unwrap();
     assert_eq!(ALLOCATIONS.get(), before);
+
+    let block = Block::builder(block_spec("Bf16", SHARED), &shape()).max_tokens(MAX_TOKENS);
+    let block = block.tensors(block_weights(HIDDEN)).build(&device).unwrap();
+    let mut workspace = block.workspace().unwrap();
+    let mut launch = || block.call(&setup.x).launch(&mut setup.out, &mut workspace, &stream);
+    launch().unwrap();
+    let before = ALLOCATIONS.get();
+    launch().unwrap();
+    assert_eq!(ALLOCATIONS.get(), before, "a block's launch allocates");
 }
 
 fn a_retuned_layer_keeps_the_weights_that_it_shares(device: Device) {

@@ -56,6 +56,56 @@ fn logits_of_each_type_are_routed_and_the_choice_recorded() {
 }
 
 #[test]
+fn the_hosts_ids_take_their_weights_from_the_logits() {
+    // Routing would choose experts 1 and 3.
+    let logits = Tensor::from_slice(&[2, EXPERTS], &[[0.0, 5.0, 0.0, 5.0f32]; 2].concat()).unwrap();
+    let given = Tensor::from_slice(&[2, 2], &[2, 0, EXPERTS as i32, 2]).unwrap();
+    for device in devices() {
+        let Setup { layer, x, mut ids, mut weights, .. } = Setup::new(&device);
+        let (given, logits) = (given.to(&device).unwrap(), logits.to(&device).unwrap());
+        let call = layer.call(&x, Route::ids_and_logits(&given, &logits));
+        let out = call.record_routing(&mut ids, &mut weights).run().unwrap();
+        assert_eq!(row_values(&out), [2.0, 12.0]);
+        assert_eq!(ids.to_vec::<i32>().unwrap(), given.to_vec::<i32>().unwrap());
+        assert_close(&weights, &[0.5, 0.5, 0.0, 1.0]);
+    }
+}
+
+#[test]
+fn an_unsummed_output_has_each_slots_own_result() {
+    for device in devices() {
+        let Setup { layer, x, ids, weights, mut out, mut workspace } = Setup::new(&device);
+        let call = || layer.call(&x, Route::top_k(&ids, &weights)).unsummed();
+        let unsummed = call().run().unwrap();
+        assert_eq!(unsummed.shape(), [2, 2, HIDDEN]);
+        assert_eq!(row_values(&unsummed), [1.0, 4.0, 0.0, 12.0]);
+
+        let stream = device.stream().unwrap();
+        let summed = call().launch(&mut out, &mut workspace, &stream);
+        assert_refused(summed, &["`out` is BF16 [2, 64], but must be BF16 [2, 2, 64]"]);
+        let wide = Tensor::zeros(&device, DType::Bf16, &[2, 2, 2 * HIDDEN]).unwrap();
+        let strided = call().launch(&mut wide.columns(0..HIDDEN).unwrap(), &mut workspace, &stream);
+        assert_refused(strided, &["`out` has a row stride of 128, but must be dense"]);
+    }
+}
+
+#[test]
+fn the_declaration_decides_the_types_of_input_and_output() {
+    let spec = declared("pub layer Half { weights: MxInt4 as F16, epilogue: Relu2, output: F32 }");
+    for device in devices() {
+        let layer = Layer::builder(spec.clone(), &shape()).max_tokens(MAX_TOKENS);
+        let mut setup = Setup::of(layer.tensors(weights()).build(&device).unwrap());
+        assert_refused(setup.run(), &["`x` is BF16 [2, 64], but must be F16 [2, 64]"]);
+        let x = [[1.0; HIDDEN], [2.0; HIDDEN]].concat().into_iter().map(f16::from_f32);
+        setup.x =
+            Tensor::from_slice(&[2, HIDDEN], &Vec::from_iter(x)).unwrap().to(&device).unwrap();
+        assert_refused(setup.run(), &["`out` is BF16 [2, 64], but must be F32 [2, 64]"]);
+        let out = setup.layer.call(&setup.x, Route::top_k(&setup.ids, &setup.weights)).run();
+        assert_eq!(out.unwrap().to_vec::<f32>().unwrap(), EXPECTED.map(|it| [it; HIDDEN]).concat());
+    }
+}
+
+#[test]
 fn a_call_with_no_tokens_succeeds_even_on_null_pointers() {
     for device in devices() {
         // SAFETY: a tensor with no rows covers no memory.

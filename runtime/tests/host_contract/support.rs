@@ -1,6 +1,7 @@
 //! A layer whose output can be worked out by hand, and the devices to run it on.
 
 use std::{
+    collections::BTreeMap,
     env,
     fmt::Debug,
     io::{self, Write},
@@ -10,6 +11,8 @@ use std::{
 use half::bf16;
 use nibble_moe_codegen::{DType, Shape, Spec};
 use nibble_moe_runtime::{Builder, Device, Error, Layer, Result, Route, Stream, Tensor, Workspace};
+
+pub type Tensors = BTreeMap<String, Tensor>;
 
 pub const HIDDEN: usize = 64;
 pub const INTERMEDIATE: usize = 32;
@@ -39,10 +42,21 @@ pub fn assert_refused<T: Debug>(result: Result<T>, parts: &[&str]) {
     }
 }
 
+#[track_caller]
+pub fn assert_close(tensor: &Tensor, expected: &[f32]) {
+    let values = tensor.to_vec::<f32>().unwrap();
+    let close =
+        values.iter().zip(expected).all(|(value, expected)| (value - expected).abs() < 1e-6);
+    assert!(close && values.len() == expected.len(), "{values:?} is not {expected:?}");
+}
+
+/// The only `pub` item.
+pub fn declared(text: &str) -> Spec {
+    nibble_moe_dsl::parse(text).unwrap().layers()[0].clone()
+}
+
 pub fn spec(routing: &str) -> Spec {
-    let text =
-        format!("pub layer Square {{ weights: MxInt4 as Bf16, epilogue: Relu2, {routing} }}");
-    nibble_moe_dsl::parse(&text).unwrap().layers()[0].clone()
+    declared(&format!("pub layer Square {{ weights: MxInt4 as Bf16, epilogue: Relu2, {routing} }}"))
 }
 
 pub fn shape() -> Shape {
@@ -79,11 +93,38 @@ pub fn builder() -> Builder<Layer> {
     Layer::builder(spec("routing: Renormalize"), &shape()).max_tokens(MAX_TOKENS)
 }
 
+/// The layer as a block's experts, with these of the block's fields.
+pub fn block_spec(precision: &str, fields: &str) -> Spec {
+    declared(&format!(
+        "layer Square {{ weights: MxInt4 as {precision}, epilogue: Relu2, routing: Renormalize }}
+         pub block Whole {{ experts: Square, {fields} }}"
+    ))
+}
+
+pub const SHARED: &str = "shared: { weights: Bf16, epilogue: Relu2, gate: Sigmoid },";
+
+/// For a block with [`SHARED`]. A row full of a positive `v` gets logits of `v × [0, 5, 0, 5]`, so
+/// the routed experts give `3 v²`, and the shared one adds `8 v²` through an open gate.
+pub fn block_weights(hidden: usize) -> Tensors {
+    let means = |rows: &[f32], columns: usize| {
+        let values = Vec::from_iter(rows.iter().map(|row| row / columns as f32));
+        filled(&[rows.len(), columns], &values)
+    };
+    let own = [
+        ("router.weight", means(&[0.0, 5.0, 0.0, 5.0], hidden)),
+        ("shared.up.weight", means(&[1.0; INTERMEDIATE], hidden)),
+        ("shared.down.weight", means(&vec![8.0; hidden], INTERMEDIATE)),
+        ("shared_gate.weight", means(&[20.0], hidden)),
+    ];
+    let experts = weights().into_iter().map(|(name, it)| (format!("experts.{name}"), it));
+    experts.chain(own.map(|(name, tensor)| (name.into(), tensor))).collect()
+}
+
 /// The one value that fills each row.
 #[track_caller]
 pub fn row_values(out: &Tensor) -> Vec<f32> {
     let values = out.to_vec::<bf16>().unwrap();
-    let rows = values.chunks(out.shape()[1]);
+    let rows = values.chunks(out.shape()[out.shape().len() - 1]);
     rows.inspect(|row| assert!(row.iter().all(|value| *value == row[0]), "{row:?}"))
         .map(|row| row[0].to_f32())
         .collect()
