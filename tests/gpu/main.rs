@@ -7,7 +7,9 @@ mod casts;
 #[path = "../support/device.rs"]
 mod device;
 mod layers;
+mod linears;
 mod load;
+mod outputs;
 mod patterns;
 mod repeatability;
 mod rig;
@@ -39,10 +41,17 @@ impl Test {
 }
 
 fn main() -> ExitCode {
-    let tests =
-        [tuning::tests(), layers::tests(), load::tests(), repeatability::tests(), casts::tests()]
-            .into_iter()
-            .flatten();
+    let tests = [
+        tuning::tests(),
+        layers::tests(),
+        load::tests(),
+        repeatability::tests(),
+        casts::tests(),
+        linears::tests(),
+        outputs::tests(),
+    ]
+    .into_iter()
+    .flatten();
     let device = match env::var("NIBBLE_MOE_TEST_DEVICE").as_deref() {
         Ok("cpu") => Ok(Device::cpu()),
         _ => device::gpu(),

@@ -5,7 +5,9 @@ use std::time::Duration;
 use std::{process, thread};
 
 use half::{bf16, f16};
-use nibble_moe::{DType, Device, Element, Layer, Route, Shape, Spec, Stream, Tensor, Workspace};
+use nibble_moe::{
+    Call, DType, Device, Element, Layer, Route, Shape, Spec, Stream, Tensor, Workspace,
+};
 use nibble_moe_runtime::verify::{Batch, Expected};
 
 use crate::Outcome;
@@ -32,8 +34,7 @@ pub struct Rig {
     pub layer: Layer,
     pub shape: Shape,
     device: Device,
-    stream: Stream,
-    poisoned_workspace: Tensor,
+    guards: Guards,
 }
 
 impl Rig {
@@ -49,29 +50,21 @@ impl Rig {
     }
 
     pub fn of(device: &Device, shape: &Shape, layer: Layer) -> Outcome<Self> {
-        let bytes = layer.workspace_bytes() + WORKSPACE_GUARD_BYTES;
-        Ok(Self {
-            layer,
-            shape: shape.clone(),
-            device: device.clone(),
-            stream: device.stream()?,
-            poisoned_workspace: poisoned(device, DType::U8, &[bytes])?,
-        })
+        let guards = Guards::new(device, layer.workspace_bytes())?;
+        Ok(Self { layer, shape: shape.clone(), device: device.clone(), guards })
     }
 
     /// The output for a batch. From logits, the batch's logits are first rounded to their type, and
     /// its ids and weights become those that the layer chose.
     pub fn run(&self, batch: &mut Batch, routed: Routed) -> Outcome<Vec<bf16>> {
         let (tokens, hidden, device) = (batch.tokens, self.shape.hidden(), &self.device);
-        let x = self.strided(&batch.x, tokens, hidden)?;
-        let frame = poisoned(device, DType::Bf16, &[tokens + GUARD, hidden + 2 * GUARD])?;
-        let mut output = frame.rows(0..tokens)?.columns(GUARD..GUARD + hidden)?;
-        let (scratch, used) =
-            (self.poisoned_workspace.to(device)?, self.layer.workspace_bytes_for(tokens));
-        let mut workspace = Workspace::from_tensor(scratch.rows(0..used)?)?;
-
+        let x = strided(device, &Tensor::from_slice(&[tokens, hidden], &batch.x)?)?;
+        let launch = |call: Call<'_>| {
+            let used = self.layer.workspace_bytes_for(tokens);
+            self.guards.launch(call, DType::Bf16, &[tokens, hidden], used)
+        };
         let slots = [tokens, self.shape.top_k()];
-        if let Routed::Logits(dtype) = routed {
+        let output = if let Routed::Logits(dtype) = routed {
             let logits = match dtype {
                 DType::Bf16 => self.logits(batch, bf16::from_f32)?,
                 DType::F16 => self.logits(batch, f16::from_f32)?,
@@ -80,31 +73,14 @@ impl Rig {
             let mut ids = poisoned(device, DType::I32, &slots)?;
             let mut weights = poisoned(device, DType::F32, &slots)?;
             let call = self.layer.call(&x, Route::logits(&logits));
-            let call = call.record_routing(&mut ids, &mut weights);
-            call.launch(&mut output, &mut workspace, &self.stream)?;
-            finish(&self.stream)?;
+            let output = launch(call.record_routing(&mut ids, &mut weights))?;
             (batch.ids, batch.weights) = (ids.to_vec()?, weights.to_vec()?);
+            output
         } else {
             let ids = Tensor::from_slice(&slots, &batch.ids)?.to(device)?;
             let weights = Tensor::from_slice(&slots, &batch.weights)?.to(device)?;
-            let call = self.layer.call(&x, Route::top_k(&ids, &weights));
-            call.launch(&mut output, &mut workspace, &self.stream)?;
-            finish(&self.stream)?;
-        }
-
-        for (place, guard) in [
-            ("left of the output", frame.columns(0..GUARD)?),
-            ("right of the output", frame.columns(GUARD + hidden..hidden + 2 * GUARD)?),
-            ("past the last token", frame.rows(tokens..tokens + GUARD)?),
-        ] {
-            if guard.to_vec::<bf16>()?.iter().any(|value| value.to_le_bytes() != [POISON; 2]) {
-                return Err(format!("the launch wrote {place}").into());
-            }
-        }
-        let guard = scratch.rows(used..used + WORKSPACE_GUARD_BYTES)?.to_vec::<u8>()?;
-        if guard != [POISON; WORKSPACE_GUARD_BYTES] {
-            return Err("the launch wrote past the workspace".into());
-        }
+            launch(self.layer.call(&x, Route::top_k(&ids, &weights)))?
+        };
         Ok(output.to_vec()?)
     }
 
@@ -126,16 +102,75 @@ impl Rig {
     ) -> Outcome<Tensor> {
         let logits: Vec<T> = batch.logits.iter().copied().map(round).collect();
         batch.logits = logits.iter().map(|&logit| logit.into()).collect();
-        self.strided(&logits, batch.tokens, self.shape.experts())
+        strided(&self.device, &Tensor::from_slice(&[batch.tokens, self.shape.experts()], &logits)?)
+    }
+}
+
+/// A stream, and a workspace to start each launch from.
+pub struct Guards {
+    stream: Stream,
+    poisoned_workspace: Tensor,
+}
+
+impl Guards {
+    pub fn new(device: &Device, workspace_bytes: usize) -> Outcome<Self> {
+        let bytes = workspace_bytes + WORKSPACE_GUARD_BYTES;
+        let poisoned_workspace = poisoned(device, DType::U8, &[bytes])?;
+        Ok(Self { stream: device.stream()?, poisoned_workspace })
     }
 
-    fn strided<T: Element>(&self, values: &[T], rows: usize, width: usize) -> Outcome<Tensor> {
-        let dense = Tensor::from_slice(&[rows, width], values)?;
-        let frame = poisoned(&self.device, dense.dtype(), &[rows + GUARD, width + 3 * GUARD])?;
-        let mut view = frame.rows(0..rows)?.columns(GUARD..GUARD + width)?;
-        view.copy_from(&dense)?;
-        Ok(view)
+    /// A call's output, if it wrote nothing outside that and the `used` bytes of its workspace.
+    pub fn launch<T>(
+        &self,
+        call: Call<'_, T>,
+        dtype: DType,
+        shape: &[usize],
+        used: usize,
+    ) -> Outcome<Tensor> {
+        let (device, tokens, width) = (&self.stream.device(), shape[0], shape[shape.len() - 1]);
+        // An unsummed output has no room between its rows.
+        let side = if shape.len() == 2 { GUARD } else { 0 };
+        let framed = [&[tokens + GUARD], &shape[1..shape.len() - 1], &[width + 2 * side]].concat();
+        let frame = poisoned(device, dtype, &framed)?;
+        let mut output = frame.rows(0..tokens)?.columns(side..side + width)?;
+        let scratch = self.poisoned_workspace.to(device)?;
+        call.launch(
+            &mut output,
+            &mut Workspace::from_tensor(scratch.rows(0..used)?)?,
+            &self.stream,
+        )?;
+        finish(&self.stream)?;
+
+        for (place, guard) in [
+            ("left of the output", frame.columns(0..side)?),
+            ("right of the output", frame.columns(side + width..width + 2 * side)?),
+            ("past the last token", frame.rows(tokens..tokens + GUARD)?),
+            ("past the workspace", scratch.rows(used..used + WORKSPACE_GUARD_BYTES)?),
+        ] {
+            if bytes_of(&guard)?.iter().any(|&byte| byte != POISON) {
+                return Err(format!("the launch wrote {place}").into());
+            }
+        }
+        Ok(output)
     }
+}
+
+pub fn bytes_of(tensor: &Tensor) -> Outcome<Vec<u8>> {
+    Ok(match tensor.dtype() {
+        DType::Bf16 => bytemuck::cast_slice(&tensor.to_vec::<bf16>()?).to_vec(),
+        DType::F16 => bytemuck::cast_slice(&tensor.to_vec::<f16>()?).to_vec(),
+        DType::F32 => bytemuck::cast_slice(&tensor.to_vec::<f32>()?).to_vec(),
+        _ => tensor.to_vec()?,
+    })
+}
+
+/// A copy of a matrix with NaN beside and after its rows.
+pub fn strided(device: &Device, dense: &Tensor) -> Outcome<Tensor> {
+    let (rows, width) = (dense.shape()[0], dense.shape()[1]);
+    let frame = poisoned(device, dense.dtype(), &[rows + GUARD, width + 3 * GUARD])?;
+    let mut view = frame.rows(0..rows)?.columns(GUARD..GUARD + width)?;
+    view.copy_from(dense)?;
+    Ok(view)
 }
 
 pub fn poisoned(device: &Device, dtype: DType, shape: &[usize]) -> Outcome<Tensor> {
