@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use half::bf16;
-use nibble_moe::{Device, Shape, Tensor};
+use nibble_moe::{Device, Shape, Tensor, Verifier};
 use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
 
@@ -213,7 +213,7 @@ pub fn tests() -> Vec<Test> {
     };
     let verify = Test::new("layers::verify_passes", |device| {
         let spec = support::spec("weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: Renormalize");
-        let report = nibble_moe_runtime::verify(&spec, &support::shape([256, 128, 8, 2]), device)?;
+        let report = Verifier::new(spec, &support::shape([256, 128, 8, 2])).run(device)?;
         if report.passed() { Ok(()) } else { Err(report.to_string().into()) }
     });
     // The slowest to compile start first.

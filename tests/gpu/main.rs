@@ -3,6 +3,7 @@
 //! Each test runs in a process of its own, because a faulting kernel ruins its process's CUDA
 //! context and a hung one can only be stopped by ending the process.
 
+mod blocks;
 mod casts;
 #[path = "../support/device.rs"]
 mod device;
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
         casts::tests(),
         linears::tests(),
         outputs::tests(),
+        blocks::tests(),
     ]
     .into_iter()
     .flatten();

@@ -83,7 +83,6 @@ impl<'a> Call<'a, Block> {
     }
 
     /// Also writes the routed experts' input, which a latent projection made.
-    #[allow(dead_code)]
     pub(crate) fn record_latent(mut self, latent: &'a mut Tensor) -> Self {
         self.options.recorded_latent = Some(latent.clone());
         self
