@@ -18,6 +18,7 @@ mod routing;
 #[path = "../support/mod.rs"]
 mod support;
 mod tuning;
+mod twins;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
         linears::tests(),
         outputs::tests(),
         blocks::tests(),
+        twins::tests(),
     ]
     .into_iter()
     .flatten();

@@ -25,7 +25,8 @@ fn match_the_instructions(device: &Device) -> Outcome {
         probes::run_on_host(&host.program(probe.name, &host_source(&probe.kernel())), 1)
     };
     let twins = thread::scope(|scope| {
-        let runs: Vec<_> = probes.iter().map(|&probe| scope.spawn(move || on_host(probe))).collect();
+        let runs: Vec<_> =
+            probes.iter().map(|&probe| scope.spawn(move || on_host(probe))).collect();
         runs.into_iter().map(|run| run.join().unwrap()).collect::<Result<Vec<_>, _>>()
     })?;
 

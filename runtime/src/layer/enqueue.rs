@@ -57,13 +57,17 @@ impl Addresses {
             [wiring.input, wiring.output, Buffer::Logits].map(|it| self.buffers[it as usize]);
         let route = match (self.logit_type, wiring.gate) {
             (Some(dtype), _) if stage.is_routed() => {
-                let record = self.recorded_choice;
-                RouteAddresses::Logits { logits, dtype, stride, record, given_ids: None }
+                let (record, given_ids) = (self.recorded_choice, self.ids);
+                RouteAddresses::Logits { logits, dtype, stride, record, given_ids }
             }
             (None, _) if stage.is_routed() => {
                 RouteAddresses::TopK { ids: self.ids.unwrap_or_default(), weights: self.weights }
             }
-            _ => unreachable!("only routed layers are built on a GPU"),
+            (_, Some(column)) => {
+                let logits = logits + (column * DType::F32.size()) as u64;
+                RouteAddresses::Gate { logits, stride }
+            }
+            (_, None) => RouteAddresses::None,
         };
         CallAddresses {
             tokens: self.tokens,
@@ -74,8 +78,8 @@ impl Addresses {
             output,
             output_stride,
             route,
-            accumulate: false,
-            unsummed: false,
+            accumulate: wiring.accumulates,
+            unsummed: self.unsummed,
         }
     }
 }
@@ -85,7 +89,7 @@ impl Prepared {
         let on_gpu = self.stages.iter().filter_map(|stage| Some((stage, stage.gpu()?)));
         on_gpu.flat_map(move |(stage, gpu)| {
             let call = addresses.of_stage(stage, gpu.weights.memory.extent().address);
-            Vec::from_iter(gpu.kernels.plan.launches(&call)).into_iter().map(move |launch| Step {
+            gpu.kernels.plan.launches(&call).map(move |launch| Step {
                 stage,
                 kernel: &gpu.kernels.plan.kernels()[launch.kernel],
                 module: &gpu.kernels.modules[launch.kernel],
@@ -170,9 +174,6 @@ impl Job {
     /// borrowed memory outlives it by the terms of `Tensor::from_raw`.
     pub(crate) fn enqueue(&self, current: &Current, queue: &Queue) -> Result<()> {
         let (layer, addresses) = (&self.layer, self.addresses());
-        if addresses.unsummed || (addresses.ids.is_some() && addresses.logit_type.is_some()) {
-            return Err(crate::Error::Usage("no kernel serves this call yet".into()));
-        }
         if let Some(chain) = self.chain(addresses) {
             let steps = layer.steps(addresses);
             let launches = steps.map(|it| (it.module, it.launch.blocks, it.launch.arguments));
