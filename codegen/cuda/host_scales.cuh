@@ -1,6 +1,12 @@
-// Block scales as the host stores them. Every value is exact in BF16.
+// Block scales as the host stores them. Every value is exact in FP32.
 #pragma once
-#include "types.cuh"
+#include "ptx_arithmetic.cuh"
+
+DEVICE float decode_f32(const u8* scales, u64 index) { return reinterpret_cast<const float*>(scales)[index]; }
+
+DEVICE float decode_f16(const u8* scales, u64 index) {
+  return f16_to_float(reinterpret_cast<const u16*>(scales)[index]);
+}
 
 DEVICE float decode_bf16(const u8* scales, u64 index) {
   return low_half(reinterpret_cast<const bf16*>(scales)[index]);

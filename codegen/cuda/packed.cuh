@@ -13,7 +13,9 @@ constexpr u32 STRIP_CODE_BYTES = STRIP_ROWS * UNIT_COLUMNS * Matrix::CODE_BITS /
 template <class Matrix>
 constexpr u32 UNIT_CODE_BYTES = STRIPS_PER_SLAB * STRIP_CODE_BYTES<Matrix>;
 template <class Matrix>
-constexpr u32 STRIP_SCALE_BYTES = 8 * Matrix::SCALE_WORDS * 4;
+constexpr u32 STRIP_SCALE_SETS = Matrix::ROWS_SHARE_SCALES ? 1 : STRIP_ROWS / 2;
+template <class Matrix>
+constexpr u32 STRIP_SCALE_BYTES = ceil_div(STRIP_SCALE_SETS<Matrix> * Matrix::SCALE_WORDS * 4, 16) * 16;
 template <class Matrix>
 constexpr u32 UNIT_BYTES = UNIT_CODE_BYTES<Matrix> + STRIPS_PER_SLAB * STRIP_SCALE_BYTES<Matrix>;
 
@@ -36,18 +38,35 @@ DEVICE u32 channel_of(u32 pair, u32 half) {
   return Matrix::GATED ? pair : pair / 8 * STRIP_ROWS + pair % 8 + 8 * half;
 }
 
+// SETS sets of WORDS words each are cut into chunks as long as one load can take, and stored as
+// [chunk][set], so that lanes which read different sets use different banks.
+template <int WORDS>
+constexpr int CHUNK_WORDS = WORDS >= 4 ? 4 : WORDS >= 2 ? 2 : 1;
+
+template <int SETS, int WORDS>
+DEVICE void load_set(u32* words, SharedAddress sets, u32 set) {
+  if constexpr (WORDS > 0) {
+    u32 chunk[CHUNK_WORDS<WORDS>];
+    load_shared(chunk, sets + (SETS > 1 ? set : 0) * sizeof(chunk));
+#pragma unroll
+    for (int i = 0; i < CHUNK_WORDS<WORDS>; ++i) words[i] = chunk[i];
+    load_set<SETS, WORDS - CHUNK_WORDS<WORDS>>(words + CHUNK_WORDS<WORDS>, sets + SETS * sizeof(chunk), set);
+  }
+}
+
 // One lane's share of a strip's unit: four slices of 16 x 16 weights, and their scales.
 template <class Matrix>
 struct Fragment {
-  u32 codes[SLICES_PER_UNIT];
-  u32 scales[Matrix::SCALE_WORDS];
+  static constexpr int SLICE_WORDS = 8 * Matrix::CODE_BITS / 32, CODE_WORDS = SLICES_PER_UNIT * SLICE_WORDS;
+
+  u32 codes[CODE_WORDS];
+  u32 scales[Matrix::SCALE_WORDS > 0 ? Matrix::SCALE_WORDS : 1];  // an array cannot be empty
 
   DEVICE void load(SharedAddress strip_codes, SharedAddress strip_scales) {
-    load_shared(codes, strip_codes + lane_index() * sizeof(codes));
-    load_shared(scales, strip_scales + lane_index() / 4 * sizeof(scales));
+    load_set<32, CODE_WORDS>(codes, strip_codes, lane_index());
+    load_set<STRIP_SCALE_SETS<Matrix>, Matrix::SCALE_WORDS>(scales, strip_scales, lane_index() / 4);
   }
 
-  DEVICE void cast(int slice, Pair (&a)[4]) const {
-    Matrix::cast(codes[slice], Matrix::scale_pair(scales, slice), a);
-  }
+  // The whole warp must take part.
+  DEVICE void cast(int slice, Pair (&a)[4]) const { Matrix::cast(codes + slice * SLICE_WORDS, scales, slice, a); }
 };

@@ -1,17 +1,47 @@
-// Packed BF16 arithmetic, conversions and approximate functions.
+// Packed 16-bit arithmetic, bit operations, conversions and approximate functions.
 #pragma once
 #include "types.cuh"
 
-// BF16 arithmetic keeps subnormals, which the casts rely on.
-DEVICE bf16x2 mul_bf16x2(bf16x2 a, bf16x2 b) {
-  bf16x2 product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
+// All 16-bit arithmetic keeps subnormals, which the casts rely on.
 DEVICE bf16x2 fma_bf16x2(bf16x2 a, bf16x2 b, bf16x2 c) {
   bf16x2 result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+DEVICE bf16x2 mul_bf16x2(bf16x2 a, bf16x2 b) {
+#if __CUDA_ARCH__ < 900
+  return fma_bf16x2(a, b, 0x80008000);  // adding -0 changes nothing, not even the sign of a zero
+#else
+  bf16x2 product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+#endif
+}
+
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+DEVICE u32 mul_f16x2(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// `word & mask | bits`. Written in C++ with two constants, it takes two instructions.
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+// Each of the selector's low four nibbles, which must be below 8, picks a byte of `high:low`.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
 }
 

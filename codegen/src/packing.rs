@@ -1,10 +1,13 @@
 //! The packed weights: one layout for every schedule, and the launches that write it.
 //!
 //! A matrix is `[expert][slab of 64 rows][unit of 64 columns]`. A unit holds the codes of its four
-//! strips of 16 rows, 16 bytes per lane in the order of the MMA's A operand, and then their scales.
+//! strips of 16 rows, in the order of the MMA's A operand, and then their scales.
 //! A slab is contiguous along its columns, so a pipeline stage of any depth is one bulk copy.
 //! In a gated matrix rows g and g + 8 of a strip are the gate and the up of one channel, which
 //! puts both in the same thread.
+//!
+//! With a group index, scales lie apart from the units, which hold their addresses instead. Packed
+//! weights therefore work only at the address where they were packed.
 
 use std::ops::Range;
 
@@ -15,14 +18,16 @@ use crate::{
     cast::{NEGLIGIBLE_SCALE_EXPONENT, SCALE_SPREAD_LIMIT},
     emit,
     kernel::{Arguments, Kernel, Launch},
-    problem::{Arena, Problem, SLAB_ROWS},
-    spec::{Definition, Gemm, Projection},
+    problem::{Arena, PackedMatrix, Problem, SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
+    spec::{Definition, Element, Gemm, Kind, Precision, Projection},
 };
 
 /// An expert's record starts with a multiplier per projection, in this order; its epilogue's
 /// parameters follow.
 pub(crate) const PROJECTIONS: [Projection; 3] =
     [Projection::Gate, Projection::Up, Projection::Down];
+
+const LARGEST_EXPONENT_BYTES: u64 = PROJECTIONS.len() as u64 * 4;
 
 /// Pack blocks loop over their work, so the grid only has to fill any GPU.
 const MOST_BLOCKS: u64 = 1 << 15;
@@ -38,6 +43,8 @@ pub(crate) struct PackedLayout {
     /// By GEMM.
     pub biases: [u64; 2],
     pub units: [u64; 2],
+    /// For each expert, its units' group indices and then its strips' entries; see `cast_groups.cuh`.
+    pub groups: [u64; 2],
     pub bytes: u64,
 }
 
@@ -46,34 +53,49 @@ impl PackedLayout {
         let experts = u64::from(problem.local_experts);
         let matrices = [problem.gate_up, problem.down];
         let record_fields = (PROJECTIONS.len() + definition.epilogue.per_expert.len()) as u32;
-        let bias_bytes = if definition.bias { 2 } else { 0 };
         let mut arena = Arena::default();
         Self {
             status: arena.take(4),
-            largest_exponents: arena.take(experts * PROJECTIONS.len() as u64 * 4),
+            largest_exponents: arena.take(experts * LARGEST_EXPONENT_BYTES),
             selection_bias: arena.take(u64::from(problem.experts) * 4),
             records: arena.take(experts * u64::from(record_fields) * 4),
             record_fields,
-            biases: matrices
-                .map(|m| arena.take(experts * u64::from(m.slabs * SLAB_ROWS) * bias_bytes)),
+            biases: matrices.map(|m| arena.take(experts * bias_bytes(definition, &m))),
             units: matrices.map(|m| arena.take(experts * m.expert_bytes())),
+            groups: matrices.map(|m| arena.take(experts * group_bytes(definition, &m))),
             bytes: arena.end,
         }
     }
 }
 
-/// `HostTensors` in `pack.cuh`.
+fn bias_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
+    if definition.bias { u64::from(matrix.slabs * SLAB_ROWS) * 2 } else { 0 }
+}
+
+/// What one expert's matrix keeps apart from its units; `Groups` in `pack_scales.cuh`.
+fn group_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
+    let scale = definition.matrix(matrix.gemm).format.scale.filter(|scale| scale.act_order);
+    scale.map_or(0, |scale| {
+        let columns = (matrix.units * UNIT_COLUMNS) as usize;
+        let [_, groups] = scale.per.grid(1, columns);
+        (2 * columns * 2) as u64 + u64::from(matrix.slabs * SLAB_ROWS) * groups as u64 * 4
+    })
+}
+
+/// `HostTensors` in `host_matrix.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct HostTensors {
     weights: u64,
     scales: u64,
+    zero_points: u64,
+    group_indices: u64,
     biases: u64,
     global_scales: u64,
     global_scale_stride: u64,
 }
 
-/// `PackCall` in `pack.cuh`.
+/// `PackCall` in `host_matrix.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct PackArguments {
@@ -85,9 +107,10 @@ struct PackArguments {
     parameter: u32,
 }
 
-/// `PackStep` in `pack.cuh`.
+/// `PackStep` in `host_matrix.cuh`.
 #[derive(Clone, Copy)]
 enum Step {
+    ForgetScales,
     ScanGateUp,
     ScanDown,
     PackGateUp,
@@ -147,8 +170,30 @@ impl Packing {
         self.layout.status as usize..self.layout.status as usize + 4
     }
 
-    /// The launches that pack some local experts. `source` gives, for a tensor's name, the device
-    /// address of the first of those experts and the shape of the whole tensor.
+    /// All the bytes that packing these local experts reads or writes, apart from the status.
+    pub fn expert_ranges(&self, experts: Range<usize>) -> Vec<Range<usize>> {
+        let (definition, layout) = (Definition::of(&self.spec), &self.layout);
+        let mut parts = vec![
+            (layout.largest_exponents, LARGEST_EXPONENT_BYTES),
+            (layout.records, u64::from(layout.record_fields) * 4),
+        ];
+        for &gemm in definition.gemms() {
+            let (matrix, index) = (self.problem.matrix(gemm), gemm as usize);
+            parts.extend([
+                (layout.biases[index], bias_bytes(definition, matrix)),
+                (layout.units[index], matrix.expert_bytes()),
+                (layout.groups[index], group_bytes(definition, matrix)),
+            ]);
+        }
+        let range = |(start, per_expert): (u64, u64)| {
+            let at = |expert| start as usize + expert * per_expert as usize;
+            at(experts.start)..at(experts.end)
+        };
+        parts.into_iter().map(range).filter(|range| !range.is_empty()).collect()
+    }
+
+    /// The launches that pack some local experts, or pack them anew. `source` gives, for a tensor's
+    /// name, the device address of the first of those experts and the shape of the whole tensor.
     pub fn launches<'a>(
         &self,
         packed: u64,
@@ -168,15 +213,18 @@ impl Packing {
                 parameter: parameter as u32,
             }),
         };
-        let mut launches = Vec::new();
-        for (gemm, scan, pack) in [
-            (Gemm::GateUp, Step::ScanGateUp, Step::PackGateUp),
-            (Gemm::Down, Step::ScanDown, Step::PackDown),
-        ] {
+        let mut launches = vec![launch(Step::ForgetScales, Zeroable::zeroed(), 0, 0)];
+        for &gemm in definition.gemms() {
+            let (scan, pack) = match gemm {
+                Gemm::GateUp => (Step::ScanGateUp, Step::PackGateUp),
+                Gemm::Down => (Step::ScanDown, Step::PackDown),
+            };
             let tensors = halves(definition, gemm).map(|half| self.host_tensors(half, source));
             let matrix = self.problem.matrix(gemm);
             let slabs = u64::from(matrix.slabs);
-            launches.push(launch(scan, tensors, 0, 4 * slabs));
+            if definition.matrix(gemm).format.scale.is_some() {
+                launches.push(launch(scan, tensors, 0, u64::from(SLAB_ROWS / STRIP_ROWS) * slabs));
+            }
             launches.push(launch(pack, tensors, 0, slabs * u64::from(matrix.units)));
         }
         for (index, name) in definition.epilogue.per_expert.iter().enumerate() {
@@ -194,16 +242,19 @@ impl Packing {
     ) -> HostTensors {
         let definition = Definition::of(&self.spec);
         let place = definition.source(projection, &self.shape);
-        let part = |part: &str| source(&format!("{}.{part}", place.prefix));
+        let format = definition.matrix(projection.gemm()).format;
+        let address = |part, present| if present { source(&place.tensor(part)).0 } else { 0 };
         let mut tensors = HostTensors {
-            weights: part("weight").0,
-            scales: part("scale").0,
-            biases: if definition.bias { part("bias").0 } else { 0 },
+            weights: address("weight", true),
+            scales: address("scale", format.scale.is_some()),
+            zero_points: address("zero_point", format.element == Element::Uint4),
+            group_indices: address("group_index", format.has_group_index()),
+            biases: address("bias", definition.bias),
             ..Zeroable::zeroed()
         };
-        if definition.matrix(projection.gemm()).format.global.is_some() {
-            let (address, shape) = part("global_scale");
-            let per_expert = shape.get(1).copied().unwrap_or(1);
+        if format.global.is_some() {
+            let (address, shape) = source(&place.tensor("global_scale"));
+            let per_expert = shape.iter().product::<usize>() / self.problem.local_experts as usize;
             tensors.global_scales = address + (place.global_index % per_expert * 4) as u64;
             tensors.global_scale_stride = per_expert as u64;
         }
@@ -215,24 +266,47 @@ impl Packing {
         let &[expert_low, expert_high, projection, fault @ 1..=u8::MAX] = status else {
             return Ok(());
         };
-        let expert = u16::from_le_bytes([expert_low, expert_high]);
+        let definition = Definition::of(&self.spec);
         let projection = PROJECTIONS[usize::from(projection)];
-        let prefix = Definition::of(&self.spec).source(projection, &self.shape).prefix;
-        // The cases of `Fault` in `pack.cuh`.
-        Err(Error::Tensor(match fault {
-            1 => format!(
-                "`{prefix}.scale` of expert {expert} cannot be applied in BF16: a block's scale \
-                 must be within 2^{SCALE_SPREAD_LIMIT} of its matrix's largest, or below \
-                 2^{NEGLIGIBLE_SCALE_EXPONENT}, and the weights must be finite in FP32; \
+        let place = definition.source(projection, &self.shape);
+        let format = definition.matrix(projection.gemm()).format;
+        let precision = definition.precision;
+        // The cases of `Fault` in `host_matrix.cuh`.
+        let (part, problem) = match fault {
+            1 => (
+                "scale",
+                format!(
+                    "cannot be applied in BF16: a block's scale must be within \
+                     2^{SCALE_SPREAD_LIMIT} of its matrix's largest, or below \
+                     2^{NEGLIGIBLE_SCALE_EXPONENT}; check the declared format"
+                ),
+            ),
+            2 => (
+                if format.scale.is_some() { "scale" } else { "global_scale" },
+                "is too large: the weights must be well within FP32's range; \
                  check the declared format"
+                    .into(),
             ),
-            2 => format!(
-                "`{prefix}.global_scale` of expert {expert} is NaN, infinite or a zero divisor"
+            3 if format.element == Element::Bf16 && precision == Precision::F16 => (
+                "weight",
+                "holds a NaN, an infinity or a value past F16's 65504; declare it `as Bf16`".into(),
             ),
-            _ => format!(
-                "`{prefix}.scale` of expert {expert} holds a NaN or an infinity; \
-                 check the declared format and scale layout"
+            3 => ("weight", "holds a NaN or an infinity; check the declared format".into()),
+            4 => {
+                let groups = format.scale.map_or(1, |scale| scale.per.grid(1, place.columns)[1]);
+                ("group_index", format!("holds an index that is not 0 to {}", groups - 1))
+            }
+            5 => ("zero_point", "holds a value above 15; give each its own byte".into()),
+            6 => ("global_scale", "is NaN, infinite or a zero divisor".into()),
+            _ => (
+                "scale",
+                "holds a NaN or an infinity; check the declared format and scale layout".into(),
             ),
-        }))
+        };
+        let expert = match definition.kind {
+            Kind::Routed => format!(" of expert {}", u16::from_le_bytes([expert_low, expert_high])),
+            Kind::Dense | Kind::Linear => String::new(),
+        };
+        Err(Error::Tensor(format!("`{}`{expert} {problem}", place.tensor(part))))
     }
 }

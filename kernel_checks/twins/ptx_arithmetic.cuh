@@ -12,10 +12,18 @@ inline u32 round_to_bf16(double value) {
 
 inline float flush_subnormal(float value) { return fabsf(value) < 0x1p-126f ? 0.0f * value : value; }
 
+// Rounds to odd, so that an addend too small for a double still breaks a tie.
+inline double sticky_sum(double a, double b) {
+  const double sum = a + b, part = sum - a, lost = (a - (sum - part)) + (b - part);
+  u64 bits = __builtin_bit_cast(u64, sum);
+  if (lost == lost && lost != 0 && bits % 2 == 0) bits += (lost > 0) == (sum > 0) ? 1 : -1;
+  return __builtin_bit_cast(double, bits);
+}
+
 // Not inlined: a main loop has hundreds.
 __attribute__((noinline)) DEVICE bf16x2 fma_bf16x2(bf16x2 a, bf16x2 b, bf16x2 c) {
-  return round_to_bf16(double(low_half(a)) * low_half(b) + low_half(c)) |
-         round_to_bf16(double(high_half(a)) * high_half(b) + high_half(c)) << 16;
+  return round_to_bf16(sticky_sum(double(low_half(a)) * low_half(b), low_half(c))) |
+         round_to_bf16(sticky_sum(double(high_half(a)) * high_half(b), high_half(c))) << 16;
 }
 
 // Adding -0 changes nothing, not even the sign of a zero.
@@ -33,8 +41,33 @@ DEVICE float f16_to_float(u16 bits) {
   return (bits & 0x7C00) == 0x7C00 ? __uint_as_float(moved | 0x7F800000) : __uint_as_float(moved) * 0x1p112f;
 }
 
-DEVICE float min_or_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
-DEVICE float max_or_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+__attribute__((noinline)) DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  auto half = [&](int at) {
+    return round_to_f16(sticky_sum(double(f16_to_float(a >> at)) * f16_to_float(b >> at), f16_to_float(c >> at)));
+  };
+  return half(0) | half(16) << 16;
+}
+
+DEVICE u32 mul_f16x2(u32 a, u32 b) { return fma_f16x2(a, b, 0x80008000); }
+
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+// A nibble's top bit asks for its byte's sign in all eight bits.
+__attribute__((noinline)) DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const u32 nibble = selector >> 4 * i, byte = (u64(high) << 32 | low) >> nibble % 8 * 8 & 0xFF;
+    result |= (nibble & 8 ? byte / 128 * 0xFF : byte) << 8 * i;
+  }
+  return result;
+}
+
+// -0 is below +0.
+DEVICE float min_or_nan(float a, float b) {
+  return a != a || b != b ? a + b : a == b ? __uint_as_float(__float_as_uint(a) | __float_as_uint(b)) : fminf(a, b);
+}
+
+DEVICE float max_or_nan(float a, float b) { return -min_or_nan(-a, -b); }
 DEVICE float approximate_exp2(float x) { return flush_subnormal(exp2f(x)); }
 DEVICE float approximate_reciprocal(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
 DEVICE const u8* offset_by_chunks(const u8* base, u32 chunks) { return base + u64(chunks) * 16; }

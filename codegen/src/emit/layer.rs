@@ -23,7 +23,7 @@ pub(super) fn header(
     out.blank();
     out.constant("bool", "IS_F16", definition.precision == Precision::F16);
     out.blank();
-    for header in ["functions", "precision", "ptx_memory", "ptx_mma", "ptx_sync"] {
+    for header in ["casts", "functions", "precision", "ptx_memory", "ptx_mma", "ptx_sync"] {
         out.lines(format_args!("#include \"{header}.cuh\""));
     }
     out.blank();

@@ -1,13 +1,21 @@
 //! What the pack kernel must know of the host's tensors.
 
+use half::bf16;
+
 use super::{cast, expr, writer::Writer};
 use crate::{
     Shape,
-    cast::{Cast, NEGLIGIBLE_SCALE_EXPONENT, SCALE_SPREAD_LIMIT, Scales},
+    cast::{
+        Cast, Elements, FloatType, NEGLIGIBLE_SCALE_EXPONENT, SCALE_SPREAD_LIMIT, ScaleBits,
+        Scaling,
+    },
     packing::{PackedLayout, halves},
-    schedule::GEMMS,
-    spec::{Definition, Element, Gemm, GlobalScale, ScaleType},
+    spec::{Definition, Gemm, GlobalScale, Matrix, Precision, ScaleType, Source, Span},
 };
+
+/// The shuffle of runs this short moves no row.
+const UNSHUFFLED_RUN: usize = 8;
+const FP32_BIAS: i32 = 127;
 
 pub(super) fn parameters(
     out: &mut Writer,
@@ -19,58 +27,120 @@ pub(super) fn parameters(
     out.constant("u64", "LARGEST_EXPONENTS_AT", layout.largest_exponents);
     out.constant("int", "SCALE_SPREAD_LIMIT", SCALE_SPREAD_LIMIT);
     out.constant("int", "NEGLIGIBLE_SCALE_EXPONENT", NEGLIGIBLE_SCALE_EXPONENT);
-    for gemm in GEMMS {
+    for &gemm in definition.gemms() {
+        let matrix = definition.matrix(gemm);
+        let cast = Cast::of(matrix.format, definition.precision);
+        let sources = halves(definition, gemm).map(|half| definition.source(half, shape));
         out.blank();
         out.structure(format_args!("Host{gemm:?} : {gemm:?}"), |out| {
-            host_matrix(out, definition, shape, gemm);
+            storage(out, matrix, sources);
+            out.blank();
+            codes(out, cast);
+            out.blank();
+            scales(out, matrix, sources[0]);
+            out.constant("u64", "GROUPS_AT", layout.groups[gemm as usize]);
+            out.blank();
+            lift(out, cast);
+            out.blank();
+            cast::inverse(out, cast);
         });
+    }
+    if !definition.gemms().contains(&Gemm::Down) {
+        out.blank();
+        out.lines("using HostDown = HostGateUp;  // no launch asks for it");
     }
 }
 
-fn host_matrix(out: &mut Writer, definition: &Definition, shape: &Shape, gemm: Gemm) {
-    let matrix = definition.matrix(gemm);
-    let format = matrix.format;
-    let cast = Cast::of(format, definition.precision);
-    let [low, high] = halves(definition, gemm).map(|half| definition.source(half, shape));
-    let padded = matrix.scales.padded(low.tensor_rows, low.columns / format.transitional_block());
-    // Packed INT4 is offset by 8, which differs from two's complement in the top bit.
-    let (flip, zero, sign) = match format.element {
-        Element::Int4 => (8, 8, 0),
-        Element::Int4Offset8 => (0, 8, 0),
-        Element::E2m1 => (0, 0, 8),
-        _ => unreachable!("the parser does not accept it"),
-    };
-    // A minifloat's fixed bits assume the lift of E4M3's largest value, 448.
-    let least_largest_exponent = if cast.scales == Scales::Minifloat { 127 + 8 } else { 1 };
-    let decoder = match format.transitional_scale() {
-        ScaleType::Bf16 => "decode_bf16",
-        ScaleType::E4m3 => "decode_e4m3",
-        ScaleType::Ue8m0 => "decode_ue8m0",
-        _ => unreachable!("the parser does not accept it"),
-    };
-
-    out.constant("u32", "ROWS", low.rows);
-    out.constant("u32", "COLUMNS", low.columns);
-    out.constant("u32", "TENSOR_ROWS", low.tensor_rows);
-    out.constant("u32", "ROW_STEP", low.row_step);
-    out.constant("u32", "BLOCK", format.transitional_block());
-    out.constant("u64", "SCALES_PER_EXPERT", padded[0] * padded[1]);
-    out.constant("u32", "LEAST_LARGEST_EXPONENT", least_largest_exponent);
-    out.constant("bool", "HAS_GLOBAL_SCALE", format.global.is_some());
-    out.constant("bool", "GLOBAL_SCALE_DIVIDES", format.global == Some(GlobalScale::Divisor));
-    out.constant("u64", "CODE_FLIP", flip);
-    out.constant("u64", "ZERO_CODE", zero);
-    out.constant("u64", "SIGN_BIT", sign);
-    out.blank();
+fn by_half(out: &mut Writer, signature: &str, [low, high]: [impl std::fmt::Display; 2]) {
     out.lines(format_args!(
-        "static DEVICE u32 first_row(u32 half) {{ return half ? {} : {}; }}\n\
-         static DEVICE float decode_scale(const u8* scales, u64 index) {{ return {decoder}(scales, index); }}",
-        high.first_row, low.first_row
+        "static DEVICE {signature}(u32 half) {{ return half ? {high} : {low}; }}"
     ));
-    out.blank();
+}
+
+fn storage(out: &mut Writer, matrix: &Matrix, sources: [Source; 2]) {
+    let source = sources[0];
+    let row_bytes = source.columns * matrix.format.element.bits() / 8;
+    out.constant("u32", "ROWS", source.rows);
+    out.constant("u32", "COLUMNS", source.columns);
+    out.constant("u32", "TENSOR_ROWS", source.tensor_rows);
+    out.constant("u32", "ROW_STEP", source.row_step);
+    out.constant("u32", "SHUFFLE_RUN", matrix.storage.shuffle_rows.unwrap_or(UNSHUFFLED_RUN));
+    out.constant("u32", "BLOCK_BYTES", matrix.storage.block_bytes.unwrap_or(row_bytes));
+    by_half(out, "u32 first_row", sources.map(|source| source.first_row));
+}
+
+/// Which of the host's codes are zero, and which can be used.
+fn codes(out: &mut Writer, cast: Cast) {
+    let is_zero = match cast.elements {
+        Elements::Integer { flip, zero: Some(zero), .. } => format!("code == {}", zero ^ flip),
+        Elements::Integer { zero: None, .. } => "code == zero_point".into(),
+        Elements::Float(float) | Elements::Plain(float) => {
+            format!("(code & {:#X}) == 0", float.magnitude_mask())
+        }
+        Elements::Table { entries, .. } => {
+            let zeros = (0..16).map(|code| u32::from(entries[code] << 1 == 0) << code);
+            format!("{:#06X} >> code & 1", zeros.sum::<u32>())
+        }
+    };
+    let at_most = |float: FloatType, largest: u32| {
+        format!("(code & {:#X}) <= {largest:#X}", float.magnitude_mask())
+    };
+    let is_finite = match cast.elements {
+        Elements::Plain(FloatType::BF16) if cast.precision == Precision::F16 => {
+            at_most(FloatType::BF16, u32::from(bf16::from_f32(65536.0).to_bits()) - 1)
+        }
+        Elements::Float(float) | Elements::Plain(float) => at_most(float, float.largest),
+        Elements::Integer { .. } | Elements::Table { .. } => "true".into(),
+    };
+    out.lines(format_args!(
+        "static DEVICE bool is_zero(u32 code, u32 zero_point) {{ return {is_zero}; }}\n\
+         static DEVICE bool is_finite(u32 code) {{ return {is_finite}; }}"
+    ));
+}
+
+fn scales(out: &mut Writer, matrix: &Matrix, source: Source) {
+    let format = matrix.format;
+    let span = format.scale.map_or(Span::Row, |scale| scale.per);
+    let [span_rows, span_columns] = span.extent(source.columns);
+    let [rows, columns] = span.grid(source.tensor_rows, source.columns);
+    let padded = matrix.scales.padded(rows, columns);
+    let decoded = match format.scale.map(|scale| scale.of_type) {
+        None => "1.0f",
+        Some(ScaleType::Bf16) => "decode_bf16(scales, index)",
+        Some(ScaleType::F16) => "decode_f16(scales, index)",
+        Some(ScaleType::F32) => "decode_f32(scales, index)",
+        Some(ScaleType::E4m3) => "decode_e4m3(scales, index)",
+        Some(ScaleType::Ue8m0) => "decode_ue8m0(scales, index)",
+    };
+    out.lines(format_args!(
+        "static DEVICE float decode_scale(const u8* scales, u64 index) {{ return {decoded}; }}"
+    ));
     out.function("static DEVICE u64 scale_offset(u64 row, u64 column)", |out| {
         out.lines(format_args!("return {};", expr::index(&matrix.scales.offset, padded)));
     });
-    out.blank();
-    cast::inverse(out, cast);
+    out.constant("u32", "SPAN_ROWS", span_rows.min(source.tensor_rows));
+    out.constant("u32", "SPAN_COLUMNS", span_columns.min(source.columns));
+    out.constant("u64", "SCALES_PER_EXPERT", padded[0] * padded[1]);
+    out.constant("bool", "HAS_GLOBAL_SCALE", format.global.is_some());
+    out.constant("bool", "GLOBAL_SCALE_DIVIDES", format.global == Some(GlobalScale::Divisor));
+    out.constant("bool", "HAS_GROUP_INDEX", format.has_group_index());
+}
+
+fn lift(out: &mut Writer, cast: Cast) {
+    let least_largest = match cast.scaling {
+        Scaling::Constant => 0,
+        // Fixed bits assume the lift of the type's largest value, whatever the matrix holds.
+        Scaling::Packed(ScaleBits::Byte { fixed: 1.., .. }) => FloatType::E4M3.largest_exponent(),
+        _ => 1 - FP32_BIAS,
+    };
+    let signs_in_codes = matches!(
+        (cast.elements, cast.scaling),
+        (Elements::Float(_), Scaling::Packed(ScaleBits::Byte { .. }))
+    );
+    out.constant("bool", "HAS_ZERO_POINTS", cast.has_zero_points());
+    out.constant("bool", "CODES_TAKE_SCALE_SIGNS", signs_in_codes);
+    out.constant("u32", "LEAST_LARGEST_FIELD", least_largest + FP32_BIAS);
+    out.constant("int", "SHORTFALL", cast.shortfalls()[0]);
+    out.constant("int", "TOP_EXPONENT", cast.top_exponent);
+    by_half(out, "int stored_exponent", cast.stored_exponents());
 }

@@ -1,0 +1,155 @@
+//! How a format is stored once packed, so that a few instructions turn it into 16-bit weights.
+//!
+//! A cast has two steps. The first moves codes into pairs of exact elements, which may come out too
+//! small by a power of two: their *shortfall*. The second applies the scale, which is stored
+//! *lifted*, by the power of two that gives the matrix's largest scale the cast's top exponent. The
+//! product is of ordinary size and is rounded as `element × scale` would be. The shortfall and the
+//! lift are undone on the FP32 sum.
+
+mod elements;
+mod moves;
+mod scaling;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use elements::{Elements, FloatType};
+pub(crate) use moves::{Gather, Move};
+pub(crate) use scaling::{ScaleBits, Scaling};
+
+use crate::spec::{Format, Precision, Span};
+
+/// In BF16, a block with weights may have a scale this many binades below its matrix's largest…
+pub(crate) const SCALE_SPREAD_LIMIT: i32 = 100;
+/// …or any scale below two to this power, which may then lose precision or become zero.
+pub(crate) const NEGLIGIBLE_SCALE_EXPONENT: i32 = -60;
+
+/// The columns of one MMA.
+const SLICE_COLUMNS: usize = 16;
+const SLICES_PER_UNIT: u32 = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Cast {
+    pub precision: Precision,
+    pub elements: Elements,
+    pub scaling: Scaling,
+    /// The exponent of a matrix's largest scale, once lifted.
+    pub top_exponent: i32,
+    /// Slices of 16 columns that share a stored scale: 1, 2 or 4.
+    pub slices_per_scale: u32,
+    /// Whether a strip's eight pairs of rows share one copy of their scale words.
+    pub rows_share_scales: bool,
+}
+
+/// What a cast asks of memory and of registers, which is all that schedules know of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Footprint {
+    /// The codes of 16 rows and 64 columns: a multiple of 512.
+    pub strip_code_bytes: u32,
+    /// Their scales: a multiple of 16, or none.
+    pub strip_scale_bytes: u32,
+    /// What a lane holds of those, until they are cast.
+    pub fragment_registers: u32,
+    /// What the cast itself needs besides, beyond what a shift and a multiply do.
+    pub working_registers: u32,
+}
+
+impl Footprint {
+    /// No format needs less of anything.
+    pub const LEAST: Self = Self {
+        strip_code_bytes: 512,
+        strip_scale_bytes: 0,
+        fragment_registers: 4,
+        working_registers: 0,
+    };
+}
+
+impl Cast {
+    pub fn of(format: Format, precision: Precision) -> Self {
+        let elements = Elements::of(format.element, precision);
+        let (scaling, top_exponent) = Scaling::of(format.scale, elements, precision);
+        let span = format.scale.map_or(Span::Row, |scale| scale.per);
+        let span_slices = span.extent(SLICES_PER_UNIT as usize * SLICE_COLUMNS)[1] / SLICE_COLUMNS;
+        // A lane loads at least one word of scales per unit, so longer blocks repeat theirs.
+        let most_slices = if scaling.bits_per_scale() == 8 { 2 } else { SLICES_PER_UNIT };
+        Self {
+            precision,
+            elements,
+            scaling,
+            top_exponent,
+            slices_per_scale: 1 << span_slices.trailing_zeros().min(most_slices.ilog2()),
+            rows_share_scales: matches!(span, Span::Tile(..)) || scaling == Scaling::Indexed,
+        }
+    }
+
+    pub fn footprint(self) -> Footprint {
+        let (code_words, words) = (self.elements.bits(), self.scale_words());
+        let copies = if self.rows_share_scales { 1 } else { 8 };
+        let for_elements = match self.elements {
+            Elements::Table { .. } => 8,
+            Elements::Integer { zero: None, .. } => 4,
+            Elements::Integer { .. } if !self.fuses_offset() => 2,
+            _ => 0,
+        };
+        let for_scaling = match self.scaling {
+            Scaling::Constant | Scaling::Packed(_) => 0,
+            Scaling::Split | Scaling::Wide => 8,
+            Scaling::Indexed => 32,
+        };
+        Footprint {
+            strip_code_bytes: 32 * 4 * code_words,
+            strip_scale_bytes: (copies * 4 * words).next_multiple_of(16),
+            // What is worked out from a lone word of scales is held beside it.
+            fragment_registers: code_words + words + u32::from(words == 1),
+            working_registers: for_elements + for_scaling,
+        }
+    }
+
+    /// The words that a pair of rows has in each unit of 64 columns, besides its codes.
+    pub fn scale_words(self) -> u32 {
+        match self.scaling {
+            Scaling::Indexed => 4,
+            _ => self.zero_point_word() + u32::from(self.has_zero_points()),
+        }
+    }
+
+    /// Zero points follow the scales, in one word.
+    pub fn zero_point_word(self) -> u32 {
+        SLICES_PER_UNIT / self.slices_per_scale * 2 * self.scaling.bits_per_scale() / 32
+    }
+
+    pub fn has_zero_points(self) -> bool {
+        matches!(self.elements, Elements::Integer { zero: None, .. })
+    }
+
+    /// Whether one FMA both scales an integer and takes off its offset. The offset must be a power
+    /// of two, for its product with the scale to be exact.
+    pub fn fuses_offset(self) -> bool {
+        matches!(self.elements, Elements::Integer { zero: Some(_), .. })
+            && matches!(self.scaling, Scaling::Constant | Scaling::Packed(_))
+            && self.precision == Precision::Bf16
+    }
+
+    /// The powers of two by which the elements of row g and of row g + 8 come out too small.
+    pub fn shortfalls(self) -> [i32; 2] {
+        self.elements.shortfalls(self.precision)
+    }
+
+    /// The exponents that the matrix's largest scale has when it multiplies row g and row g + 8.
+    pub fn applied_exponents(self) -> [i32; 2] {
+        let shortfalls = self.shortfalls();
+        shortfalls.map(|shortfall| self.top_exponent + shortfall - shortfalls[0])
+    }
+
+    /// The exponents that it is stored with.
+    pub fn stored_exponents(self) -> [i32; 2] {
+        match self.scaling {
+            Scaling::Split => [FloatType::F16.bias(); 2],
+            _ => self.applied_exponents(),
+        }
+    }
+
+    /// Where each of the MMA's four registers takes its bits from.
+    pub fn gathers(self) -> [Gather; 4] {
+        moves::gathers(self.elements, self.precision)
+    }
+}

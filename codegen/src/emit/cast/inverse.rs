@@ -1,0 +1,81 @@
+//! How the packer puts codes, scales and zero points where the cast takes them from.
+
+use super::{Writer, hex, rotated, run_of, scale_word, twice};
+use crate::cast::{Cast, Elements, FloatType, Gather, Move, ScaleBits, Scaling};
+
+/// `put_codes`, `put_scale` and `put_zero_point`, as members of a host matrix.
+pub(in crate::emit) fn inverse(out: &mut Writer, cast: Cast) {
+    out.lines("// Two of the host's codes, one in each half of `pair`, that become a[index].");
+    out.function("static DEVICE void put_codes(u32* codes, int index, u32 pair)", |out| {
+        out.lines(format_args!("const u32 bits = {};", register_bits(cast)));
+        for (index, Gather { word, moves }) in cast.gathers().into_iter().enumerate() {
+            let terms: Vec<String> = moves.into_iter().map(undone).collect();
+            out.lines(format_args!(
+                "if (index == {index}) codes[{word}] |= {};",
+                terms.join(" | ")
+            ));
+        }
+    });
+    out.blank();
+    out.function(
+        "static DEVICE void put_scale(u32* words, int slice, u32 half, float lifted)",
+        |out| out.lines(put_scale(cast)),
+    );
+    if cast.has_zero_points() {
+        out.blank();
+        out.function(
+            "static DEVICE void put_zero_point(u32* words, int slice, u32 half, u32 zero_point)",
+            |out| {
+                out.lines(format_args!(
+                    "words[{}] |= rotate_left(zero_point << 20 * half, 32 - {} * 8);",
+                    cast.zero_point_word(),
+                    run_of(cast.slices_per_scale)
+                ));
+            },
+        );
+    }
+}
+
+/// The pair's bits, where the cast gathers them.
+fn register_bits(cast: Cast) -> String {
+    let target = FloatType::of(cast.precision);
+    match cast.elements {
+        Elements::Integer { bits, flip, .. } => {
+            let [_, odd_place] = Elements::integer_places(bits);
+            format!("(pair ^ {}) << index % 2 * {odd_place}", hex(twice(flip)))
+        }
+        Elements::Float(float) => format!(
+            "(pair & {}) << {} | (pair & {}) << {}",
+            hex(twice(float.magnitude_mask() + 1)),
+            target.bits() - float.bits(),
+            hex(twice(float.magnitude_mask())),
+            target.mantissa_bits - float.mantissa_bits
+        ),
+        Elements::Plain(from) if from == target => "pair".into(),
+        Elements::Plain(FloatType::BF16) => "round_pair(low_half(pair), high_half(pair))".into(),
+        Elements::Plain(_) => "round_pair(f16_to_float(pair), f16_to_float(pair >> 16))".into(),
+        Elements::Table { .. } => "pair".into(),
+    }
+}
+
+fn undone(Move { rotation, mask }: Move) -> String {
+    let back = Move { rotation: (32 - rotation) % 32, mask: mask.rotate_right(rotation) };
+    format!("({} & {})", rotated("bits", back), hex(back.mask))
+}
+
+fn put_scale(cast: Cast) -> String {
+    let run = run_of(cast.slices_per_scale);
+    let in_half = |rounding| format!("{rounding}(lifted, 0.0f) << 16 * half");
+    match cast.scaling {
+        Scaling::Constant | Scaling::Indexed => String::new(),
+        Scaling::Packed(ScaleBits::Byte { lowest, .. }) => format!(
+            "{} |= rotate_left({} & {}, {run} % 2 * 24);",
+            scale_word(cast),
+            in_half("round_pair"),
+            hex(twice(0xFF << lowest))
+        ),
+        Scaling::Packed(_) => format!("{} |= {};", scale_word(cast), in_half("round_pair")),
+        Scaling::Split => format!("{} |= {};", scale_word(cast), in_half("round_to_f16x2")),
+        Scaling::Wide => format!("words[{run} * 2 + half] |= __float_as_uint(lifted);"),
+    }
+}

@@ -1,0 +1,68 @@
+//! A cast as CUDA: the main loop's half, and the packer's, which is its inverse.
+
+mod elements;
+mod inverse;
+mod scaling;
+
+pub(super) use inverse::inverse;
+
+use super::writer::Writer;
+use crate::{
+    cast::{Cast, Move},
+    spec::{Format, Precision},
+};
+
+/// The sizes of a fragment, and `cast`, as members of a matrix.
+pub(super) fn forward(out: &mut Writer, format: Format, precision: Precision) {
+    let cast = Cast::of(format, precision);
+    out.constant("u32", "CODE_BITS", cast.elements.bits());
+    out.constant("u32", "SCALE_WORDS", cast.scale_words());
+    out.constant("bool", "ROWS_SHARE_SCALES", cast.rows_share_scales);
+    out.blank();
+    out.lines(
+        "// One slice of 16 columns. a[0] and a[2] are of row g, and a[1] and a[3] of row g + 8.",
+    );
+    out.function(
+        "static DEVICE void cast(const u32* codes, const u32* words, int slice, Pair (&a)[4])",
+        |out| {
+            elements::write(out, cast);
+            scaling::write(out, cast);
+        },
+    );
+}
+
+/// The same 16 bits in both halves of a word.
+fn twice(half: u32) -> u32 {
+    pair([half; 2])
+}
+
+fn pair([low, high]: [u32; 2]) -> u32 {
+    low | high << 16
+}
+
+fn hex(word: u32) -> String {
+    format!("{word:#010X}")
+}
+
+/// `word` rotated left, as far as the bits of the mask go. A plain shift is cheaper where it serves.
+fn rotated(word: &str, Move { rotation, mask }: Move) -> String {
+    if rotation == 0 {
+        word.into()
+    } else if mask.trailing_zeros() >= rotation {
+        format!("{word} << {rotation}")
+    } else if mask >> rotation == 0 {
+        format!("{word} >> {}", 32 - rotation)
+    } else {
+        format!("rotate_left({word}, {rotation})")
+    }
+}
+
+/// Which run of so many slices `slice` is in.
+fn run_of(slices: u32) -> String {
+    if slices == 1 { "slice".into() } else { format!("slice / {slices}") }
+}
+
+/// The word that holds a slice's pair of 8- or 16-bit scales.
+fn scale_word(cast: Cast) -> String {
+    format!("words[{}]", run_of(cast.slices_per_scale * 16 / cast.scaling.bits_per_scale()))
+}
