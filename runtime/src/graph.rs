@@ -2,7 +2,11 @@
 
 use std::{fmt, ptr};
 
-use crate::{Device, Error, Result, Stream, Tensor, cuda::GraphExec, layer::Job};
+use crate::{
+    Device, Error, Result, Stream, Tensor,
+    cuda::GraphExec,
+    layer::{Job, hold_weights},
+};
 
 /// Launches captured by [`Stream::capture`], which replay as one CUDA graph.
 ///
@@ -46,6 +50,7 @@ impl Graph {
             captured.extend_from_slice(&self.jobs);
             return Ok(());
         }
+        let _weights = hold_weights();
         let Some(queue) = &stream.queue else {
             return self.jobs.iter().try_for_each(Job::evaluate);
         };

@@ -30,7 +30,10 @@ const IN_ONE_TILE: &str = "one wide tile holds an expert, whose weights are then
 
 const NARROW: Regime = regime([128, 32, 256], BY_MEMORY);
 const SHALLOW: Regime = regime([128, 32, 128], BY_MEMORY);
-const SHORT_ROWS: Regime = regime([256, 32, 128], "bound by memory, with rows so short that small tiles would mostly start and end");
+const SHORT_ROWS: Regime = regime(
+    [256, 32, 128],
+    "bound by memory, with rows so short that small tiles would mostly start and end",
+);
 const TALL: Regime = regime([256, 144, 64], BY_MATH);
 const WIDE: Regime = regime([128, 224, 64], IN_ONE_TILE);
 const SMALL: Regime = Regime {
@@ -47,8 +50,7 @@ const ON_WGMMA: &[(u32, Regime)] = &[
     (208, WIDE),
     (u32::MAX, TALL),
 ];
-const ON_MMA_SYNC: &[(u32, Regime)] =
-    &[(18, SHALLOW), (u32::MAX, regime([256, 64, 64], BY_MATH))];
+const ON_MMA_SYNC: &[(u32, Regime)] = &[(18, SHALLOW), (u32::MAX, regime([256, 64, 64], BY_MATH))];
 
 /// Where a layer that is not routed asks again whether its tiles fill the GPU.
 const DENSE_LIMITS: [u32; 2] = [512, 2048];

@@ -123,7 +123,6 @@ impl CpuLayer {
     }
 
     /// With another layer's experts in place of its own, from a local index on.
-    #[allow(dead_code)]
     pub(crate) fn with_experts(&self, first_local: usize, new: Self) -> Self {
         let mut layer = self.clone();
         layer.experts[first_local..][..new.experts.len()].clone_from_slice(&new.experts);

@@ -1,6 +1,10 @@
 //! Collecting what a layer, a linear or a block is built from, and building it.
 
-use std::{convert::identity, path::PathBuf, sync::Arc};
+use std::{
+    convert::identity,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use nibble_moe_codegen::{CallAddresses, MAX_TOKENS, Shape, Spec};
 
@@ -163,7 +167,8 @@ impl Settings {
         } else {
             let on_cpu = |draft: &Draft| {
                 let layer = CpuLayer::from_tensors(&draft.spec, &draft.shape, &draft.tensors);
-                Ok(Engine::Cpu(Arc::new(layer.map_err(|error| draft.blame(error))?)))
+                let layer = Arc::new(layer.map_err(|error| draft.blame(error))?);
+                Ok(Engine::Cpu(Arc::new(Mutex::new(layer))))
             };
             drafts.iter().map(on_cpu).collect::<Result<_>>()?
         };

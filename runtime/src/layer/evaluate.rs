@@ -7,6 +7,7 @@ use super::{
 use crate::{
     Result, Tensor,
     cpu::{CpuLayer, Inputs, narrow, widen},
+    lock,
 };
 
 impl Job {
@@ -18,6 +19,7 @@ impl Job {
             let Stage { wiring, engine: Engine::Cpu(cpu), .. } = stage else {
                 unreachable!("the devices were compared")
             };
+            let cpu = &lock(cpu).clone();
             let logit_rows = || {
                 let logits = &buffers[Buffer::Logits as usize];
                 logits.chunks(logits.len() / self.tokens())

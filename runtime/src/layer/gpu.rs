@@ -31,11 +31,14 @@ pub(crate) struct Kernels {
 pub(crate) struct Weights {
     pub memory: Tensor,
     pub(super) packer: Arc<Packer>,
+    /// Of a copy. Packed weights may hold addresses, which still lead there.
+    _original: Option<Tensor>,
 }
 
 /// Kept loaded for the model's other layers.
 pub(super) struct Packer {
     pub packing: Packing,
+    pub local_experts: usize,
     pub modules: Vec<Shared<Module>>,
 }
 
@@ -74,9 +77,14 @@ pub(super) fn build(
     let loaded = Instant::now();
     let mut stages = Vec::new();
     for ((draft, kernels), packing) in drafts.iter().zip(kernels).zip(packings) {
-        let packer = Arc::new(Packer { modules: take(packing.kernels().len()), packing });
+        let (modules, local_experts) =
+            (take(packing.kernels().len()), draft.shape.local_experts().len());
+        let packer = Arc::new(Packer { packing, local_experts, modules });
         let memory = pack(context, &packer, draft).map_err(|error| draft.blame(error))?;
-        stages.push(GpuStage { kernels, weights: Arc::new(Weights { memory, packer }) });
+        stages.push(GpuStage {
+            kernels,
+            weights: Arc::new(Weights { memory, packer, _original: None }),
+        });
     }
     Ok((stages, BuildTimes { modules: loaded - started, packing: loaded.elapsed() }))
 }
@@ -108,6 +116,10 @@ impl Weights {
     /// The same weights at another address.
     pub fn copy(&self) -> Result<Arc<Self>> {
         let memory = self.memory.to(&self.memory.device())?;
-        Ok(Arc::new(Self { memory, packer: self.packer.clone() }))
+        Ok(Arc::new(Self {
+            memory,
+            packer: self.packer.clone(),
+            _original: Some(self.memory.clone()),
+        }))
     }
 }

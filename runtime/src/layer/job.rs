@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Prepared;
+use super::{Prepared, hold_weights};
 use crate::{Result, Stream, Tensor};
 
 /// Holds a share of everything that it uses, so that a graph can keep it. Making one only counts
@@ -43,6 +43,7 @@ impl Job {
             captured.push(self);
             return Ok(());
         }
+        let _weights = hold_weights();
         let Some(queue) = &stream.queue else { return self.evaluate() };
         let current = queue.context.enter()?;
         let _claim =

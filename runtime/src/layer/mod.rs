@@ -9,11 +9,16 @@ mod gpu;
 mod job;
 mod pack;
 mod prepared;
+mod replace;
 mod router;
 mod schedules;
 mod tensors;
 
-use std::{fmt, ops::RangeInclusive, sync::Arc};
+use std::{
+    fmt,
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
 
 pub use builder::Builder;
 pub(crate) use builder::{DEFAULT_MAX_TOKENS, own_shape};
@@ -23,6 +28,7 @@ pub(crate) use gpu::Weights;
 pub(crate) use job::Job;
 use nibble_moe_codegen::{Shape, Spec};
 pub(crate) use prepared::{Prepared, Stage};
+pub(crate) use replace::hold_weights;
 
 use crate::{Device, Result, Schedule, Tensor, Workspace};
 
@@ -102,6 +108,15 @@ macro_rules! common_methods {
             pub fn workspace(&self) -> Result<Workspace> {
                 self.0.workspace(self.max_tokens())
             }
+
+            /// Takes all the tensors anew, as its builder did, and keeps every address, so that
+            /// graphs stay valid. It waits for queued work. If it refuses them, nothing changes.
+            pub fn replace_weights(
+                &self,
+                tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+            ) -> Result<()> {
+                self.0.replace_weights(tensors::named(tensors))
+            }
         }
 
         impl fmt::Debug for $type {
@@ -113,6 +128,24 @@ macro_rules! common_methods {
 }
 
 common_methods!(Layer: "layer", Linear: "linear", Block: "block");
+
+macro_rules! expert_methods {
+    ($($type:ident),*) => {$(
+        impl $type {
+            /// [`Self::replace_weights`] for the routed experts with these ids, which are local.
+            /// It takes just the experts' tensors, with only those experts, and no selection bias.
+            pub fn replace_experts(
+                &self,
+                ids: Range<usize>,
+                tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+            ) -> Result<()> {
+                self.0.replace_experts(ids, tensors::named(tensors))
+            }
+        }
+    )*};
+}
+
+expert_methods!(Layer, Block);
 
 macro_rules! schedule_methods {
     ($($type:ident),*) => {$(

@@ -24,15 +24,14 @@ const ALIGNMENT: usize = 16;
 /// Packs checked tensors into a new allocation, and waits until that is done.
 pub(super) fn pack(context: &'static Context, packer: &Packer, draft: &Draft) -> Result<Tensor> {
     let packed = Tensor::zeros(&Device(Some(context)), DType::U8, &[packer.packing.bytes()])?;
-    pack_into(context, packer, &packed, draft, 0..draft.shape.local_experts().len())
-        .map(|()| packed)
+    pack_into(context, packer, &packed, draft, 0..packer.local_experts).map(|()| packed)
 }
 
 /// Packs some local experts, which are all that the draft's tensors hold, and waits until that is
 /// done. Their part of `packed` is zeroed, and so is its status.
 pub(super) fn pack_into(
     context: &'static Context,
-    Packer { packing, modules }: &Packer,
+    Packer { packing, local_experts, modules }: &Packer,
     packed: &Tensor,
     Draft { spec, tensors, .. }: &Draft,
     experts: Range<usize>,
@@ -40,6 +39,11 @@ pub(super) fn pack_into(
     let has_expert_axis = Definition::of(spec).kind == Kind::Routed;
     let per_expert = tensors.iter().filter(|(name, _)| *name != ROUTING_BIAS);
     let per_expert = per_expert.map(|(name, tensor)| (name.as_str(), tensor));
+    // The packer is told the shapes that the tensors would have with every local expert.
+    let whole_shapes = BTreeMap::from_iter(per_expert.clone().map(|(name, tensor)| {
+        let each = &tensor.shape()[usize::from(has_expert_axis)..];
+        (name, [&[*local_experts], each].concat())
+    }));
     let staging = Staging::new(per_expert, experts.len());
     let buffer = Tensor::allocate(&packed.device(), DType::U8, &[staging.bytes])?;
     let (packed_at, buffer_at) = (packed.extent().address, buffer.extent().address);
@@ -65,7 +69,7 @@ pub(super) fn pack_into(
                     // SAFETY: the buffer has room for a step of this tensor at its offset.
                     unsafe { part.send(transfer, part.extent().dense_at(address)) }?;
                 }
-                sources.insert(name, (address, tensor.shape()));
+                sources.insert(name, (address, &whole_shapes[name][..]));
             }
             for launch in packing.launches(packed_at, step, &|name| sources[name]) {
                 let (module, queue) = (&*modules[launch.kernel], &transfer.queue);

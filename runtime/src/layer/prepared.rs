@@ -1,6 +1,9 @@
 //! What a layer, a linear and a block all are: stages that run in turn on shared buffers.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+};
 
 use nibble_moe_codegen::{
     DType, Shape, Spec,
@@ -41,7 +44,8 @@ pub(crate) struct Stage {
 
 #[derive(Clone)]
 pub(super) enum Engine {
-    Cpu(Arc<CpuLayer>),
+    /// Replacing its weights swaps it.
+    Cpu(Arc<Mutex<Arc<CpuLayer>>>),
     Gpu(GpuStage),
 }
 

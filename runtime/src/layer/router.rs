@@ -11,7 +11,7 @@ use nibble_moe_codegen::{
 
 use super::tensors::Tensors;
 use crate::{
-    Error, Result, Tensor,
+    Device, Error, Result, Tensor,
     cpu::{narrow, widen},
 };
 
@@ -62,6 +62,15 @@ pub(super) fn terms(router: &Part, tensors: &Tensors) -> Result<Vec<Tensors>> {
         terms.push(term);
     }
     Ok(terms)
+}
+
+/// A term like this one that adds nothing.
+pub(super) fn zero_term(term: &Tensors) -> Result<Tensors> {
+    let zeroed = |(name, tensor): (&String, &Tensor)| match name.as_str() {
+        "global_scale" => Ok((name.clone(), tensor.clone())),
+        _ => Ok((name.clone(), Tensor::zeros(&Device::cpu(), tensor.dtype(), tensor.shape())?)),
+    };
+    term.iter().map(zeroed).collect()
 }
 
 /// The power of two that takes the largest value to the top of F16's range.

@@ -19,6 +19,7 @@ pub(super) const ROUTING_BIAS: &str = "routing.bias";
 pub(super) type Tensors = BTreeMap<String, Tensor>;
 
 /// A stage before it is built, with its tensors under its own names for them.
+#[derive(Clone)]
 pub(super) struct Draft {
     pub role: Option<Role>,
     pub spec: Spec,

@@ -4,5 +4,6 @@ mod blocks;
 mod calls;
 mod graphs;
 mod prepare;
+mod replacing;
 mod support;
 mod tensors;

@@ -1,0 +1,176 @@
+//! New weights at the old addresses, so that captured graphs stay valid.
+
+use std::{
+    ops::Range,
+    sync::{Arc, PoisonError, RwLock, RwLockReadGuard},
+};
+
+use nibble_moe_codegen::{DType, spec::Role};
+
+use super::{
+    Prepared, Stage,
+    pack::pack_into,
+    prepared::Engine,
+    router,
+    tensors::{self, Draft, ROUTING_BIAS},
+};
+use crate::{
+    Device, Error, Result, Tensor,
+    cpu::CpuLayer,
+    cuda::{Context, Rows, Transfer},
+    lock,
+};
+
+/// Replacing has this to itself, so that no launch meets weights that are half written or that will
+/// be refused. It waits for the device anyway, so one lock serves all layers.
+static REPLACING: RwLock<()> = RwLock::new(());
+
+/// Keeps all weights as they are while work on them is queued, or is done on the CPU.
+pub(crate) fn hold_weights() -> RwLockReadGuard<'static, ()> {
+    REPLACING.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Prepared {
+    pub(super) fn replace_weights(&self, given: Vec<(String, Tensor)>) -> Result<()> {
+        let Self { spec, shape, device, .. } = self;
+        let tensors = tensors::checked(spec.name(), &spec.tensors(shape)?, given, device)?;
+        let mut drafts = Draft::all(spec, shape, tensors)?;
+        let is_router = |role| role == Some(Role::Router);
+        let built = self.stages.iter().filter(|stage| is_router(stage.role)).count();
+        let needed = drafts.iter().filter(|draft| is_router(draft.role)).count();
+        if needed > built {
+            return Err(Error::Tensor(format!(
+                "the new router takes {needed} terms in {} to be exact, but `{}` was built with \
+                 {built}; round the router to that type, or build the block again",
+                self.precision(),
+                spec.name()
+            )));
+        }
+        for _ in needed..built {
+            let tensors = router::zero_term(&drafts[0].tensors)?;
+            drafts.insert(needed, Draft { tensors, ..drafts[0].clone() });
+        }
+        self.replace(self.stages.iter().zip(drafts).collect())
+    }
+
+    pub(super) fn replace_experts(
+        &self,
+        ids: Range<usize>,
+        given: Vec<(String, Tensor)>,
+    ) -> Result<()> {
+        let stage = self.routed().expect("a layer and a block have routed experts");
+        let local = stage.shape.local_experts();
+        if ids.is_empty() || ids.start < local.start || ids.end > local.end {
+            return Err(Error::Usage(format!(
+                "`ids` is {ids:?}, but must be a non-empty part of the local experts, {local:?}"
+            )));
+        }
+        let prefix = stage.role.map_or(String::new(), |role| format!("{}.", role.prefix()));
+        let mut needed =
+            self.spec.tensors(&self.shape.to_builder().local_experts(ids.clone()).build()?)?;
+        needed.retain(|it| it.name().strip_prefix(&prefix).is_some_and(|it| it != ROUTING_BIAS));
+        let mut tensors = tensors::checked(self.spec.name(), &needed, given, &self.device)?;
+        if let Some(role) = stage.role {
+            tensors = tensors::under(role, &tensors);
+        }
+        let Stage { role, wiring, .. } = *stage;
+        let shape = stage.shape.to_builder().local_experts(ids).build()?;
+        self.replace(vec![(
+            stage,
+            Draft { role, spec: stage.spec.clone(), shape, wiring, tensors },
+        )])
+    }
+
+    /// Each draft has some or all of its stage's local experts. All are replaced, or none.
+    fn replace(&self, changes: Vec<(&Stage, Draft)>) -> Result<()> {
+        match self.device.0 {
+            Some(context) => replace_on_gpu(context, &changes),
+            None => replace_on_cpu(changes),
+        }
+    }
+}
+
+/// The draft's experts, counted from its stage's first.
+fn local_range(stage: &Stage, draft: &Draft) -> Range<usize> {
+    let (first, ids) = (stage.shape.local_experts().start, draft.shape.local_experts());
+    ids.start - first..ids.end - first
+}
+
+fn replace_on_cpu(changes: Vec<(&Stage, Draft)>) -> Result<()> {
+    let mut built = Vec::new();
+    for (stage, mut draft) in changes {
+        let definition = stage.definition();
+        let has_bias = definition.routing.as_ref().is_some_and(|routing| routing.selection_bias);
+        let keeps_bias = has_bias && !draft.tensors.contains_key(ROUTING_BIAS);
+        if keeps_bias {
+            // It only completes the new experts' layer, whose router is not used.
+            let unused =
+                Tensor::from_slice(&[stage.shape.experts()], &vec![0.0f32; stage.shape.experts()])?;
+            draft.tensors.insert(ROUTING_BIAS.into(), unused);
+        }
+        let is_whole = !keeps_bias && draft.shape.local_experts() == stage.shape.local_experts();
+        let new = CpuLayer::from_tensors(&draft.spec, &draft.shape, &draft.tensors);
+        let first = (!is_whole).then(|| local_range(stage, &draft).start);
+        built.push((stage, first, new.map_err(|error| draft.blame(error))?));
+    }
+    let _alone = REPLACING.write().unwrap_or_else(PoisonError::into_inner);
+    for (stage, first, new) in built {
+        let Engine::Cpu(layer) = &stage.engine else { unreachable!("the device is the CPU") };
+        let mut layer = lock(layer);
+        *layer = Arc::new(match first {
+            Some(first) => layer.with_experts(first, new),
+            None => new,
+        });
+    }
+    Ok(())
+}
+
+fn replace_on_gpu(context: &'static Context, changes: &[(&Stage, Draft)]) -> Result<()> {
+    let weights = |stage: &Stage| stage.gpu().expect("the device is a GPU").weights.clone();
+    // The packer finds what is wrong with new weights only as it writes them, so the old are saved.
+    let mut overwritten = Vec::new();
+    for (stage, draft) in changes {
+        let weights = weights(stage);
+        let packing = &weights.packer.packing;
+        let mut ranges = packing.expert_ranges(local_range(stage, draft));
+        ranges.push(packing.status_range());
+        if let Some(bias) = draft.tensors.get(ROUTING_BIAS) {
+            let start = packing.routing_bias_offset();
+            ranges.push(start..start + bias.extent().bytes());
+        }
+        for range in ranges {
+            overwritten.push(weights.memory.rows(range)?.extent());
+        }
+    }
+    let bytes = overwritten.iter().map(|rows| rows.bytes()).sum();
+    let backup = Tensor::allocate(&Device(Some(context)), DType::U8, &[bytes])?;
+    let places = overwritten.iter().scan(backup.extent().address, |next, &live| {
+        let saved = live.dense_at(*next);
+        *next += live.bytes() as u64;
+        Some((live, saved))
+    });
+    let places: Vec<(Rows, Rows)> = places.collect();
+
+    let _alone = REPLACING.write().unwrap_or_else(PoisonError::into_inner);
+    let current = context.enter()?;
+    Transfer::run(&current, |transfer| {
+        places.iter().try_for_each(|&(live, saved)| {
+            // SAFETY: they are equal parts of two allocations, which no queued work uses any more.
+            unsafe { transfer.copy(saved, live) }?;
+            // SAFETY: as above.
+            unsafe { transfer.fill(live.address, live.bytes(), 0) }
+        })
+    })?;
+    let packed = changes.iter().try_for_each(|(stage, draft)| {
+        let weights = weights(stage);
+        pack_into(context, &weights.packer, &weights.memory, draft, local_range(stage, draft))
+            .map_err(|error| draft.blame(error))
+    });
+    if packed.is_err() {
+        Transfer::run(&current, |transfer| {
+            // SAFETY: as when they were saved.
+            places.iter().try_for_each(|&(live, saved)| unsafe { transfer.copy(live, saved) })
+        })?;
+    }
+    packed
+}
