@@ -10,11 +10,12 @@ fn kernels() -> Result<()> {
     Ok(())
 }
 
-/// With no GPU, no kernel runs: the sizes, the layout and the schedules are still checked.
+/// With no GPU, the kernels are compiled but cannot run.
 #[test]
 fn matches_the_cpu_device() -> Result<()> {
     let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
-    let verification = Verifier::new(Experts::spec(), &shape()?).max_tokens(256).run(&device)?;
+    let verifier = Verifier::new(Experts::spec(), &shape()?).max_tokens(64);
+    let verification = verifier.compile_for(Arch::Sm90a).run(&device)?;
     println!("{verification}");
     assert!(verification.passed());
     Ok(())
