@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="what the referee's --out wrote")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="of the first contender")
     parser.add_argument("--gemms", action="store_true", help="add the GEMM kernels' own times")
+    parser.add_argument("--without", nargs="+", default=[], metavar="ADAPTER", help="leave out")
     args = parser.parse_args()
     try:
         report = json.loads(args.results.read_bytes())
@@ -76,6 +77,9 @@ def main() -> None:
         parser.error(f"cannot read {args.results}: {error}")
     if not isinstance(report, dict) or "runs" not in report:
         parser.error(f"{args.results} is not what the referee's --out writes")
+    for runs in report["runs"].values():
+        for name in args.without:
+            runs.pop(name, None)
 
     print(heading(report), table(report, args.gemms), summary(report), sep="\n\n")
     for failure in failures(report):

@@ -36,7 +36,7 @@ def _tensors(prefix: str, weight: Weight) -> dict[str, Tensor]:
     return {f"{prefix}.{part}": tensor for part, tensor in parts.items() if tensor is not None}
 
 
-def prepare(layer: Layer, tokens: Sequence[int]) -> Mapping[str, Forward]:
+def prepare(layer: Layer, tokens: Sequence[int], like: str | None = None) -> Mapping[str, Forward]:
     work = layer.workload
     declaration = f"""
         pub layer Contender {{
@@ -54,6 +54,7 @@ def prepare(layer: Layer, tokens: Sequence[int]) -> Mapping[str, Forward]:
         max_tokens=max(tokens),
         experts=work.experts,
         local_experts=work.local,
+        like=like,
     )
 
     def forward(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:

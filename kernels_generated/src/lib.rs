@@ -1,5 +1,5 @@
-//! The shipped variants. Each folder holds `layer.moe` and `sm_90a.snap`, the source generated
-//! from it; `make snapshots` refreshes those.
+//! The shipped variants. Each folder holds `layer.moe` and the source generated from it for each
+//! main loop, `sm_90a.snap` and `sm_120.snap`; `make snapshots` refreshes those.
 
 use nibble_moe_codegen::{Shape, Spec};
 
@@ -23,7 +23,7 @@ macro_rules! variant {
     };
 }
 
-/// The benchmark's five models, then two that show more of the language.
+/// The benchmark's five models, then some that show more of the language.
 pub const VARIANTS: &[Variant] = &[
     variant!("gpt_oss_120b", [2880, 2880, 128, 4]),
     variant!("qwen35_35b_a3b", [2048, 512, 256, 8]),
@@ -32,6 +32,9 @@ pub const VARIANTS: &[Variant] = &[
     variant!("deepseek_v4_flash", [4096, 2048, 256, 6]),
     variant!("swizzled_scales", [2688, 1856, 128, 6]),
     variant!("declared_tiles", [2880, 2880, 32, 4]),
+    variant!("zero_points_f16", [2048, 768, 128, 8]),
+    variant!("fp8_block", [7168, 256, 256, 8]),
+    variant!("lm_head", [2048, 248_320, 1, 1]),
 ];
 
 impl Variant {

@@ -5,8 +5,7 @@ use nibble_moe_kernels_generated::VARIANTS;
 
 #[test]
 fn each_variant_generates_the_source_beside_it() {
-    let arch = Arch::Sm90a;
-    for variant in VARIANTS {
+    for (variant, arch) in VARIANTS.iter().flat_map(|it| [(it, Arch::Sm90a), (it, Arch::Sm120)]) {
         let source = variant.spec().emit(&variant.shape(), arch).unwrap().cuda();
         insta::with_settings!({
             snapshot_path => format!("../{}", variant.folder),

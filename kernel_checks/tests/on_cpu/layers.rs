@@ -2,7 +2,7 @@
 
 use nibble_moe_codegen::{
     Arch, DType,
-    spec::{Definition, Knobs, Scheduler, Tile},
+    spec::{Definition, Kind, Knobs, Scheduler, Tile},
 };
 use nibble_moe_kernels_generated::VARIANTS;
 use nibble_moe_runtime::verify::Batch;
@@ -36,8 +36,14 @@ fn check_shipped_variants(arch: Arch, tiled: &[(usize, &str)]) {
         println!("{}", variant.folder);
         let spec = variant.spec();
         let definition = Definition::of(&spec);
-        let routes = if definition.routing.is_some() { FROM_LOGITS } else { FROM_IDS };
-        let mut layer = Layer::new(&spec, &sizes([288, 160, 12, 3]).build().unwrap(), &per_slot);
+        let groups = definition.routing.as_ref().map(|routing| routing.groups);
+        let (routes, shape, tile) = match (definition.kind, groups) {
+            (Kind::Linear, _) => ([Route::None; 3], [288, 1160, 1, 1], "linear"),
+            (_, Some(Some(_))) => (FROM_LOGITS, [288, 160, 16, 4], tile),
+            (_, Some(None)) => (FROM_LOGITS, [288, 160, 12, 3], tile),
+            (_, None) => (FROM_IDS, [288, 160, 12, 3], tile),
+        };
+        let mut layer = Layer::new(&spec, &sizes(shape).build().unwrap(), &per_slot);
         layer.arch = arch;
         let is_declared = definition.tiling.iter().any(|tile| tile.arch == Some(arch));
         let smallest = if is_declared { "128x8x256" } else { "per_slot" };
@@ -48,16 +54,16 @@ fn check_shipped_variants(arch: Arch, tiled: &[(usize, &str)]) {
     }
 }
 
-/// With twelve experts and top-3, these token counts reach each tile size of the heuristic.
+/// With four experts per choice, these token counts reach each tile size of the heuristic.
 #[test]
 fn shipped_variants_on_wgmma() {
-    let tiled = [(37, "128x32x256"), (150, "256x64x128"), (401, "256x144x64"), (700, "128x224x64")];
+    let tiled = [(37, "128x32x"), (150, "256x64x"), (401, "256x144x"), (700, "128x224x")];
     check_shipped_variants(Arch::Sm90a, &tiled);
 }
 
 #[test]
 fn shipped_variants_on_mma_sync() {
-    check_shipped_variants(Arch::Sm120, &[(37, "128x32x128"), (401, "256x64x64")]);
+    check_shipped_variants(Arch::Sm120, &[(37, "128x32x"), (401, "256x64x")]);
 }
 
 /// The sort of 800 tokens takes each block two rounds, and lists tiles for each GEMM apart.

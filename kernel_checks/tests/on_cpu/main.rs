@@ -7,6 +7,7 @@ mod layer;
 mod layers;
 mod memory;
 mod mistakes;
+mod random;
 mod values;
 
 use nibble_moe_codegen::{Arch, Shape, ShapeBuilder, Spec};
