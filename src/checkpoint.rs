@@ -1,108 +1,205 @@
 //! A checkpoint's tensor views as the runtime's tensors.
 
-use std::path::Path;
+use std::{fmt, path::Path, sync::Arc};
 
-use nibble_moe_checkpoint::{Data, Router, TensorView};
+use nibble_moe_checkpoint::{Description, Loaded, Options, Rank, Scope, Stored, TensorView};
+use nibble_moe_runtime::computed_tensor;
 
-use crate::{DType, Error, Result, Shape, Spec, Tensor};
+use crate::{Error, Result, Shape, Spec, Tensor};
 
-/// A Hugging Face model folder with quantized experts.
+/// A Hugging Face model, and how to read it. Clones share its files.
 ///
-/// Its files are mapped, not copied. They must not be rewritten in place while the checkpoint, its
-/// tensors or a CPU layer built from them exist.
+/// The files are mapped, not copied. They must not be rewritten in place while the checkpoint, its
+/// tensors or anything built from them on the CPU exist.
 ///
 /// ```
-/// use nibble_moe::{Checkpoint, Device, Layer};
+/// use nibble_moe::{Block, Checkpoint, Device};
 ///
 /// let checkpoint = Checkpoint::open("tests/fixtures/mxfp4_gpt_oss")?;
-/// let experts = checkpoint.routed_experts("model.layers.0.mlp")?;
-/// let layer = Layer::builder(experts.spec(), experts.shape())
-///     .tensors(experts.tensors())
+/// let weights = checkpoint.tensor_parallel(0, 2).block("model.layers.0.mlp")?;
+/// let block = Block::builder(weights.spec(), weights.shape())
+///     .tensors(weights.tensors())
 ///     .build(&Device::cpu())?;
 /// # Ok::<(), nibble_moe::Error>(())
 /// ```
-#[derive(Debug)]
-pub struct Checkpoint(nibble_moe_checkpoint::Checkpoint);
+#[derive(Clone)]
+#[must_use]
+pub struct Checkpoint {
+    files: Arc<nibble_moe_checkpoint::Checkpoint>,
+    options: Options,
+    blocks: Vec<String>,
+}
 
 impl Checkpoint {
-    /// Reads the configuration and the tensors' names.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        nibble_moe_checkpoint::Checkpoint::open(folder.as_ref()).map(Self)
+    /// Reads the configuration and the tensors' names. `model` is a folder, or the name of a model
+    /// in the Hugging Face cache, such as `openai/gpt-oss-20b`. Nothing is downloaded.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+        let files = Arc::new(nibble_moe_checkpoint::Checkpoint::open(model.as_ref())?);
+        let options = Options::default();
+        Ok(Self { blocks: files.blocks(&options).unwrap_or_default(), files, options })
     }
 
-    /// The tensor prefix of each MoE block, in layer order. There is at least one.
+    /// Reads one of `ranks` parts of each expert's width, cut between scale blocks. Ranks count
+    /// from 0, and their outputs sum to the whole block's.
+    pub fn tensor_parallel(mut self, rank: usize, ranks: usize) -> Self {
+        self.options.shard.tensor = Rank { index: rank, count: ranks };
+        self
+    }
+
+    /// Reads one of `ranks` consecutive ranges of the experts. It combines with
+    /// [`Self::tensor_parallel`], and the outputs of all ranks sum to the whole block's.
+    pub fn expert_parallel(mut self, rank: usize, ranks: usize) -> Self {
+        self.options.shard.expert = Rank { index: rank, count: ranks };
+        self
+    }
+
+    /// Takes this in place of what the model's family implies, as an unknown family needs. Its
+    /// formats must be those of the tensors.
+    pub fn declaration(mut self, spec: Spec) -> Self {
+        self.options.declaration = Some(spec);
+        self
+    }
+
+    /// Says what the model calls a module, as in `.name("gate", "w1")`. `docs/checkpoints.md` lists
+    /// the roles.
+    pub fn name(mut self, role: impl Into<String>, name: impl Into<String>) -> Self {
+        self.options.names.push((role.into(), name.into()));
+        self.blocks = self.files.blocks(&self.options).unwrap_or_default();
+        self
+    }
+
+    /// Takes a block's unsplit H, I, E and k from this shape, where the configuration has other
+    /// names for them.
+    pub fn sizes(mut self, shape: &Shape) -> Self {
+        self.options.sizes = Some(shape.clone());
+        self
+    }
+
+    /// Allows blocks that choose experts by token id, such as DeepSeek-V4's first three. Each call
+    /// must then bring the ids that [`Weights::token_table`] gives.
+    pub fn by_token_id(mut self) -> Self {
+        self.options.by_token_id = true;
+        self
+    }
+
+    /// Has `report` told the bytes read so far and in all, from any thread, as something is built
+    /// from the weights. The CPU device leaves some unread until a token needs them.
+    pub fn progress(mut self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        self.options.progress = Some(Arc::new(report));
+        self
+    }
+
+    /// The folder that holds its `config.json`.
+    pub fn folder(&self) -> &Path {
+        self.files.path()
+    }
+
+    /// The tensor prefix of each MoE block, in layer order.
     pub fn blocks(&self) -> &[String] {
-        self.0.blocks()
+        &self.blocks
     }
 
-    /// The routed experts of one block. Only the shards that hold them need to be present.
-    pub fn routed_experts(&self, block: &str) -> Result<RoutedExperts> {
-        let experts = self.0.experts(block)?;
-        Ok(RoutedExperts {
-            tensors: experts.tensors.into_iter().map(tensor).collect::<Result<_>>()?,
-            declaration: experts.declaration,
-            spec: experts.spec,
-            shape: experts.shape,
-            router: experts.router,
-        })
+    /// The block with this prefix or, with none, the only block. Otherwise the error lists them.
+    pub fn choose_block(&self, prefix: Option<&str>) -> Result<String> {
+        self.files.choose_block(prefix, &self.options)
+    }
+
+    /// What a [`Block`](crate::Block) is built from. Only the shards that hold it need be present.
+    pub fn block(&self, prefix: &str) -> Result<Weights> {
+        self.load(prefix, Scope::Block)
+    }
+
+    /// A block's routed experts alone, for a [`Layer`](crate::Layer).
+    pub fn routed_experts(&self, prefix: &str) -> Result<Weights> {
+        let origin = Some((self.clone(), prefix.into()));
+        Ok(Weights { origin, ..self.load(prefix, Scope::Experts)? })
+    }
+
+    /// One matrix, such as `lm_head`, for a [`Linear`](crate::Linear).
+    pub fn linear(&self, module: &str) -> Result<Weights> {
+        self.load(module, Scope::Linear)
+    }
+
+    fn load(&self, name: &str, scope: Scope) -> Result<Weights> {
+        let Loaded { description, tensors } = self.files.load(name, scope, &self.options)?;
+        let Description { declaration, spec, shape, token_table, .. } = description;
+        let token_table =
+            token_table.map(|table| expert_ids(&table, shape.experts())).transpose()?;
+        let tensors = tensors.into_iter().map(tensor).collect::<Result<_>>()?;
+        Ok(Weights { declaration, spec, shape, tensors, token_table, origin: None })
     }
 }
 
-fn tensor(TensorView { name, dtype, shape, data }: TensorView) -> Result<(String, Tensor)> {
-    let tensor = match data {
-        Data::Whole(bytes) => Tensor::from_bytes(dtype, &shape, bytes)?,
-        Data::PerExpert(pieces) => {
-            let pieces = pieces.into_iter().map(|one| Tensor::from_bytes(dtype, &shape[1..], one));
-            Tensor::stack(pieces.collect::<Result<Vec<_>>>()?)?
-        }
-    };
-    Ok((name, tensor))
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("folder", &self.folder()).finish_non_exhaustive()
+    }
 }
 
-/// What a [`Layer`](crate::Layer) is built from, as one block of a [`Checkpoint`] holds it.
+fn tensor(TensorView { name, dtype, shape, pieces, read }: TensorView) -> Result<(String, Tensor)> {
+    Ok((name, computed_tensor(dtype, &shape, pieces, move |piece| read(piece))?))
+}
+
+fn expert_ids(table: &Stored, experts: usize) -> Result<Tensor> {
+    let ids = table.integers().unwrap_or_default();
+    if let Some(id) = ids.iter().find(|id| !(0..experts as i64).contains(id)) {
+        let name = &table.name;
+        return Err(Error::Checkpoint(format!(
+            "`{name}` holds {id}, but there are {experts} experts"
+        )));
+    }
+    Tensor::from_slice(&table.shape, &ids.into_iter().map(|id| id as i32).collect::<Vec<_>>())
+}
+
+/// The old name of [`Weights`].
+pub type RoutedExperts = Weights;
+
+/// What a block, a layer or a linear is built from, as a [`Checkpoint`] holds it.
 #[derive(Debug, Clone)]
-pub struct RoutedExperts {
-    declaration: String,
+pub struct Weights {
+    declaration: Option<String>,
     spec: Spec,
     shape: Shape,
     tensors: Vec<(String, Tensor)>,
-    router: Router,
+    token_table: Option<Tensor>,
+    origin: Option<(Checkpoint, String)>,
 }
 
-impl RoutedExperts {
-    /// The declaration that was inferred, as `.moe` text.
-    pub fn declaration(&self) -> &str {
-        &self.declaration
+impl Weights {
+    /// The declaration that was inferred, as `.moe` text, unless one was given.
+    pub fn declaration(&self) -> Option<&str> {
+        self.declaration.as_deref()
     }
 
-    /// What that declaration means.
+    /// What it computes.
     pub fn spec(&self) -> Spec {
         self.spec.clone()
     }
 
-    /// The experts' sizes.
+    /// Its sizes on this rank.
     pub fn shape(&self) -> &Shape {
         &self.shape
     }
 
-    /// The tensors that the spec lists, by name, in host memory.
-    pub fn tensors(&self) -> impl Iterator<Item = (String, Tensor)> {
-        self.tensors.iter().cloned()
+    /// The tensors that the spec lists, by name, on the host. They are read from the files, an
+    /// expert at a time, whenever they are used.
+    pub fn tensors(&self) -> impl Iterator<Item = (String, Tensor)> + use<> {
+        self.tensors.clone().into_iter()
     }
 
-    /// Applies the router's matrix on the CPU: BF16 `[tokens, hidden]` to a host tensor of F32
-    /// `[tokens, experts]`.
-    pub fn router_logits(&self, hidden_states: &Tensor) -> Result<Tensor> {
-        let (dtype, shape) = (hidden_states.dtype(), hidden_states.shape());
-        let hidden = self.router.hidden();
-        match *shape {
-            [tokens, width] if (dtype, width) == (DType::Bf16, hidden) => {
-                let logits = self.router.logits(&hidden_states.to_vec()?);
-                Tensor::from_slice(&[tokens, self.shape.experts()], &logits)
-            }
-            _ => Err(Error::Tensor(format!(
-                "`hidden_states` is {dtype} {shape:?}, but the router needs BF16 [tokens, {hidden}]"
-            ))),
-        }
+    /// In a block that chooses experts by token id, each token's: I32 `[vocabulary, top_k]`.
+    pub fn token_table(&self) -> Option<&Tensor> {
+        self.token_table.as_ref()
+    }
+
+    /// The logits of the block that these routed experts came from.
+    pub fn router_logits(&self, x: &Tensor) -> Result<Tensor> {
+        let (checkpoint, prefix) = self.origin.as_ref().expect("these are routed experts");
+        let (whole, cpu) = (checkpoint.block(prefix)?, crate::Device::cpu());
+        let block = crate::Block::builder(whole.spec(), whole.shape()).tensors(whole.tensors());
+        let mut logits =
+            Tensor::zeros(&cpu, crate::DType::F32, &[x.shape()[0], self.shape.experts()])?;
+        block.build(&cpu)?.call(&x.to(&cpu)?).record_logits(&mut logits).run()?;
+        Ok(logits)
     }
 }

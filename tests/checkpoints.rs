@@ -2,70 +2,144 @@
 //!
 //! Paths are relative to the repository's root, so that the binary also runs on another machine.
 
-use half::bf16;
-use libtest_mimic::{Arguments, Failed, Trial};
-use nibble_moe::{Checkpoint, DType, Device, Layer, Route, Tensor};
-use nibble_moe_checkpoint::TensorFile;
+#[path = "support/device.rs"]
+mod device;
+#[path = "checkpoints/fixture.rs"]
+mod fixture;
+#[path = "checkpoints/real_size.rs"]
+mod real_size;
 
-const CHECKPOINTS: [(&str, &str); 10] = [
-    ("ct_int4_kimi_k2", "model.layers.1.mlp"),
-    ("ct_mxfp4_qwen3", "model.layers.0.mlp"),
-    ("ct_nvfp4_glm5", "model.layers.1.mlp"),
-    ("ct_nvfp4a16_mtp_qwen35", "model.language_model.layers.0.mlp"),
-    ("modelopt_nvfp4_nemotron_h", "backbone.layers.1.mixer"),
-    ("modelopt_nvfp4_qwen3", "model.layers.0.mlp"),
-    ("modelopt_nvfp4_split_scales_mixtral", "model.layers.0.block_sparse_moe"),
-    ("modelopt_w4a16_mixed_qwen35", "model.language_model.layers.0.mlp"),
-    ("mxfp4_deepseek_v4", "layers.1.ffn"),
-    ("mxfp4_gpt_oss", "model.layers.0.mlp"),
+use fixture::{Fixture, floats, within};
+use libtest_mimic::{Arguments, Failed, Trial};
+use nibble_moe::{Block, DType, Device, Layer, Route, Tensor, Weights};
+use nibble_moe_codegen::spec::Definition;
+use nibble_moe_runtime::verify::dequantized;
+
+/// Each folder, with its file of expected values and the most tensor-parallel ranks that its scale
+/// blocks allow, up to 3.
+const FIXTURES: [(&str, &str, usize); 16] = [
+    ("awq_int4_qwen3", "expected", 1),
+    ("bf16_fused_qwen35", "expected", 2),
+    ("ct_int4_asym_deepseek_v3", "expected", 2),
+    ("ct_int4_kimi_k2", "expected", 2),
+    ("ct_mxfp4_qwen3", "expected", 2),
+    ("ct_nvfp4_glm5", "expected", 3),
+    ("ct_nvfp4a16_mtp_qwen35", "expected", 2),
+    ("ct_nvfp4a16_mtp_qwen35", "expected_mtp", 2),
+    ("fp8_block_deepseek_v3", "expected", 1),
+    ("gptq_int4_qwen3", "expected", 2),
+    ("modelopt_nvfp4_nemotron_h", "expected", 3),
+    ("modelopt_nvfp4_qwen3", "expected", 3),
+    ("modelopt_nvfp4_split_scales_mixtral", "expected", 3),
+    ("modelopt_w4a16_mixed_qwen35", "expected", 3),
+    ("mxfp4_deepseek_v4", "expected", 3),
+    ("mxfp4_gpt_oss", "expected", 3),
 ];
+/// Every rank's shape costs a GPU a compilation, and cutting is the same for every device.
+const SPLIT_ON_GPU: &str = "mxfp4_gpt_oss";
+
+type Outcome = Result<(), Failed>;
+type Test = fn(&Fixture, &Device) -> Outcome;
 
 fn main() {
-    let gpu = Device::cuda(0).inspect_err(|why| println!("GPU tests are ignored: {why}"));
+    let gpu = device::gpu().inspect_err(|why| println!("GPU tests are ignored: {why}"));
     let required = std::env::var("NIBBLE_MOE_REQUIRE_GPU").is_ok_and(|value| value == "1");
+    let (cpu, no_gpu) = (Ok(Device::cpu()), gpu.is_err() && !required);
     let mut trials = Vec::new();
-    for (kind, device) in [("cpu", Ok(Device::cpu())), ("gpu", gpu)] {
-        for (name, block) in CHECKPOINTS {
-            let (absent, device) = (device.is_err() && !required, device.clone());
-            let test = move || matches_the_model(name, block, &device?);
-            trials.push(Trial::test(format!("{kind}::{name}"), test).with_ignored_flag(absent));
+    for (folder, expected, ranks) in FIXTURES {
+        let suffix = expected.trim_start_matches("expected");
+        let tests: [(&str, Test, _, bool); 6] = [
+            ("cpu", matches_the_model, &cpu, true),
+            ("gpu", matches_the_model, &gpu, true),
+            ("cpu::routed", routed_experts_match_the_model, &cpu, true),
+            ("cpu::dequantized", dequantizes_exactly, &cpu, suffix.is_empty()),
+            ("cpu::ranks", ranks_sum_to_the_model, &cpu, true),
+            ("gpu::ranks", ranks_sum_to_the_model, &gpu, folder == SPLIT_ON_GPU),
+        ];
+        for (group, test, device, _) in tests.into_iter().filter(|test| test.3) {
+            let (absent, device) = (no_gpu && device.is_err(), device.clone());
+            let test = move || test(&Fixture::open(folder, expected, ranks)?, &device?);
+            trials.push(
+                Trial::test(format!("{group}::{folder}{suffix}"), test).with_ignored_flag(absent),
+            );
         }
     }
+    let large = move || real_size::loads_and_runs(&gpu?);
+    trials.push(Trial::test("gpu::a_block_of_real_size", large).with_ignored_flag(no_gpu));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
-fn matches_the_model(name: &str, block: &str, device: &Device) -> Result<(), Failed> {
-    let folder = format!("tests/fixtures/{name}");
-    let file = TensorFile::open(format!("{folder}/expected.safetensors").as_ref())?;
-    let expected = |name, dtype| {
-        let stored = file.tensor(name)?;
-        Tensor::from_bytes(dtype, &stored.shape, stored.data)
-    };
-    let x = expected("hidden_states", DType::Bf16)?;
-    let (tokens, want_ids) = (x.shape()[0], expected("topk_ids", DType::I32)?);
+fn build(weights: &Weights, tokens: usize, device: &Device) -> nibble_moe::Result<Block> {
+    let builder = Block::builder(weights.spec(), weights.shape());
+    builder.tensors(weights.tensors()).max_tokens(tokens).build(device)
+}
 
-    let experts = Checkpoint::open(&folder)?.routed_experts(block)?;
-    let layer = Layer::builder(experts.spec(), experts.shape())
-        .tensors(experts.tensors())
-        .max_tokens(tokens)
-        .build(device)?;
-    let logits = experts.router_logits(&x)?;
-    let mut ids = Tensor::zeros(device, DType::I32, want_ids.shape())?;
-    let mut weights = Tensor::zeros(device, DType::F32, want_ids.shape())?;
-    let output = layer
-        .call(&x.to(device)?, Route::logits(&logits.to(device)?))
-        .record_routing(&mut ids, &mut weights)
-        .run()?;
+fn matches_the_model(fixture: &Fixture, device: &Device) -> Outcome {
+    let weights = fixture.checkpoint.block(&fixture.prefix)?;
+    let declaration = weights.declaration().ok_or("nothing was inferred")?;
+    assert_eq!(nibble_moe::parse(declaration)?.layers(), [weights.spec()]);
+    let (x, shape) = (fixture.input(&weights)?.to(device)?, weights.shape());
+    let block = build(&weights, x.shape()[0], device)?;
 
-    let floats = |name| expected(name, DType::F32)?.to_vec::<f32>();
-    within("router_logits", &logits.to_vec()?, &floats("router_logits")?, 1e-5)?;
-    let top_k = experts.shape().top_k();
-    let (ids, weights) = by_id(ids.to_vec()?, weights.to_vec()?, top_k);
-    let (want_ids, want_weights) = by_id(want_ids.to_vec()?, floats("topk_weights")?, top_k);
+    let zeros = |dtype, width| Tensor::zeros(device, dtype, &[x.shape()[0], width]);
+    let (mut ids, mut chosen) =
+        (zeros(DType::I32, shape.top_k())?, zeros(DType::F32, shape.top_k())?);
+    let (mut logits, mut routed) =
+        (zeros(DType::F32, shape.experts())?, zeros(x.dtype(), shape.hidden())?);
+    let call = block.call(&x).record_routing(&mut ids, &mut chosen);
+    let output = call.record_logits(&mut logits).record_routed(&mut routed).run()?;
+
+    fixture.within("router_logits", &logits.to_vec()?, 1e-5)?;
+    let (ids, chosen) = by_id(ids.to_vec()?, chosen.to_vec()?, shape.top_k());
+    let (want_ids, want_weights) = (fixture.values("topk_ids")?, fixture.values("topk_weights")?);
+    let (want_ids, want_weights) = by_id(want_ids, want_weights, shape.top_k());
     assert_eq!(ids, want_ids);
-    within("topk_weights", &weights, &want_weights, 1e-5)?;
-    let output: Vec<_> = output.to_vec()?.into_iter().map(bf16::to_f32).collect();
-    within("routed_output", &output, &floats("routed_output")?, 0.01)
+    within("topk_weights", &chosen, &want_weights, 1e-5)?;
+    fixture.within("routed_output", &floats(&routed)?, 0.01)?;
+    fixture.within("output", &floats(&output)?, 0.01)?;
+    // Plain calls take the shortest launch sequence, and one token the shortest kernels.
+    let first = floats(&block.call(&x.rows(0..1)?).run()?)?;
+    within("one token's output", &first, &fixture.values("output")?[..first.len()], 0.01)
+}
+
+fn routed_experts_match_the_model(fixture: &Fixture, device: &Device) -> Outcome {
+    let weights = fixture.checkpoint.routed_experts(&fixture.prefix)?;
+    let layer = Layer::builder(weights.spec(), weights.shape()).tensors(weights.tensors());
+    let (x, logits) = (fixture.input(&weights)?, fixture.values::<f32>("router_logits")?);
+    let logits = Tensor::from_slice(&[x.shape()[0], weights.shape().experts()], &logits)?;
+    let output = layer.build(device)?.call(&x, Route::logits(&logits)).run()?;
+    fixture.within("routed_output", &floats(&output)?, 0.01)
+}
+
+fn dequantizes_exactly(fixture: &Fixture, _: &Device) -> Outcome {
+    let weights = fixture.checkpoint.routed_experts(&fixture.prefix)?;
+    let (spec, expert) = (weights.spec(), fixture.values::<i32>("dequant_expert")?[0] as usize);
+    for &projection in Definition::of(&spec).projections() {
+        let name = format!("dequant_{}", format!("{projection:?}").to_lowercase());
+        let tensors = weights.tensors().collect();
+        let found = dequantized(&spec, weights.shape(), &tensors, projection, expert)?;
+        assert!(found == fixture.values::<f32>(&name)?, "`{name}` differs");
+    }
+    Ok(())
+}
+
+fn ranks_sum_to_the_model(fixture: &Fixture, device: &Device) -> Outcome {
+    let splits = [(fixture.ranks, 1), (1, 3), (fixture.ranks.min(2), 2)];
+    for &(tensor, expert) in &splits[..if device.is_cuda() { 1 } else { 3 }] {
+        let mut sum = vec![0.0; fixture.values::<f32>("output")?.len()];
+        for rank in 0..tensor * expert {
+            let checkpoint = fixture.checkpoint.clone().tensor_parallel(rank % tensor, tensor);
+            let weights =
+                checkpoint.expert_parallel(rank / tensor, expert).block(&fixture.prefix)?;
+            let x = fixture.input(&weights)?.to(device)?;
+            let output = floats(&build(&weights, x.shape()[0], device)?.call(&x).run()?)?;
+            sum.iter_mut().zip(output).for_each(|(sum, part)| *sum += part);
+        }
+        fixture.within("output", &sum, 0.01)?;
+    }
+    let too_many = fixture.checkpoint.clone().tensor_parallel(0, fixture.ranks + 1);
+    assert!(fixture.ranks == 3 || too_many.block(&fixture.prefix).is_err());
+    Ok(())
 }
 
 /// Orders each token's slots by expert, since slot order is no part of the result.
@@ -73,14 +147,4 @@ fn by_id(ids: Vec<i32>, weights: Vec<f32>, top_k: usize) -> (Vec<i32>, Vec<f32>)
     let mut slots: Vec<_> = ids.into_iter().zip(weights).collect();
     slots.chunks_mut(top_k).for_each(|token| token.sort_by_key(|slot| slot.0));
     slots.into_iter().unzip()
-}
-
-fn within(name: &str, actual: &[f32], expected: &[f32], bound: f32) -> Result<(), Failed> {
-    assert_eq!(actual.len(), expected.len());
-    let miss: f32 = actual.iter().zip(expected).map(|(a, e)| (a - e).powi(2)).sum();
-    let error = (miss / expected.iter().map(|e| e * e).sum::<f32>()).sqrt();
-    if error < bound {
-        return Ok(());
-    }
-    Err(format!("`{name}` has a relative L2 error of {error}, over {bound}").into())
 }

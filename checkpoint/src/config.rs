@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::{
-    Result,
+    Error, Result,
     json::{Document, Node},
 };
 
@@ -11,15 +11,20 @@ use crate::{
 pub(crate) struct Config {
     main: Document,
     modelopt: Option<Document>,
+    gptq: Option<Document>,
 }
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let modelopt = folder.join("hf_quant_config.json");
-        Ok(Self {
-            main: Document::read(&folder.join("config.json"))?,
-            modelopt: modelopt.exists().then(|| Document::read(&modelopt)).transpose()?,
-        })
+        let optional = |name| {
+            let path = folder.join(name);
+            path.symlink_metadata().is_ok().then(|| Document::read(&path)).transpose()
+        };
+        let (main, modelopt) = rayon::join(
+            || Document::read(&folder.join("config.json")),
+            || optional("hf_quant_config.json"),
+        );
+        Ok(Self { main: main?, modelopt: modelopt?, gptq: optional("quantize_config.json")? })
     }
 
     /// The top level of `config.json`.
@@ -33,8 +38,26 @@ impl Config {
         nested.present().unwrap_or_else(|| self.root().get(key))
     }
 
+    /// A size that has several names. Those that are present must agree.
+    pub fn size(&self, keys: &[&str]) -> Result<usize> {
+        let mut found = keys.iter().filter_map(|key| self.get(key).present());
+        let first = found.next().ok_or_else(|| {
+            Error::Checkpoint(format!("config.json has no `{}`", keys.join("` or `")))
+        })?;
+        let size = first.count()?;
+        match found.find(|other| other.count() != Ok(size)) {
+            Some(other) => Err(Error::Checkpoint(format!("{first}, but {other}"))),
+            None => Ok(size),
+        }
+    }
+
     /// The contents of `hf_quant_config.json`.
     pub fn modelopt_file(&self) -> Option<Node<'_>> {
         self.modelopt.as_ref().map(Document::root)
+    }
+
+    /// The contents of `quantize_config.json`.
+    pub fn gptq_file(&self) -> Option<Node<'_>> {
+        self.gptq.as_ref().map(Document::root)
     }
 }

@@ -1,24 +1,38 @@
 //! What each model family calls its tensors and settings, and what its block computes.
 
-use nibble_moe_codegen::Shape;
+use nibble_moe_codegen::spec::GateUpOrder;
 
-use crate::{Error, Result, config::Config, json::Node};
+use crate::{Error, Result, config::Config, json::Node, names::Names};
 
 #[derive(Debug)]
 pub(crate) struct Family {
     model_types: &'static [&'static str],
-    /// The name of the declared layer.
-    pub layer: &'static str,
-    /// The module names of the gate, if there is one, and of the up and down projections.
-    pub projections: (Option<&'static str>, &'static str, &'static str),
-    /// The router's module name.
-    pub router: &'static str,
+    /// The name of the declared block.
+    pub name: &'static str,
+    pub names: Names<'static>,
     /// Whether the router has a `bias` that is added to the logits.
     pub logit_bias: bool,
     /// The key of the experts' width. In most families `intermediate_size` is the dense MLP's.
-    intermediate: &'static str,
+    pub intermediate: &'static str,
+    pub shared: SharedWidth,
+    /// Whether the shared expert is weighted by a gate of its own.
+    pub shared_gate: bool,
+    /// The rows of a fused `gate_up_proj`. Shapes never show them.
+    pub fused_order: GateUpOrder,
+    /// Whether fused, unquantized matrices are stored transposed.
+    pub fused_transposed: bool,
     activation: Activation,
     routing: Routing,
+}
+
+/// Where the configuration gives the shared experts' combined width.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum SharedWidth {
+    /// The family has none.
+    Absent,
+    /// `n_shared_experts` times the routed experts' width.
+    Counted,
+    Key(&'static str),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -47,124 +61,126 @@ enum Routing {
 
 const QWEN3: Family = Family {
     model_types: &["qwen3_moe"],
-    layer: "Qwen3Experts",
-    projections: (Some("gate_proj"), "up_proj", "down_proj"),
-    router: "gate",
+    name: "Qwen3",
+    names: Names::USUAL,
     logit_bias: false,
     intermediate: "moe_intermediate_size",
+    shared: SharedWidth::Absent,
+    shared_gate: false,
+    fused_order: GateUpOrder::GateFirst,
+    fused_transposed: false,
     activation: Activation::SwiGlu,
     routing: Routing::Softmax,
 };
 
-const UNGROUPED_SIGMOID: Routing = Routing::Sigmoid { default_groups: (1, 1) };
+const KIMI: Family = Family {
+    model_types: &["kimi_k2", "kimi_k25"],
+    name: "Kimi",
+    shared: SharedWidth::Counted,
+    routing: Routing::Sigmoid { default_groups: (1, 1) },
+    ..QWEN3
+};
+
+const NUMBERED: Names = Names { gate: "w1", up: "w3", down: "w2", ..Names::USUAL };
 
 const FAMILIES: &[Family] = &[
     QWEN3,
     Family {
         model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
-        layer: "Qwen35Experts",
+        name: "Qwen35",
+        names: Names { shared: "shared_expert", ..Names::USUAL },
+        shared: SharedWidth::Key("shared_expert_intermediate_size"),
+        shared_gate: true,
         routing: Routing::Fixed("RenormalizeNaive"),
         ..QWEN3
     },
     Family {
         model_types: &["deepseek_v3"],
-        layer: "DeepSeekV3Experts",
+        name: "DeepSeekV3",
         routing: Routing::Sigmoid { default_groups: (8, 4) },
-        ..QWEN3
+        ..KIMI
     },
-    Family {
-        model_types: &["kimi_k2", "kimi_k25"],
-        layer: "KimiExperts",
-        routing: UNGROUPED_SIGMOID,
-        ..QWEN3
-    },
-    Family {
-        model_types: &["glm4_moe", "glm_moe_dsa"],
-        layer: "GlmExperts",
-        routing: UNGROUPED_SIGMOID,
-        ..QWEN3
-    },
+    KIMI,
+    Family { model_types: &["glm4_moe", "glm_moe_dsa"], name: "Glm", ..KIMI },
     Family {
         model_types: &["nemotron_h"],
-        layer: "NemotronExperts",
-        projections: (None, "up_proj", "down_proj"),
+        name: "Nemotron",
+        shared: SharedWidth::Key("moe_shared_expert_intermediate_size"),
         activation: Activation::Relu2,
-        routing: UNGROUPED_SIGMOID,
-        ..QWEN3
+        ..KIMI
     },
     Family {
         model_types: &["deepseek_v4"],
-        layer: "DeepSeekV4Experts",
-        projections: (Some("w1"), "w3", "w2"),
+        name: "DeepSeekV4",
+        names: Names { selection_bias: "gate.bias", ..NUMBERED },
         activation: Activation::Clamped { alpha: 1.0, beta: 0.0, default_limit: None },
         routing: Routing::SqrtSoftplus,
-        ..QWEN3
+        ..KIMI
     },
     Family {
         model_types: &["gpt_oss"],
-        layer: "GptOssExperts",
-        router: "router",
+        name: "GptOss",
+        names: Names { router: "router", ..Names::USUAL },
         logit_bias: true,
         intermediate: "intermediate_size",
+        fused_order: GateUpOrder::InterleavedGateFirst,
+        fused_transposed: true,
         activation: Activation::Clamped { alpha: 1.702, beta: 1.0, default_limit: Some(7.0) },
         routing: Routing::Fixed("Renormalize"),
         ..QWEN3
     },
     Family {
         model_types: &["mixtral"],
-        layer: "MixtralExperts",
-        projections: (Some("w1"), "w3", "w2"),
+        name: "Mixtral",
+        names: NUMBERED,
         intermediate: "intermediate_size",
         routing: Routing::Fixed("RenormalizeNaive"),
+        ..QWEN3
+    },
+    Family {
+        model_types: &["llama4", "llama4_text"],
+        name: "Llama4",
+        names: Names { router: "router", shared: "shared_expert", ..Names::USUAL },
+        intermediate: "intermediate_size",
+        shared: SharedWidth::Key("intermediate_size"),
+        fused_transposed: true,
+        routing: Routing::Fixed("Llama4"),
         ..QWEN3
     },
 ];
 
 impl Family {
-    pub fn of(config: &Config) -> Result<&'static Self> {
-        let named = |model_type: &Node| {
+    pub fn of(config: &Config) -> Option<&'static Self> {
+        let named = |model_type: Node| {
             let name = model_type.text().ok()?;
             FAMILIES.iter().find(|family| family.model_types.contains(&name))
         };
-        let outer = config.root().get("model_type");
-        named(&outer).or_else(|| named(&config.get("model_type"))).ok_or_else(|| {
-            let known: Vec<_> = FAMILIES.iter().flat_map(|f| f.model_types).copied().collect();
-            Error::Unsupported(format!(
-                "{outer}, but the known families are {}; \
-                 for another, declare the layer and hand it the tensors",
-                known.join(", ")
-            ))
+        named(config.root().get("model_type")).or_else(|| named(config.get("model_type")))
+    }
+
+    pub fn model_types() -> Vec<&'static str> {
+        FAMILIES.iter().flat_map(|family| family.model_types).copied().collect()
+    }
+
+    pub fn is_gated(&self) -> bool {
+        !matches!(self.activation, Activation::Relu2)
+    }
+
+    /// Whether a tensor shifts the router's ranking, and never the weights.
+    pub fn has_selection_bias(&self) -> bool {
+        matches!(self.routing, Routing::Sigmoid { .. } | Routing::SqrtSoftplus)
+    }
+
+    /// The shared experts' width, which may be 0, unless the configuration is silent.
+    pub fn shared_width(&self, config: &Config, intermediate: usize) -> Result<Option<usize>> {
+        let whole = |node: &Node| if node.number()? == 0.0 { Ok(0) } else { node.count() };
+        let count = || config.get("n_shared_experts").optional(whole);
+        Ok(match self.shared {
+            SharedWidth::Absent => Some(0),
+            SharedWidth::Counted => count()?.map(|count| count.saturating_mul(intermediate)),
+            SharedWidth::Key(_) if count()? == Some(0) => Some(0),
+            SharedWidth::Key(key) => config.get(key).optional(whole)?,
         })
-    }
-
-    pub fn shape(&self, config: &Config) -> Result<Shape> {
-        let size = |keys: &[&str]| {
-            let mut found = keys.iter().filter_map(|key| config.get(key).present());
-            let first = found.next().ok_or_else(|| {
-                Error::Checkpoint(format!("config.json has no `{}`", keys.join("` or `")))
-            })?;
-            let size = first.count()?;
-            match found.find(|other| other.count() != Ok(size)) {
-                Some(other) => Err(Error::Checkpoint(format!("{first}, but {other}"))),
-                None => Ok(size),
-            }
-        };
-        let latent = config.get("moe_latent_size").optional(Node::count)?;
-        let shape = Shape::builder()
-            .hidden(latent.map_or_else(|| size(&["hidden_size"]), Ok)?)
-            .intermediate(size(&[self.intermediate])?)
-            .experts(size(&["num_experts", "num_local_experts", "n_routed_experts"])?)
-            .top_k(size(&["num_experts_per_tok"])?);
-        shape.build().map_err(unsuitable_sizes)
-    }
-
-    /// The suffix of the router's tensor that shifts the ranking and never the weights.
-    pub fn selection_bias(&self) -> Option<&'static str> {
-        match self.routing {
-            Routing::Sigmoid { .. } => Some("e_score_correction_bias"),
-            Routing::SqrtSoftplus => Some("bias"),
-            Routing::Fixed(_) | Routing::Softmax => None,
-        }
     }
 
     /// The value of the declaration's `epilogue`.
@@ -187,8 +203,8 @@ impl Family {
         })
     }
 
-    /// The value of the declaration's `routing`.
-    pub fn routing(&self, config: &Config) -> Result<String> {
+    /// The value of the declaration's `routing`. A block that selects by token id has no bias.
+    pub fn routing(&self, config: &Config, by_token_id: bool) -> Result<String> {
         let normalize = || config.get("norm_topk_prob").optional(Node::flag);
         let (name, groups) = match self.routing {
             Routing::Fixed(name) => return Ok(name.into()),
@@ -217,7 +233,8 @@ impl Family {
         let groups = groups.map_or(String::new(), |(count, keep)| {
             format!(", groups: {{ count: {count}, keep: {keep}, best: 2 }}")
         });
-        Ok(format!("{name} {{ scale: {scale:?}, normalize: {normalize}{groups} }}"))
+        let bias = if by_token_id { ", selection_bias: false" } else { "" };
+        Ok(format!("{name} {{ scale: {scale:?}, normalize: {normalize}{groups}{bias} }}"))
     }
 }
 
@@ -230,8 +247,4 @@ fn require(setting: Node, supported: &[&str]) -> Result<()> {
         ))),
         _ => Ok(()),
     }
-}
-
-pub(crate) fn unsuitable_sizes(error: Error) -> Error {
-    Error::Checkpoint(format!("the sizes in config.json cannot be run: {error}"))
 }

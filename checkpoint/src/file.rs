@@ -2,22 +2,29 @@
 
 use std::{
     fmt,
-    fs::File,
+    fs::{self, File},
     path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
-use half::{bf16, f16};
 use memmap2::Mmap;
-use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::Metadata};
+use safetensors::tensor::TensorInfo;
+use serde::{
+    Deserializer,
+    de::{IgnoredAny, MapAccess, Visitor},
+};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Stored};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// A safetensors file, mapped into memory.
 #[derive(Debug)]
 pub struct TensorFile {
     path: PathBuf,
-    header: Metadata,
+    /// Sorted by name.
+    tensors: Vec<(String, TensorInfo)>,
     data: Bytes,
 }
 
@@ -25,42 +32,103 @@ impl TensorFile {
     /// Maps a file and checks its header.
     pub fn open(path: &Path) -> Result<Self> {
         let failed = |error| unreadable(path, error);
-        let file = File::open(path).map_err(failed)?;
-        if !file.metadata().map_err(failed)?.is_file() {
+        if !fs::metadata(path).map_err(failed)?.is_file() {
             return Err(unreadable(path, "it is not a regular file"));
         }
+        let file = File::open(path).map_err(failed)?;
         // SAFETY: the mapping is only read, as plain bytes. As with every safetensors reader,
         // the file must not be rewritten in place meanwhile, which `Checkpoint` documents.
         let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }.map_err(failed)?);
-        refuse_lfs_pointer(path, &bytes)?;
-        let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|error| {
-            let problem = match error {
-                SafeTensorError::HeaderTooSmall
-                | SafeTensorError::InvalidHeaderLength
-                | SafeTensorError::MetadataIncompleteBuffer => format!(
-                    "it is truncated or damaged: its {} bytes are not what its header describes; \
-                     download it again",
-                    bytes.len()
-                ),
-                other => format!("it is not a safetensors file ({other})"),
-            };
-            unreadable(path, problem)
+        let (tensors, data) = parse(&bytes).or_else(|problem| {
+            refuse_other_kinds(path, &bytes)?;
+            Err(unreadable(path, problem))
         })?;
-        let data = bytes.slice(bytes.len() - header.data_len()..);
-        Ok(Self { path: path.into(), header, data })
+        Ok(Self { path: path.into(), tensors, data })
     }
 
-    pub(crate) fn names(&self) -> Vec<String> {
-        self.header.offset_keys()
+    /// In order.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.iter().map(|(name, _)| name.as_str())
     }
 
     /// A view of one tensor.
     pub fn tensor(&self, name: &str) -> Result<Stored> {
-        let info = self.header.info(name).ok_or_else(|| {
+        let position = self.tensors.binary_search_by(|entry| entry.0.as_str().cmp(name));
+        let position = position.map_err(|_| {
             Error::Checkpoint(format!("{} has no tensor `{name}`", self.path.display()))
         })?;
+        let info = &self.tensors[position].1;
         let data = self.data.slice(info.data_offsets.0..info.data_offsets.1);
         Ok(Stored { name: name.into(), dtype: info.dtype, shape: info.shape.clone(), data })
+    }
+}
+
+/// The header's entries and the data after it. The `safetensors` crate's own reader is several
+/// times slower, which matters with a quarter of a million tensors, and does not give sizes.
+fn parse(bytes: &Bytes) -> std::result::Result<(Vec<(String, TensorInfo)>, Bytes), String> {
+    let truncated = |needed: u64| {
+        let found = bytes.len();
+        format!("it is truncated: it has {found} bytes of at least {needed}; download it again")
+    };
+    let length = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(|| truncated(8))?);
+    if length > MAX_HEADER_BYTES {
+        return Err(format!("it is not a safetensors file: its header claims {length} bytes"));
+    }
+    let start = 8 + length as usize;
+    let header = bytes.get(8..start).ok_or_else(|| truncated(start as u64))?;
+    let mut tensors = serde_json::Deserializer::from_slice(header)
+        .deserialize_map(Header)
+        .map_err(|error| format!("it is not a safetensors file: in its header, {error}"))?;
+
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+    let mut end = 0;
+    for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in &tensors {
+        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size));
+        if *from != end || bits.and_then(|bits| from.checked_add(bits / 8)) != Some(*to) {
+            return Err(format!(
+                "its header is damaged: `{name}` is {dtype} {shape:?} and follows byte {end}, \
+                 but is placed at {from}..{to}"
+            ));
+        }
+        end = *to;
+    }
+    let needed = start.saturating_add(end);
+    if bytes.len() < needed {
+        return Err(truncated(needed as u64));
+    }
+    if bytes.len() > needed {
+        let found = bytes.len();
+        return Err(format!("it is damaged: it has {found} bytes, but describes {needed}"));
+    }
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    match tensors.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        Some(pair) => Err(format!("its header is damaged: it has `{}` twice", pair[0].0)),
+        None => Ok((tensors, bytes.slice(start..))),
+    }
+}
+
+struct Header;
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Vec<(String, TensorInfo)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(
+        self,
+        mut object: A,
+    ) -> std::result::Result<Self::Value, A::Error> {
+        let mut tensors = Vec::new();
+        while let Some(name) = object.next_key::<String>()? {
+            if name == "__metadata__" {
+                object.next_value::<IgnoredAny>()?;
+            } else {
+                tensors.push((name, object.next_value()?));
+            }
+        }
+        Ok(tensors)
     }
 }
 
@@ -68,60 +136,18 @@ pub(crate) fn unreadable(path: &Path, problem: impl fmt::Display) -> Error {
     Error::Checkpoint(format!("cannot read {}: {problem}", path.display()))
 }
 
-/// A clone without Git LFS leaves a few lines of text in place of each large file.
-pub(crate) fn refuse_lfs_pointer(path: &Path, contents: &[u8]) -> Result<()> {
-    if contents.starts_with(b"version https://git-lfs") {
-        return Err(unreadable(path, "it is a Git LFS pointer; fetch it with `git lfs pull`"));
-    }
-    Ok(())
-}
-
-/// A tensor as its file holds it.
-#[derive(Debug, Clone)]
-pub struct Stored {
-    /// Its name in the file.
-    pub name: String,
-    /// Its element type.
-    pub dtype: Dtype,
-    /// Its dimensions.
-    pub shape: Vec<usize>,
-    /// Its bytes, which keep the file mapped.
-    pub data: Bytes,
-}
-
-impl Stored {
-    /// The bytes of a tensor that must have one of these types, and this shape.
-    pub(crate) fn expect(&self, dtypes: &[Dtype], shape: &[usize]) -> Result<Bytes> {
-        if dtypes.contains(&self.dtype) && self.shape == shape {
-            return Ok(self.data.clone());
+/// Names the files that people mistake for the right one.
+pub(crate) fn refuse_other_kinds(path: &Path, contents: &[u8]) -> Result<()> {
+    let problem = match contents {
+        _ if contents.starts_with(b"version https://git-lfs") => {
+            "it is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"
         }
-        let dtypes: Vec<_> = dtypes.iter().map(Dtype::to_string).collect();
-        Err(Error::Checkpoint(format!(
-            "{self}, but its format and the sizes in config.json call for {} {shape:?}",
-            dtypes.join(" or ")
-        )))
-    }
-
-    /// One FP32 number, which exporters store with shape `[]` or `[1]`.
-    pub(crate) fn scalar(&self) -> Result<Bytes> {
-        self.expect(&[Dtype::F32], if self.shape.is_empty() { &[] } else { &[1] })
-    }
-
-    /// The values of an unquantized tensor of this shape.
-    pub(crate) fn floats(&self, shape: &[usize]) -> Result<Vec<f32>> {
-        let data = self.expect(&[Dtype::BF16, Dtype::F16, Dtype::F32], shape)?;
-        let halves = data.as_chunks().0.iter();
-        Ok(match self.dtype {
-            Dtype::BF16 => halves.map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
-            Dtype::F16 => halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
-            _ => data.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
-        })
-    }
-}
-
-/// A clause such as "`gate.weight` is BF16 [8, 256]".
-impl fmt::Display for Stored {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "`{}` is {} {:?}", self.name, self.dtype, self.shape)
-    }
+        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file, but weights must be safetensors",
+        // PyTorch saves a zip archive of pickles, and used to save a bare one.
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 1..=255, ..] => {
+            "it is a PyTorch pickle file, but weights must be safetensors"
+        }
+        _ => return Ok(()),
+    };
+    Err(unreadable(path, problem))
 }

@@ -1,23 +1,27 @@
 //! The tensors of a model folder, whichever files hold them.
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     fs,
-    ops::Bound,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
     sync::OnceLock,
 };
 
-use crate::{Error, Result, Stored, TensorFile, file::unreadable, json::Document};
+use crate::{
+    Error, Result, Stored, TensorFile, file::unreadable, json::Document, locate::stays_inside,
+};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
+/// A tensor's name, and the position of its shard.
+type Entry = (String, usize);
+
 #[derive(Debug)]
 pub(crate) struct Folder {
-    path: PathBuf,
-    /// Each tensor's position in `shards`.
-    shard_of: BTreeMap<String, usize>,
+    pub path: PathBuf,
+    /// Sorted by name, so that a module's tensors are adjacent.
+    entries: Vec<Entry>,
     shards: Vec<Shard>,
 }
 
@@ -30,22 +34,17 @@ struct Shard {
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
-        if !fs::metadata(path).map_err(|error| unreadable(path, error))?.is_dir() {
-            return Err(unreadable(path, "it is a file; name the folder that holds config.json"));
-        }
-        let mut folder = Self { path: path.into(), shard_of: BTreeMap::new(), shards: Vec::new() };
+        let mut folder = Self { path: path.into(), entries: Vec::new(), shards: Vec::new() };
         let (single, index) = (path.join(SINGLE_FILE), path.join(INDEX));
-        if single.exists() {
+        if single.symlink_metadata().is_ok() {
             let file = TensorFile::open(&single)?;
-            folder.shard_of.extend(file.names().into_iter().map(|name| (name, 0)));
+            folder.entries.extend(file.names().map(|name| (name.into(), 0)));
             folder.shards.push(Shard { path: single, file: Ok(file).into() });
-        } else if index.exists() {
+        } else if index.symlink_metadata().is_ok() {
             folder.read_index(&Document::read(&index)?)?;
         } else {
-            let problem = format!(
-                "it has neither {SINGLE_FILE} nor {INDEX}; \
-                 weights must be safetensors, not GGUF or pickle (.bin, .pt)"
-            );
+            let problem =
+                format!("it has neither {SINGLE_FILE} nor {INDEX}{}", other_weights(path));
             return Err(unreadable(path, problem));
         }
         Ok(folder)
@@ -53,42 +52,32 @@ impl Folder {
 
     fn read_index(&mut self, index: &Document) -> Result<()> {
         let map = index.root().get("weight_map");
-        let entries = map.entries()?;
-        if entries.is_empty() {
-            return Err(map.must_be("an object that gives each tensor's file"));
-        }
-        let mut positions = BTreeMap::new();
-        for (tensor, entry) in entries {
-            // Links are followed, since the Hugging Face cache is made of them.
-            let file = Path::new(entry.text()?);
-            if !file.components().all(|c| matches!(c, Component::Normal(_) | Component::CurDir)) {
-                return Err(entry.must_be("a file inside the model's folder"));
-            }
-            let position = *positions.entry(file).or_insert_with(|| {
+        let mut positions = HashMap::new();
+        for entry in map.texts()? {
+            let (tensor, file) = entry?;
+            let position = *positions.entry(file).or_insert(self.shards.len());
+            if position == self.shards.len() {
+                // Links are followed, since the Hugging Face cache is made of them.
+                if !stays_inside(file) {
+                    return Err(map.get(tensor).must_be("a file inside the model's folder"));
+                }
                 self.shards.push(Shard { path: self.path.join(file), file: OnceLock::new() });
-                self.shards.len() - 1
-            });
-            self.shard_of.insert(tensor.into(), position);
+            }
+            self.entries.push((tensor.into(), position));
         }
         Ok(())
     }
 
-    /// What follows `prefix` in each tensor name that starts with it, in order.
-    pub fn names_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
-        let names = self.shard_of.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-        names.map_while(move |(name, _)| name.strip_prefix(prefix))
-    }
-
     /// The tensors whose names are `name`, a dot and a suffix.
-    pub fn module(&self, name: String) -> Module<'_> {
-        let suffixes = self.names_under(&format!("{name}.")).map(String::from).collect();
-        Module { folder: self, name, suffixes }
+    pub fn module(&self, name: &str) -> Module<'_> {
+        Module::within(self, &self.entries, name.into())
     }
 
-    fn tensor(&self, name: &str) -> Result<Stored> {
-        let position = self.shard_of.get(name).ok_or_else(|| {
-            Error::Checkpoint(format!("{} has no tensor `{name}`", self.path.display()))
-        })?;
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|entry| entry.0.as_str())
+    }
+
+    fn tensor(&self, (name, position): &Entry) -> Result<Stored> {
         let shard = &self.shards[*position];
         let file = shard.file.get_or_init(|| match shard.path.exists() {
             true => TensorFile::open(&shard.path),
@@ -101,25 +90,81 @@ impl Folder {
     }
 }
 
-/// The tensors of one projection or router.
+/// A clause about the weights that a folder has in place of those that were looked for.
+fn other_weights(folder: &Path) -> String {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let described = entries.filter_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        Some(match name.rsplit_once('.')?.1 {
+            "gguf" => format!("; {name} is GGUF, but weights must be safetensors"),
+            "bin" | "pt" | "pth" | "ckpt" | "pkl" => {
+                format!("; {name} is a pickle file, but weights must be safetensors")
+            }
+            "safetensors" => format!("; if {name} holds them, rename it or download its index"),
+            _ => return None,
+        })
+    });
+    described.min().unwrap_or_default()
+}
+
+/// The tensors under one name: a block's, an expert's, a projection's.
 pub(crate) struct Module<'a> {
     folder: &'a Folder,
     pub name: String,
-    pub suffixes: Vec<String>,
+    entries: &'a [Entry],
 }
 
-impl Module<'_> {
+impl<'a> Module<'a> {
+    fn within(folder: &'a Folder, entries: &'a [Entry], mut name: String) -> Self {
+        name.push('.');
+        let entries = &entries[entries.partition_point(|entry| entry.0 < name)..];
+        let entries = &entries[..entries.partition_point(|entry| entry.0.starts_with(&name))];
+        name.pop();
+        Self { folder, name, entries }
+    }
+
+    pub fn child(&self, suffix: impl std::fmt::Display) -> Self {
+        Self::within(self.folder, self.entries, format!("{}.{suffix}", self.name))
+    }
+
+    /// What follows its name and the dot in each tensor's name, in order.
+    pub fn suffixes(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let start = self.name.len() + 1;
+        self.entries.iter().map(move |entry| &entry.0[start..])
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    fn entry(&self, suffix: &str) -> Option<&'a Entry> {
+        let start = self.name.len() + 1;
+        let position = self.entries.binary_search_by(|entry| entry.0[start..].cmp(suffix));
+        position.ok().map(|position| &self.entries[position])
+    }
+
     pub fn has(&self, suffix: &str) -> bool {
-        self.suffixes.iter().any(|present| present == suffix)
+        self.entry(suffix).is_some()
+    }
+
+    pub fn optional(&self, suffix: &str) -> Result<Option<Stored>> {
+        self.entry(suffix).map(|entry| self.folder.tensor(entry)).transpose()
     }
 
     pub fn tensor(&self, suffix: &str) -> Result<Stored> {
-        self.folder.tensor(&format!("{}.{suffix}", self.name))
+        self.optional(suffix)?.ok_or_else(|| {
+            let folder = self.folder.path.display();
+            Error::Checkpoint(format!("{folder} has no tensor `{}.{suffix}`", self.name))
+        })
     }
 
     /// Refuses any other tensor, since leaving it out could change the result.
     pub fn allow_only(&self, known: &[&str]) -> Result<()> {
-        match self.suffixes.iter().find(|suffix| !known.contains(&suffix.as_str())) {
+        match self.suffixes().find(|suffix| !known.contains(suffix)) {
             None => Ok(()),
             Some(suffix) => Err(Error::Unsupported(format!(
                 "`{}.{suffix}` is not supported, and ignoring it could change the result; \

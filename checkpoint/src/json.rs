@@ -1,13 +1,18 @@
 //! JSON as Python and people write it, with each value's place kept for error messages.
 
-use std::{collections::BTreeMap, fmt, fs, path::Path};
+use std::{fmt, fs, path::Path};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use crate::{Error, Result, file::unreadable};
+use crate::{
+    Error, Result,
+    file::{refuse_other_kinds, unreadable},
+};
 
 /// The parser recurses, so nesting is bounded to keep it within the stack.
 const MAX_DEPTH: usize = 64;
+/// The index of a model with a million tensors takes a fifth of this.
+const MAX_BYTES: u64 = 512 << 20;
 
 /// Unlike `serde_json::Value`, this holds the `Infinity` and `NaN` that Python writes.
 #[derive(Debug)]
@@ -17,7 +22,8 @@ enum Value {
     Number(f64),
     Text(String),
     List(Vec<Value>),
-    Object(BTreeMap<String, Value>),
+    /// Sorted by key. As in Python, the last of equal keys counts.
+    Object(Vec<(String, Value)>),
 }
 
 /// A parsed file.
@@ -29,8 +35,13 @@ pub(crate) struct Document {
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path).map_err(|error| unreadable(path, error))?;
-        crate::file::refuse_lfs_pointer(path, text.as_bytes())?;
+        let failed = |error| unreadable(path, error);
+        let metadata = fs::metadata(path).map_err(failed)?;
+        if !metadata.is_file() || metadata.len() > MAX_BYTES {
+            return Err(unreadable(path, "it is not a regular file of at most 512 MiB"));
+        }
+        let text = fs::read_to_string(path).map_err(failed)?;
+        refuse_other_kinds(path, text.as_bytes())?;
         match json5::from_str(&text) {
             Ok(root @ Value::Object(_)) => Ok(Self { file: path.display().to_string(), root }),
             Ok(other) => Err(unreadable(path, format!("it holds {other}, not a JSON object"))),
@@ -54,7 +65,10 @@ pub(crate) struct Node<'a> {
 impl<'a> Node<'a> {
     pub fn get(&self, key: &str) -> Self {
         let value = match self.value {
-            Value::Object(entries) => entries.get(key),
+            Value::Object(entries) => {
+                let position = entries.binary_search_by(|entry| entry.0.as_str().cmp(key));
+                position.ok().map(|position| &entries[position].1)
+            }
             _ => None,
         };
         self.child(key, value.unwrap_or(&Value::Null))
@@ -122,6 +136,19 @@ impl<'a> Node<'a> {
             Value::Null => Ok(Vec::new()),
             _ => Err(self.must_be("an object")),
         }
+    }
+
+    /// The entries of an object of strings, by key. Unlike `entries`, it allocates nothing for each.
+    pub fn texts(&self) -> Result<impl Iterator<Item = Result<(&'a str, &'a str)>>> {
+        let Value::Object(entries) = self.value else { return Err(self.must_be("an object")) };
+        Ok(entries.iter().map(|(key, value)| match value {
+            Value::Text(text) => Ok((&**key, &**text)),
+            _ => Err(self.child(key, value).must_be("a string")),
+        }))
+    }
+
+    pub fn value(&self) -> impl fmt::Display {
+        self.value
     }
 
     pub fn must_be(&self, expected: &str) -> Error {
@@ -199,6 +226,10 @@ impl<'de> Visitor<'de> for Depth {
         Ok(Value::Number(number as f64))
     }
 
+    fn visit_i128<E>(self, number: i128) -> Parsed<E> {
+        Ok(Value::Number(number as f64))
+    }
+
     fn visit_f64<E>(self, number: f64) -> Parsed<E> {
         Ok(Value::Number(number))
     }
@@ -213,10 +244,13 @@ impl<'de> Visitor<'de> for Depth {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Parsed<A::Error> {
-        let mut entries = BTreeMap::new();
+        let mut entries: Vec<(String, Value)> = Vec::new();
         while let Some(key) = object.next_key()? {
-            entries.insert(key, object.next_value_seed(self)?);
+            entries.push((key, object.next_value_seed(self)?));
         }
+        entries.reverse();
+        entries.sort_by(|a, b| a.0.cmp(&b.0));
+        entries.dedup_by(|later, kept| later.0 == kept.0);
         Ok(Value::Object(entries))
     }
 }

@@ -1,27 +1,45 @@
 //! A Hugging Face model folder as a `Spec`, a `Shape` and views of its mapped tensors.
 //!
+//! `survey` finds a block's matrices from headers alone, with `family` saying what to look for and
+//! `exporters` how each is stored. `declare` writes down what was found, `shard` cuts out a rank's
+//! part, and `views` reads it.
+//!
 //! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
 
 mod config;
-mod experts;
+mod declare;
 mod exporters;
 mod family;
 mod file;
 mod folder;
+mod grid;
 mod json;
-mod router;
+mod locate;
+mod matrix;
+mod mlp;
+mod names;
+mod read;
+mod shard;
+mod stored;
+mod survey;
+mod unknown;
+mod views;
 
 use std::path::Path;
 
-pub use experts::{Data, Experts, TensorView};
-pub use file::{Stored, TensorFile};
-pub use router::Router;
+pub use file::TensorFile;
+pub use locate::locate;
+pub use read::{Description, Loaded};
+pub use shard::{Rank, Shard};
+pub use stored::{Stored, narrow, widen};
+pub use views::{Progress, TensorView};
 
 use config::Config;
 use exporters::Exporters;
 use family::Family;
 use folder::Folder;
-use nibble_moe_codegen::Error;
+use names::Names;
+use nibble_moe_codegen::{Error, Shape, Spec};
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -29,53 +47,125 @@ type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug)]
 pub struct Checkpoint {
     config: Config,
-    family: &'static Family,
+    family: Option<&'static Family>,
     exporters: Exporters,
     folder: Folder,
-    blocks: Vec<String>,
+}
+
+/// What to read under a name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// A whole MoE block.
+    Block,
+    /// Its routed experts, as a layer.
+    Experts,
+    /// One matrix.
+    Linear,
+}
+
+/// How to read it.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// The part to read.
+    pub shard: Shard,
+    /// In place of the family's.
+    pub declaration: Option<Spec>,
+    /// Roles, with names in place of the family's.
+    pub names: Vec<(String, String)>,
+    /// In place of the configuration's.
+    pub sizes: Option<Shape>,
+    /// Whether the host can serve a block that chooses experts by token id.
+    pub by_token_id: bool,
+    /// Called as tensors are read.
+    pub progress: Option<Progress>,
 }
 
 impl Checkpoint {
-    /// Reads a folder's configuration and tensor names. Shards are mapped when first needed.
-    pub fn open(path: &Path) -> Result<Self> {
-        let folder = Folder::open(path)?;
-        let config = Config::read(path)?;
-        let (family, exporters) = (Family::of(&config)?, Exporters::of(&config)?);
+    /// Reads the configuration and tensor names of whatever [`locate`] finds. Shards are mapped when
+    /// first needed.
+    pub fn open(model: &Path) -> Result<Self> {
+        let path = locate(model)?;
+        let settings = || {
+            let config = Config::read(&path)?;
+            Ok((Exporters::of(&config)?, config))
+        };
+        let (folder, settings): (_, Result<_>) = rayon::join(|| Folder::open(&path), settings);
+        let (folder, (exporters, config)) = (folder?, settings?);
+        Ok(Self { family: Family::of(&config), config, exporters, folder })
+    }
 
-        let mut blocks: Vec<_> = folder
-            .names_under("")
-            .filter_map(|name| Some(name.split_once(".experts.")?.0))
-            .collect();
-        blocks.dedup();
-        blocks.sort_by_cached_key(|prefix| natural_order(prefix));
-        if blocks.is_empty() {
-            return Err(Error::Checkpoint(format!(
-                "{} has no MoE block: no tensor's name contains `.experts.`",
-                path.display()
-            )));
-        }
-        let blocks = blocks.into_iter().map(String::from).collect();
-        Ok(Self { config, family, exporters, folder, blocks })
+    /// The folder that holds `config.json`.
+    pub fn path(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// The `model_type` of its configuration.
+    pub fn model_type(&self) -> Option<&str> {
+        self.config.root().get("model_type").text().ok()
+    }
+
+    fn names<'a>(&self, options: &'a Options) -> Result<Names<'a>> {
+        self.family.map_or(&Names::USUAL, |family| &family.names).with(&options.names)
     }
 
     /// The tensor prefix of each MoE block, in layer order. There is at least one.
-    pub fn blocks(&self) -> &[String] {
-        &self.blocks
+    pub fn blocks(&self, options: &Options) -> Result<Vec<String>> {
+        let container = self.names(options)?.experts;
+        let (infix, mut blocks) = (format!(".{container}."), Vec::<&str>::new());
+        let mut current = None;
+        for name in self.folder.names() {
+            // Names are sorted, so most have the prefix of the one before.
+            if current.is_none_or(|start| !name.starts_with(start))
+                && let Some(end) = name.find(&infix)
+            {
+                blocks.push(&name[..end]);
+                current = Some(&name[..end + infix.len()]);
+            }
+        }
+        blocks.sort_by_cached_key(|prefix| natural_order(prefix));
+        match blocks.is_empty() {
+            true => Err(self.no_blocks(container)),
+            false => Ok(blocks.into_iter().map(String::from).collect()),
+        }
     }
 
-    /// The routed experts of one block.
-    pub fn experts(&self, block: &str) -> Result<Experts> {
-        if !self.blocks.iter().any(|known| known == block) {
-            return Err(Error::Checkpoint(format!(
-                "the checkpoint has no MoE block `{block}`; use one of:\n  {}",
-                self.blocks.join("\n  ")
-            )));
+    /// The block that is named, or else the only one.
+    pub fn choose_block(&self, block: Option<&str>, options: &Options) -> Result<String> {
+        let mut blocks = self.blocks(options)?;
+        match block.map(|block| block.trim_end_matches('.')) {
+            Some(block) if blocks.iter().any(|known| known == block) => Ok(block.into()),
+            Some(block) => Err(self.no_such_block(block, options)),
+            None if blocks.len() == 1 => Ok(blocks.remove(0)),
+            None => Err(Error::Usage(format!(
+                "{} has {} MoE blocks; choose one (`--block`):\n  {}",
+                self.path().display(),
+                blocks.len(),
+                blocks.join("\n  ")
+            ))),
         }
-        Experts::read(self, block)
+    }
+
+    fn no_such_block(&self, block: &str, options: &Options) -> Error {
+        self.blocks(options).map_or_else(std::convert::identity, |blocks| {
+            Error::Checkpoint(format!(
+                "the checkpoint has no MoE block `{block}`; use one of:\n  {}",
+                blocks.join("\n  ")
+            ))
+        })
+    }
+
+    /// The modules that are language-model heads with tensors of their own.
+    pub fn heads(&self) -> Vec<String> {
+        let usual = ["lm_head", "language_model.lm_head", "head"].into_iter();
+        usual.filter(|name| !self.folder.module(name).is_empty()).map(String::from).collect()
     }
 }
 
 /// Puts `layers.2` before `layers.10`.
 fn natural_order(prefix: &str) -> Vec<(Option<u64>, String)> {
     prefix.split('.').map(|part| (part.parse().ok(), part.into())).collect()
+}
+
+fn unsuitable_sizes(error: Error) -> Error {
+    Error::Checkpoint(format!("the sizes in config.json cannot be run: {error}"))
 }

@@ -10,6 +10,7 @@ mod device;
 mod doctor;
 mod emit;
 mod explain;
+mod inspect;
 mod output;
 mod run;
 mod subject;
@@ -28,6 +29,7 @@ use clap::Parser;
 #[command(name = "nibble-moe", version)]
 enum Command {
     Run(run::Run),
+    Inspect(inspect::Inspect),
     Check(check::Check),
     Explain(explain::Explain),
     Emit(emit::Emit),
@@ -58,6 +60,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let out = &mut io::stdout();
     let result = match command {
         Command::Run(run) => run.execute(out),
+        Command::Inspect(inspect) => inspect.execute(out),
         Command::Check(check) => check.execute(out),
         Command::Explain(explain) => explain.execute(out),
         Command::Emit(emit) => emit.execute(out),

@@ -1,172 +1,193 @@
 //! `nibble-moe run`
 
+mod results;
+mod tokens;
+
 use std::{
     fs,
     io::Write,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
-use half::bf16;
-use nibble_moe::{DType, Device, Error, Layer, Route, RoutedExperts, Shape, Tensor};
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nibble_moe::{Block, Builder, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights};
 use nibble_moe_checkpoint::TensorFile;
-use nibble_moe_runtime::verify::{Batch, Kind};
-use safetensors::{Dtype, tensor::TensorView};
 
-const RANDOM_TOKENS: usize = 16;
+use crate::{declared::parse_shape, device::DeviceChoice, inspect::sizes};
+use results::Results;
+use tokens::Tokens;
+
 /// Longer inputs run in parts, which bounds the workspace.
 const MAX_TOKENS: usize = 8192;
 
-/// Run the routed experts of a checkpoint's MoE block.
+/// Run a checkpoint's MoE block.
 #[derive(clap::Args)]
 pub(crate) struct Run {
-    /// A Hugging Face model folder.
+    /// A Hugging Face model folder, or the name of a model in the Hugging Face cache.
     checkpoint: PathBuf,
     /// The block's tensor prefix, such as model.layers.3.mlp. Needed if there are several.
     #[arg(long, value_name = "PREFIX")]
     block: Option<String>,
+    /// Run one matrix, such as lm_head, in place of a block.
+    #[arg(long, value_name = "MODULE", conflicts_with = "block")]
+    linear: Option<String>,
     /// A file with `hidden_states`, BF16 [tokens, hidden]. Without it, seeded random tokens.
     #[arg(long, value_name = "IN.safetensors")]
     input: Option<PathBuf>,
-    /// Where to write `routed_output`, `topk_ids` and `topk_weights`.
+    /// Where to write `output`, `routed_output`, `topk_ids` and `topk_weights`.
     #[arg(long, value_name = "OUT.safetensors")]
     output: PathBuf,
-    /// Where to compute.
-    #[arg(long, default_value = "auto")]
-    device: Choice,
+    #[command(flatten)]
+    device: DeviceChoice,
     /// A file from `tune` to take schedules from.
     #[arg(long, value_name = "TUNING.toml")]
     tuning: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Choice {
-    /// The first GPU if kernels can run on it, or else the CPU.
-    Auto,
-    /// The CPU.
-    Cpu,
-    /// The first GPU.
-    Cuda,
+    /// Run one rank's part of each expert's width. Ranks count from 0.
+    #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
+    tensor_parallel: (usize, usize),
+    /// Run one rank's range of the experts.
+    #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
+    expert_parallel: (usize, usize),
+    /// What to compute, in place of what the model's family implies.
+    #[arg(long, value_name = "FILE.moe")]
+    declaration: Option<PathBuf>,
+    /// What the model calls a module, as in gate=w1,up=w3,down=w2.
+    #[arg(long, value_name = "ROLE=NAME", value_delimiter = ',', value_parser = parse_name)]
+    name: Vec<(String, String)>,
+    /// Hidden size, intermediate size, experts and top-k, if config.json has other names for them.
+    #[arg(long, value_name = "H,I,E,K", value_parser = parse_shape, conflicts_with = "linear")]
+    shape: Option<Shape>,
 }
 
 impl Run {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
-        if let (Some(input), Ok(output)) = (&self.input, fs::canonicalize(&self.output)) {
-            let same = fs::canonicalize(input).is_ok_and(|input| input == output);
-            ensure!(!same, "--output would replace the input, {}; name another", input.display());
+        let style =
+            ProgressStyle::with_template("loading {bar:24} {bytes}/{total_bytes} {elapsed}")?;
+        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+        let shown = bar.downgrade();
+        let checkpoint = self.open()?.progress(move |done, total| {
+            shown.upgrade().inspect(|bar| bar.update(|it| (it.set_len(total), it.set_pos(done)).1));
+        });
+        self.protect_sources(checkpoint.folder())?;
+
+        let (kind, name) = match &self.linear {
+            Some(module) => ("linear", module.clone()),
+            None => ("block", checkpoint.choose_block(self.block.as_deref())?),
+        };
+        let load = if self.linear.is_some() { Checkpoint::linear } else { Checkpoint::block };
+        let weights = load(&checkpoint, &name)?;
+        let tokens = Tokens::read(self.input.as_deref(), &weights)?;
+        bar.suspend(|| {
+            writeln!(out, "{kind}: {name} ({})", sizes(&weights.spec(), weights.shape()))
+        })?;
+
+        let count = tokens.x.shape()[0];
+        let parts =
+            (0..count.max(1)).step_by(MAX_TOKENS).map(|start| start..count.min(start + MAX_TOKENS));
+        let mut results = Results::default();
+        if self.linear.is_some() {
+            let (device, linear) = self.prepare(Linear::builder, &weights, count, bar, out)?;
+            for part in parts {
+                results.append_linear(&linear, &tokens.x.rows(part)?.to(&device)?)?;
+            }
+        } else {
+            let (device, block) = self.prepare(Block::builder, &weights, count, bar, out)?;
+            for part in parts {
+                let sent = |all: &Tensor| all.rows(part.clone())?.to(&device);
+                let ids = tokens.expert_ids.as_ref().map(sent).transpose()?;
+                results.append_block(&block, &sent(&tokens.x)?, ids.as_ref())?;
+            }
         }
+        crate::output::write(&self.output, &results.serialize()?)?;
+        Ok(writeln!(out, "wrote {count} tokens to {}", self.output.display())?)
+    }
+
+    fn open(&self) -> Result<Checkpoint> {
+        let (tensor, expert) = (self.tensor_parallel, self.expert_parallel);
+        let mut checkpoint = Checkpoint::open(&self.checkpoint)?
+            .by_token_id()
+            .tensor_parallel(tensor.0, tensor.1)
+            .expert_parallel(expert.0, expert.1);
+        if let Some(file) = &self.declaration {
+            checkpoint = checkpoint.declaration(self.declared(file)?);
+        }
+        if let Some(shape) = &self.shape {
+            checkpoint = checkpoint.sizes(shape);
+        }
+        Ok(self.name.iter().fold(checkpoint, |it, (role, name)| it.name(role, name)))
+    }
+
+    /// The file's one `pub` item of the kind that is being run. A block beats the layers beside it.
+    fn declared(&self, file: &Path) -> Result<Spec> {
+        let mut specs = nibble_moe::parse_file(file)?.layers().to_vec();
+        specs.retain(|spec| spec.is_linear() == self.linear.is_some());
+        if specs.iter().any(Spec::is_block) {
+            specs.retain(Spec::is_block);
+        }
+        let kind = if self.linear.is_some() { "linear" } else { "block" };
+        match &specs[..] {
+            [only] => Ok(only.clone()),
+            _ => bail!(
+                "{} must have one `pub {kind}` to run, but has {}",
+                file.display(),
+                specs.len()
+            ),
+        }
+    }
+
+    fn protect_sources(&self, folder: &Path) -> Result<()> {
+        let Ok(output) = fs::canonicalize(&self.output) else { return Ok(()) };
+        let is_output = |path: &Path| fs::canonicalize(path).is_ok_and(|path| path == output);
+        let sources = [
+            ("input", &self.input),
+            ("declaration", &self.declaration),
+            ("tuning file", &self.tuning),
+        ];
+        for (what, source) in sources {
+            if let Some(source) = source.as_deref().filter(|source| is_output(source)) {
+                bail!("--output would replace the {what}, {}; name another", source.display());
+            }
+        }
+        let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let earlier = || TensorFile::open(&output).is_ok_and(|it| it.tensor("output").is_ok());
         ensure!(
-            !is_part_of(&self.checkpoint, &self.output),
+            !entries.any(|entry| is_output(&entry.path())) || earlier(),
             "--output would replace {}, a file of the checkpoint; name another",
             self.output.display()
         );
-        let (block, experts) = crate::subject::open_block(&self.checkpoint, self.block.as_deref())?;
-        let shape = experts.shape();
-        let x = self.input.as_deref().map_or_else(|| random_tokens(shape), read_tokens)?;
-        let logits = experts.router_logits(&x)?;
-        let (tokens, hidden, top_k) = (x.shape()[0], shape.hidden(), shape.top_k());
-        ensure!(
-            x.shape()[1] == hidden,
-            "`{block}` has latent projections (`moe_latent_size`), which `run` cannot apply; \
-             load its experts through the library and pass them the projected tokens"
-        );
-
-        let (i, e) = (shape.intermediate(), shape.experts());
-        writeln!(out, "block: {block} (H={hidden}, I={i}, E={e}, k={top_k})")?;
-        let (device, layer) = self.prepare(&experts, tokens.clamp(1, MAX_TOKENS), out)?;
-        let mut results = Results { hidden, top_k, ..Results::default() };
-        for start in (0..tokens).step_by(MAX_TOKENS) {
-            let part = |all: &Tensor| all.rows(start..tokens.min(start + MAX_TOKENS))?.to(&device);
-            results.append(&layer, &part(&x)?, &part(&logits)?)?;
-        }
-        crate::output::write(&self.output, &results.serialize()?)?;
-        Ok(writeln!(out, "wrote {tokens} tokens to {}", self.output.display())?)
-    }
-
-    /// Builds the layer on the chosen device, and says which that is.
-    fn prepare(
-        &self,
-        experts: &RoutedExperts,
-        max_tokens: usize,
-        out: &mut impl Write,
-    ) -> Result<(Device, Layer)> {
-        let build = |device: Device| {
-            let mut builder = Layer::builder(experts.spec(), experts.shape());
-            if let Some(file) = &self.tuning {
-                builder = builder.tuning(file);
-            }
-            let layer = builder.tensors(experts.tensors()).max_tokens(max_tokens).build(&device)?;
-            Ok((device, layer))
-        };
-        let (device, layer) = match self.device {
-            Choice::Cpu => build(Device::cpu()),
-            Choice::Cuda => Device::cuda(0).and_then(build),
-            Choice::Auto => match Device::cuda(0).and_then(build) {
-                Err(why @ (Error::Device(_) | Error::Arch(_) | Error::Compiler(_))) => {
-                    writeln!(out, "falling back to the CPU: {why}")?;
-                    build(Device::cpu())
-                }
-                built => built,
-            },
-        }?;
-        writeln!(out, "device: {device}")?;
-        Ok((device, layer))
-    }
-}
-
-/// Whether the checkpoint's folder holds or links to this file, and it is no earlier output.
-fn is_part_of(checkpoint: &Path, file: &Path) -> bool {
-    let Ok(file) = fs::canonicalize(file) else { return false };
-    let mut entries = fs::read_dir(checkpoint).into_iter().flatten().flatten();
-    entries.any(|entry| fs::canonicalize(entry.path()).is_ok_and(|path| path == file))
-        && TensorFile::open(&file).and_then(|it| it.tensor("routed_output")).is_err()
-}
-
-fn read_tokens(path: &Path) -> Result<Tensor> {
-    let stored = TensorFile::open(path)?.tensor("hidden_states")?;
-    let file = path.display();
-    ensure!(stored.dtype == Dtype::BF16, "in {file}, {stored}, but must be BF16; convert it");
-    Ok(Tensor::from_bytes(DType::Bf16, &stored.shape, stored.data)?)
-}
-
-fn random_tokens(shape: &Shape) -> Result<Tensor> {
-    let batch = Batch::synthetic(shape, Kind::Varied, RANDOM_TOKENS, 0);
-    Ok(Tensor::from_slice(&[RANDOM_TOKENS, shape.hidden()], &batch.x)?)
-}
-
-/// The contents of the output file.
-#[derive(Default)]
-struct Results {
-    hidden: usize,
-    top_k: usize,
-    output: Vec<f32>,
-    /// Each token's ids and weights, by falling weight.
-    slots: Vec<(i32, f32)>,
-}
-
-impl Results {
-    fn append(&mut self, layer: &Layer, x: &Tensor, logits: &Tensor) -> Result<()> {
-        let zeros = |dtype| Tensor::zeros(&x.device(), dtype, &[x.shape()[0], self.top_k]);
-        let (mut ids, mut weights) = (zeros(DType::I32)?, zeros(DType::F32)?);
-        let call = layer.call(x, Route::logits(logits)).record_routing(&mut ids, &mut weights);
-        self.output.extend(call.run()?.to_vec()?.into_iter().map(bf16::to_f32));
-
-        // The router fills slots by rank, which a selection bias makes differ from the weight.
-        let mut slots: Vec<(i32, f32)> = ids.to_vec()?.into_iter().zip(weights.to_vec()?).collect();
-        slots.chunks_mut(self.top_k).for_each(|token| token.sort_by(|a, b| b.1.total_cmp(&a.1)));
-        self.slots.extend(slots);
         Ok(())
     }
 
-    fn serialize(&self) -> Result<Vec<u8>> {
-        let (ids, weights): (Vec<_>, Vec<_>) = self.slots.iter().copied().unzip();
-        let tokens = self.output.len() / self.hidden;
-        let view = |dtype, width, bytes| TensorView::new(dtype, vec![tokens, width], bytes);
-        let tensors = [
-            ("routed_output", view(Dtype::F32, self.hidden, bytemuck::cast_slice(&self.output))?),
-            ("topk_ids", view(Dtype::I32, self.top_k, bytemuck::cast_slice(&ids))?),
-            ("topk_weights", view(Dtype::F32, self.top_k, bytemuck::cast_slice(&weights))?),
-        ];
-        Ok(safetensors::serialize(tensors, None)?)
+    /// Builds on the chosen device, and says which that is.
+    fn prepare<T>(
+        &self,
+        start: fn(Spec, &Shape) -> Builder<T>,
+        weights: &Weights,
+        tokens: usize,
+        bar: ProgressBar,
+        out: &mut impl Write,
+    ) -> Result<(Device, T)> {
+        let (device, built) = self.device.build_on(out, |device| {
+            let mut builder = start(weights.spec(), weights.shape()).tensors(weights.tensors());
+            if let Some(file) = &self.tuning {
+                builder = builder.tuning(file);
+            }
+            builder.max_tokens(tokens.clamp(1, MAX_TOKENS)).build(&device).map(|it| (device, it))
+        })?;
+        drop(bar);
+        writeln!(out, "device: {device}")?;
+        Ok((device, built))
     }
+}
+
+fn parse_rank(text: &str) -> Result<(usize, usize)> {
+    let numbers = text.split_once('/').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+    numbers.context("expected a rank and the number of ranks, such as 0/4")
+}
+
+fn parse_name(text: &str) -> Result<(String, String)> {
+    let (role, name) =
+        text.split_once('=').context("expected a role and a name, such as gate=w1")?;
+    Ok((role.trim().into(), name.trim().into()))
 }

@@ -1,21 +1,32 @@
-//! compressed-tensors: NVFP4 with a divisor for its global scale, MXFP4, and offset-8 INT4.
+//! compressed-tensors: NVFP4 with a divisor for its global scale, MXFP4, INT4 and FP8.
 
-use fancy_regex::Regex;
+use nibble_moe_codegen::spec::{Element, GlobalScale, Span};
 use safetensors::Dtype;
 
-use super::{Format, Matrix, SUPPORTED, Size, Suffixes, excluded, lineage, one_spelling};
-use crate::{Error, Result, folder::Module, json::Node};
-
-const SUFFIXES: Suffixes = Suffixes {
-    weight: "weight_packed",
-    scale: "weight_scale",
-    global_scale: None,
-    unused: &["weight_shape", "input_global_scale", "input_scale"],
+use super::{
+    Claim, fp4, fp8,
+    patterns::{Patterns, lineage},
 };
+use crate::{
+    Error, Result, Stored,
+    folder::Module,
+    grid::{Grid, Packing},
+    json::Node,
+    matrix::{Matrix, Scales, Wanted},
+    stored::{FLOATS, INTEGERS},
+};
+
+const NVFP4: &str = "nvfp4-pack-quantized";
+const MXFP4: &str = "mxfp4-pack-quantized";
+const INT4: &str = "pack-quantized";
+/// Older releases call FP8 by the second name.
+const FP8: [&str; 2] = ["float-quantized", "naive-quantized"];
+/// What any matrix may have. Input scales do not enter a product with 16-bit activations.
+const COMMON: [&str; 5] =
+    ["weight_scale", "bias", "weight_shape", "input_scale", "input_global_scale"];
 
 #[derive(Debug)]
 pub(super) struct CompressedTensors {
-    ignore: Vec<(Target, String)>,
     groups: Vec<Group>,
 }
 
@@ -23,122 +34,170 @@ pub(super) struct CompressedTensors {
 #[derive(Debug)]
 struct Group {
     name: String,
-    targets: Vec<Target>,
+    targets: Patterns,
     format: String,
     bits: usize,
     symmetric: bool,
     reordered: bool,
-    /// `None` means one scale per row.
-    block: Option<usize>,
-}
-
-/// An entry of `targets` or `ignore`.
-#[derive(Debug)]
-enum Target {
-    /// A module's name, or a class such as `Linear`.
-    Name(String),
-    Pattern(Regex),
+    per: Span,
 }
 
 impl CompressedTensors {
     pub fn of(section: &Node) -> Result<Self> {
         refuse_online_transforms(section)?;
-        let ignore = section.get("ignore").items()?;
-        let ignore = ignore.iter().map(|item| Ok((Target::of(item)?, item.to_string())));
         let mut groups = Vec::new();
         for (name, group) in section.get("config_groups").entries()? {
             let Some(weights) = group.get("weights").present() else { continue };
             let format = group.get("format").present().unwrap_or_else(|| section.get("format"));
-            let block = weights.get("group_size").optional(Node::number)?;
+            let size = weights.get("group_size");
+            let per = match weights.get("block_structure").optional(fp8::block_size)? {
+                Some(tile) => tile,
+                None if size.clone().optional(Node::number)?.is_none_or(|it| it == -1.0) => {
+                    Span::Row
+                }
+                None => Span::Columns(size.count()?),
+            };
             groups.push(Group {
                 name: name.into(),
-                targets: group
-                    .get("targets")
-                    .items()?
-                    .iter()
-                    .map(Target::of)
-                    .collect::<Result<_>>()?,
+                targets: Patterns::python(&group.get("targets"))?,
                 format: format.text()?.into(),
                 bits: weights.get("num_bits").count()?,
                 symmetric: weights.get("symmetric").optional(Node::flag)?.unwrap_or(true),
                 reordered: matches!(weights.get("actorder").text(), Ok("group" | "dynamic")),
-                block: block.filter(|&size| size > 0.0).map(|size| size as usize),
+                per,
             });
         }
-        Ok(Self { ignore: ignore.collect::<Result<_>>()?, groups })
+        Ok(Self { groups })
     }
 
-    pub fn read(&self, module: &Module, size: Size) -> Result<Matrix> {
-        if let Some((_, entry)) =
-            self.ignore.iter().find(|(target, _)| target.matches(&module.name))
-        {
-            return Err(excluded(module, entry));
+    pub fn claim(&self, module: &str) -> Option<Claim> {
+        let mut named = self.groups.iter().filter_map(|group| group.targets.naming(module));
+        if let Some(entry) = named.next() {
+            return Some(Claim::ByName(format!("{entry}, which calls it quantized")));
         }
-        let groups = self.groups_of(module);
-        let refuse = |what: &str| {
-            Err(Error::Unsupported(format!(
-                "`{}` has {what}, which cannot be run; {SUPPORTED}",
-                module.name
-            )))
-        };
-        if module.has("weight_zero_point") {
-            return refuse("zero points (`weight_zero_point`)");
-        }
-        if module.has("weight_g_idx") {
-            return refuse("reordered groups (`weight_g_idx`)");
-        }
-        if let Some(group) = groups.first().filter(|_| groups.iter().all(|group| group.bits != 4)) {
-            return refuse(&format!("`num_bits` {} in config.json", group.bits));
-        }
+        let group = self
+            .groups
+            .iter()
+            .find(|it| it.targets.matches(module) || it.targets.matches("Linear"));
+        group.map(|group| Claim::Blanket(format!("config.json {}", group.describe())))
+    }
 
-        let scale = module.tensor(SUFFIXES.scale)?;
-        let (name, format) = match (module.tensor(SUFFIXES.weight)?.dtype, scale.dtype) {
-            (Dtype::I32, Dtype::BF16) => {
-                let block = size.columns.checked_div(*scale.shape.last().unwrap_or(&1));
-                let block = block.filter(|&block| block > 0).unwrap_or(size.columns);
-                ("pack-quantized", Format::Int4Offset8 { block })
-            }
-            (Dtype::I32, other) => return refuse(&format!("{other} scales in place of BF16")),
-            (_, Dtype::F8_E4M3) => ("nvfp4-pack-quantized", Format::NvFp4Divisor),
-            _ if module.has("weight_global_scale") => {
-                ("nvfp4-pack-quantized", Format::NvFp4Divisor)
-            }
-            _ => ("mxfp4-pack-quantized", Format::MxFp4),
+    pub fn read_packed(&self, module: &Module, wanted: Wanted) -> Result<Matrix> {
+        let (weight, scale) = (module.tensor("weight_packed")?, module.tensor("weight_scale")?);
+        let only = |own: &[&str]| module.allow_only(&[&["weight_packed"], own, &COMMON].concat());
+        let mut matrix = if weight.dtype == Dtype::I32 {
+            only(&["weight_zero_point", "weight_g_idx"])?;
+            self.int4(module, weight, scale, wanted)?
+        } else if scale.dtype == Dtype::F8_E4M3 || module.has("weight_global_scale") {
+            only(&["weight_global_scale"])?;
+            self.agreeing(module, "symmetric NVFP4 in groups of 16", |it| it.is_fp4(NVFP4, 16))?;
+            let global = (GlobalScale::Divisor, module.tensor("weight_global_scale")?.scalar()?);
+            Matrix { global: Some(global), ..fp4(&module.name, weight, scale, 16, wanted)? }
+        } else {
+            only(&[])?;
+            let matrix = fp4(&module.name, weight, scale, 32, wanted)?;
+            self.agreeing(module, "symmetric MXFP4 in groups of 32", |it| it.is_fp4(MXFP4, 32))?;
+            matrix
         };
-        let global_scale = (format == Format::NvFp4Divisor).then_some("weight_global_scale");
-        let matrix = Matrix::read(module, size, format, &Suffixes { global_scale, ..SUFFIXES })?;
-
-        let block = format.block();
-        let agrees = |group: &&Group| {
-            (&*group.format, group.bits, group.symmetric, group.reordered) == (name, 4, true, false)
-                && group.block.unwrap_or(size.columns) == block
-        };
-        if !groups.iter().any(agrees) {
-            let claim = groups.first().map_or("has no `config_groups`".into(), |g| g.describe());
-            return Err(Error::Checkpoint(format!(
-                "`{}` has the tensors of symmetric 4-bit `{name}` in groups of {block}, \
-                 but config.json {claim}",
-                module.name
-            )));
-        }
-        if block % 16 != 0 {
-            return refuse(&format!("groups of {block} weights, not a multiple of 16"));
-        }
+        let stated = module.optional("weight_shape")?.map(|size| size.expect(INTEGERS, &[2]));
+        matrix.stated_size = stated.transpose()?;
         Ok(matrix)
     }
 
-    /// The groups that target a module by name. Failing that, any may apply: targets can be
-    /// classes, or names under another prefix than the checkpoint's.
-    fn groups_of(&self, module: &Module) -> Vec<&Group> {
-        let targets = |group: &&Group| {
-            lineage(&module.name).any(|name| group.targets.iter().any(|t| t.matches(name)))
+    fn int4(
+        &self,
+        module: &Module,
+        weight: Stored,
+        scale: Stored,
+        wanted: Wanted,
+    ) -> Result<Matrix> {
+        let Wanted { rows, columns, .. } = wanted;
+        let (zeros, index) =
+            (module.optional("weight_zero_point")?, module.optional("weight_g_idx")?);
+        let eight_bits = weight.shape == [rows, columns / 4];
+        if eight_bits && self.groups.iter().any(|group| group.bits == 8) {
+            return Err(Error::Unsupported(format!(
+                "{weight}, with `num_bits` 8 in config.json, but only 4-bit integers are supported"
+            )));
+        }
+        let weight = weight.expect(&[Dtype::I32], &[rows, columns / 8])?;
+        let count = scale.shape.last().copied().unwrap_or(1);
+        let found = format_args!(
+            "{} INT4 {} `weight_g_idx`, where {scale}",
+            if zeros.is_some() { "asymmetric" } else { "symmetric" },
+            if index.is_some() { "with" } else { "without" }
+        );
+        let group = self.agreeing(module, found, |group| {
+            (&*group.format, group.bits, group.symmetric) == (INT4, 4, zeros.is_none())
+                && (index.is_some() || !group.reordered)
+                && !matches!(group.per, Span::Tile(..))
+                && group.per.grid(rows, columns)[1] == count
+        })?;
+
+        let zeros = zeros.map(|zeros| zeros.expect(&[Dtype::I32], &[rows.div_ceil(8), count]));
+        let zeros =
+            zeros.transpose()?.map(|it| Grid::of_nibbles(it, [rows, count], Packing::WordsOfRows));
+        let element = if zeros.is_some() { Element::Uint4 } else { Element::Int4Offset8 };
+        let scales = Scales {
+            zero_points: zeros,
+            act_order: index.is_some(),
+            group_index: index.map(|index| index.expect(INTEGERS, &[columns])).transpose()?,
+            ..Scales::read(scale, FLOATS, group.per, wanted)?
         };
-        let named: Vec<_> = self.groups.iter().filter(targets).collect();
-        if named.is_empty() { self.groups.iter().collect() } else { named }
+        let weight = Grid::of_nibbles(weight, wanted.size(), Packing::RowMajor);
+        Ok(Matrix { scales: Some(scales), ..Matrix::new(&module.name, element, weight, wanted) })
+    }
+
+    pub fn read_fp8(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+        module.allow_only(&["weight", "weight_scale", "input_scale", "bias"])?;
+        let scale = module.tensor("weight_scale")?;
+        let group =
+            self.agreeing(module, format_args!("symmetric FP8, where {scale}"), |group| {
+                let fits = match scale.is_scalar() {
+                    true => group.per == Span::Row,
+                    false => scale.shape == group.per.grid(wanted.rows, wanted.columns),
+                };
+                FP8.contains(&&*group.format) && group.bits == 8 && group.symmetric && fits
+            })?;
+        match group.per {
+            _ if scale.is_scalar() => fp8::with_one_scale(module, weight, wanted),
+            Span::Columns(size) if size % 16 != 0 => Err(Error::Unsupported(format!(
+                "{weight}, in groups of {size}, but FP8 groups must be a multiple of 16"
+            ))),
+            per => fp8::with_scales(module, weight, scale, per, wanted),
+        }
+    }
+
+    /// A group that describes the tensors, among those that target the module. If none targets it,
+    /// any may apply: targets can be classes, or names under another prefix than the checkpoint's.
+    fn agreeing(
+        &self,
+        module: &Module,
+        found: impl std::fmt::Display,
+        agrees: impl Fn(&Group) -> bool,
+    ) -> Result<&Group> {
+        let targets = |group: &&Group| lineage(&module.name).any(|it| group.targets.matches(it));
+        let mut groups: Vec<_> = self.groups.iter().collect();
+        if groups.len() > 1 && groups.iter().any(targets) {
+            groups.retain(targets);
+        }
+        groups.iter().copied().find(|group| agrees(group)).ok_or_else(|| {
+            let claim = groups.first().map_or("has no `config_groups`".into(), |it| it.describe());
+            let name = &module.name;
+            Error::Checkpoint(format!(
+                "`{name}` has the tensors of {found}, but config.json {claim}"
+            ))
+        })
     }
 }
 
 impl Group {
+    fn is_fp4(&self, format: &str, block: usize) -> bool {
+        (&*self.format, self.bits, self.symmetric, self.per)
+            == (format, 4, true, Span::Columns(block))
+            && !self.reordered
+    }
+
     fn describe(&self) -> String {
         format!(
             "says in `{}`: {} {}-bit `{}` {}{}",
@@ -146,30 +205,13 @@ impl Group {
             if self.symmetric { "symmetric" } else { "asymmetric" },
             self.bits,
             self.format,
-            self.block.map_or("by rows".into(), |block| format!("in groups of {block}")),
+            match self.per {
+                Span::Row => "by rows".into(),
+                Span::Columns(size) => format!("in groups of {size}"),
+                Span::Tile(rows, columns) => format!("in blocks of {rows} by {columns}"),
+            },
             if self.reordered { ", with `actorder`" } else { "" },
         )
-    }
-}
-
-impl Target {
-    fn of(entry: &Node) -> Result<Self> {
-        let text = entry.text()?;
-        let Some(pattern) = text.strip_prefix("re:") else {
-            return Ok(Self::Name(one_spelling(text)));
-        };
-        // Python's `re.match` anchors at the start only.
-        let pattern = Regex::new(&format!("^(?:{pattern})"));
-        pattern
-            .map(Self::Pattern)
-            .map_err(|e| entry.must_be(&format!("a regular expression ({e})")))
-    }
-
-    fn matches(&self, module: &str) -> bool {
-        match self {
-            Self::Name(name) => *name == one_spelling(module),
-            Self::Pattern(pattern) => pattern.is_match(module).unwrap_or(false),
-        }
     }
 }
 

@@ -1,257 +1,258 @@
-//! How each tool stores a quantized matrix. The tensors decide the format, and the
-//! configuration has to agree with them.
+//! How each tool stores a matrix. The tensors decide the format, and the configuration has to agree
+//! with them.
 
 mod compressed_tensors;
-mod deepseek;
-mod gpt_oss;
+mod fp8;
+mod fused;
+mod gptq;
 mod modelopt;
+mod patterns;
 
-use std::fmt;
-
-use bytes::Bytes;
-use nibble_moe_codegen::{DType, Shape};
+use nibble_moe_codegen::spec::{Element, Span};
 use safetensors::Dtype;
-use wildmatch::WildMatch;
 
-use crate::{Error, Result, config::Config, experts::Projection, folder::Module, json::Node};
+use crate::{
+    Error, Result, Stored,
+    config::Config,
+    folder::{Folder, Module},
+    grid::{Grid, Packing},
+    json::Node,
+    matrix::{Matrix, Scales, Wanted},
+    stored::FLOATS,
+};
 use compressed_tensors::CompressedTensors;
+use fp8::Fp8;
+pub(crate) use fused::{Fused, is_fused};
+use gptq::Gptq;
 use modelopt::ModelOpt;
+use patterns::Patterns;
 
-const SUPPORTED: &str = "routed experts must be NVFP4, MXFP4 or symmetric INT4";
+/// How the name of at least one tensor of every quantized matrix ends.
+const SCALE_SUFFIXES: [&str; 4] = [".weight_scale", ".weight_scale_inv", ".scale", "scales"];
 
-/// A weight format that the kernels can run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Format {
-    NvFp4Multiplier,
-    NvFp4Divisor,
-    MxFp4,
-    Int4Offset8 { block: usize },
-}
-
-impl Format {
-    pub fn block(self) -> usize {
-        match self {
-            Self::NvFp4Multiplier | Self::NvFp4Divisor => 16,
-            Self::MxFp4 => 32,
-            Self::Int4Offset8 { block } => block,
-        }
-    }
-
-    pub fn scale_type(self) -> DType {
-        match self {
-            Self::NvFp4Multiplier | Self::NvFp4Divisor => DType::F8E4M3,
-            Self::MxFp4 => DType::F8E8M0,
-            Self::Int4Offset8 { .. } => DType::Bf16,
-        }
-    }
-}
-
-/// The format in the declaration language.
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NvFp4Multiplier => f.write_str("NvFp4"),
-            Self::NvFp4Divisor => f.write_str("NvFp4 { global: Divisor }"),
-            Self::MxFp4 => f.write_str("MxFp4"),
-            Self::Int4Offset8 { block } => {
-                write!(f, "MxInt4 {{ element: Int4Offset8, scale: Bf16 per {block} }}")
-            }
-        }
-    }
-}
-
-/// The size of one expert's matrix, in weights.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Size {
-    pub rows: usize,
-    pub columns: usize,
-}
-
-/// One expert's matrix, with every tensor checked against its size.
-pub(crate) struct Matrix {
-    pub module: String,
-    pub format: Format,
-    pub weight: Bytes,
-    pub scale: Bytes,
-    pub global_scale: Option<Bytes>,
-    pub bias: Option<Bytes>,
-}
-
-/// What an exporter calls a matrix's tensors.
-struct Suffixes {
-    weight: &'static str,
-    scale: &'static str,
-    global_scale: Option<&'static str>,
-    /// Tensors that do not enter a product with 16-bit activations.
-    unused: &'static [&'static str],
-}
-
-impl Matrix {
-    fn read(module: &Module, size: Size, format: Format, names: &Suffixes) -> Result<Self> {
-        let Size { rows, columns } = size;
-        let used = [names.weight, names.scale, "bias"];
-        module.allow_only(&[&used, names.global_scale.as_slice(), names.unused].concat())?;
-
-        let (weight, scale) = (module.tensor(names.weight)?, module.tensor(names.scale)?);
-        let weight = match format {
-            Format::Int4Offset8 { .. } => weight.expect(&[Dtype::I32], &[rows, columns / 8]),
-            _ => weight.expect(&[Dtype::U8, Dtype::I8], &[rows, columns / 2]),
-        }?;
-        let scale_types: &[_] = match format {
-            Format::NvFp4Multiplier | Format::NvFp4Divisor => &[Dtype::F8_E4M3],
-            Format::MxFp4 => &[Dtype::U8, Dtype::F8_E8M0],
-            Format::Int4Offset8 { .. } => &[Dtype::BF16],
-        };
-        let global_scale = names.global_scale.map(|name| module.tensor(name)?.scalar());
-        let bias =
-            module.has("bias").then(|| module.tensor("bias")?.expect(&[Dtype::BF16], &[rows]));
-        Ok(Self {
-            module: module.name.clone(),
-            format,
-            weight,
-            scale: scale.expect(scale_types, &[rows, columns / format.block()])?,
-            global_scale: global_scale.transpose()?,
-            bias: bias.transpose()?,
-        })
-    }
-}
-
-/// The exporters that a configuration names. DeepSeek-V4's NVFP4 release names two.
+/// What the configuration says. DeepSeek-V4's NVFP4 release names ModelOpt beside another method.
 #[derive(Debug)]
 pub(crate) struct Exporters {
     /// A clause that says what the configuration's method is.
-    method: String,
+    setting: String,
+    method: Method,
+    /// The modules that the method leaves alone.
+    exclusions: Patterns,
     modelopt: Option<ModelOpt>,
-    compressed_tensors: Option<CompressedTensors>,
-    gpt_oss: Option<Exclusions>,
-    deepseek_fp4: bool,
+}
+
+#[derive(Debug)]
+enum Method {
+    /// None but ModelOpt, if that.
+    Absent,
+    CompressedTensors(CompressedTensors),
+    GptOss,
+    Fp8(Fp8),
+    Gptq(Gptq),
+}
+
+/// The setting by which the configuration calls a module quantized.
+enum Claim {
+    ByName(String),
+    /// It covers whatever is not excluded, and exporters forget to exclude what they never saw.
+    Blanket(String),
 }
 
 impl Exporters {
     pub fn of(config: &Config) -> Result<Self> {
-        let section = config.get("quantization_config");
+        let own = config.get("quantization_config");
+        let section = own.clone().present().or_else(|| config.gptq_file()).unwrap_or(own.clone());
         let setting = section.get("quant_method");
-        let method = setting.clone().optional(Node::text)?;
-        let mut exporters = Self {
-            method: setting.to_string(),
-            modelopt: None,
-            compressed_tensors: None,
-            gpt_oss: None,
-            deepseek_fp4: false,
-        };
-        match method {
-            None | Some("modelopt" | "modelopt_fp4" | "modelopt_mixed" | "fp8") => {
-                exporters.modelopt = ModelOpt::of(config)?;
-                exporters.deepseek_fp4 = deepseek::has_fp4_experts(config)?;
+        let name = setting.clone().optional(Node::text)?.map(str::to_ascii_lowercase);
+        let modelopt = ModelOpt::of(config)?;
+        let method = match name.as_deref() {
+            None if own.clone().present().is_none() && config.gptq_file().is_some() => {
+                Method::Gptq(Gptq::of(&section, None)?)
             }
+            None if modelopt.is_some() || own.entries()?.is_empty() => Method::Absent,
+            Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") if modelopt.is_none() => {
+                return Err(section
+                    .get("quant_algo")
+                    .must_be("set, there or in hf_quant_config.json"));
+            }
+            Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") => Method::Absent,
             Some("compressed-tensors") => {
-                exporters.compressed_tensors = Some(CompressedTensors::of(&section)?);
+                Method::CompressedTensors(CompressedTensors::of(&section)?)
             }
-            Some("mxfp4") => {
-                exporters.gpt_oss = Some(Exclusions::of([section.get("modules_to_not_convert")])?);
-            }
-            Some(_) => {
+            Some("mxfp4") => Method::GptOss,
+            Some("fp8") => Method::Fp8(Fp8::of(config, &section)?),
+            Some("gptq") => Method::Gptq(Gptq::of(&section, config.gptq_file())?),
+            Some("awq") => Method::Gptq(Gptq::awq(&section)?),
+            _ => {
                 return Err(Error::Unsupported(format!(
-                    "{setting}, which is not supported; {SUPPORTED}, \
-                     from ModelOpt, compressed-tensors, gpt-oss or DeepSeek-V4"
+                    "{setting}, which is not supported; the methods are modelopt, \
+                     compressed-tensors, mxfp4, fp8, gptq and awq"
                 )));
             }
-        }
-        Ok(exporters)
-    }
-
-    /// Reads experts that are stacked in a few tensors, or gives `None` if they are not.
-    pub fn read_fused(&self, container: &Module, shape: &Shape) -> Result<Option<Vec<Projection>>> {
-        if container.has("gate_up_proj") {
-            return Err(Error::Unsupported(format!(
-                "{}: such fused experts are not supported; {SUPPORTED}",
-                container.tensor("gate_up_proj")?
-            )));
-        }
-        if !gpt_oss::wrote(container) {
-            return Ok(None);
-        }
-        let exclusions = self.gpt_oss.as_ref();
-        exclusions
-            .ok_or_else(|| self.contradiction(container, "gpt-oss MXFP4"))?
-            .check(container)?;
-        gpt_oss::read(container, shape).map(Some)
-    }
-
-    pub fn read(&self, module: &Module, size: Size) -> Result<Matrix> {
-        let unnamed = |exporter| self.contradiction(module, exporter);
-        if module.has("weight_packed") {
-            let exporter = self.compressed_tensors.as_ref();
-            return exporter.ok_or_else(|| unnamed("compressed-tensors"))?.read(module, size);
-        }
-        if module.has("qweight") {
-            return Err(unnamed("GPTQ or AWQ"));
-        }
-        let weight = module.tensor("weight")?;
-        let kind = match weight.dtype {
-            Dtype::U8 | Dtype::I8 if module.has("scale") && self.deepseek_fp4 => {
-                return deepseek::read(module, size);
-            }
-            Dtype::U8 | Dtype::I8 if module.has("scale") => {
-                return Err(deepseek::unannounced(module));
-            }
-            Dtype::U8 => {
-                let exporter = self.modelopt.as_ref();
-                return exporter.ok_or_else(|| unnamed("ModelOpt NVFP4"))?.read(module, size);
-            }
-            Dtype::BF16 | Dtype::F16 | Dtype::F32 => "unquantized experts",
-            Dtype::F8_E4M3 | Dtype::F8_E5M2 => "FP8 experts",
-            _ => "experts of this type",
         };
-        Err(Error::Unsupported(format!("{weight}: {kind} are not supported; {SUPPORTED}")))
+        let exclusions = match method {
+            Method::Absent => Patterns::default(),
+            Method::CompressedTensors(_) => Patterns::python(&section.get("ignore"))?,
+            _ => Patterns::globs(
+                ["modules_to_not_convert", "ignored_layers"].map(|it| section.get(it)),
+            )?,
+        };
+        Ok(Self { setting: setting.to_string(), method, exclusions, modelopt })
     }
 
-    fn contradiction(&self, module: &Module, exporter: &str) -> Error {
+    pub fn read(&self, module: &Module, wanted: Wanted) -> Result<Matrix> {
+        let mut matrix = match module.optional("weight")? {
+            Some(weight) if !module.has("weight_packed") && !module.has("qweight") => {
+                self.read_unpacked(module, weight, wanted)?
+            }
+            _ => match &self.method {
+                Method::CompressedTensors(tool) if module.has("weight_packed") => {
+                    self.admit(module, tool.read_packed(module, wanted)?)?
+                }
+                Method::Gptq(tool) if module.has("qweight") => {
+                    self.admit(module, tool.read(module, wanted)?)?
+                }
+                _ if module.has("qweight") => return Err(self.unnamed(module, "GPTQ or AWQ")),
+                _ if module.has("weight_packed") => {
+                    return Err(self.unnamed(module, "compressed-tensors"));
+                }
+                _ => {
+                    return Err(Error::Checkpoint(format!(
+                        "`{}` has no weights: expected `weight`, `weight_packed` or `qweight`, \
+                         but found [{}]",
+                        module.name,
+                        module.suffixes().collect::<Vec<_>>().join(", ")
+                    )));
+                }
+            },
+        };
+        let bias = module.optional("bias")?.map(|bias| bias.expect(FLOATS, &[wanted.rows]));
+        matrix.bias = bias.transpose()?;
+        Ok(matrix)
+    }
+
+    /// A matrix whose tensor is called `weight`.
+    fn read_unpacked(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+        let modelopt = self.modelopt.as_ref();
+        let in_blocks = module.has("scale") || module.has("weight_scale_inv");
+        match (weight.dtype, &self.method) {
+            (Dtype::BF16 | Dtype::F16 | Dtype::F32, _) => {
+                if let Some(other) = module.suffixes().find(|it| !["weight", "bias"].contains(it)) {
+                    return Err(Error::Checkpoint(format!(
+                        "{weight}, which is unquantized, but beside it is `{other}`; \
+                         expected quantized weights, or no tensor but a bias"
+                    )));
+                }
+                if let Some(Claim::ByName(setting)) = self.claim(&module.name) {
+                    return Err(Error::Checkpoint(format!("{weight}, but {setting}")));
+                }
+                Matrix::plain(&module.name, weight, false, wanted)
+            }
+            (Dtype::U8 | Dtype::I8, Method::Fp8(tool)) if module.has("scale") => {
+                self.admit(module, tool.read_fp4(module, weight, wanted)?)
+            }
+            (Dtype::U8 | Dtype::I8, _) if module.has("scale") => {
+                Err(self.unnamed(module, "DeepSeek-V4's MXFP4"))
+            }
+            (Dtype::U8, _) => modelopt
+                .ok_or_else(|| self.unnamed(module, "ModelOpt NVFP4"))?
+                .read(module, weight, wanted),
+            (Dtype::F8_E4M3 | Dtype::F8_E5M2, Method::Fp8(tool))
+                if in_blocks || modelopt.is_none() =>
+            {
+                self.admit(module, tool.read(module, weight, wanted)?)
+            }
+            (Dtype::F8_E4M3 | Dtype::F8_E5M2, Method::CompressedTensors(tool)) => {
+                self.admit(module, tool.read_fp8(module, weight, wanted)?)
+            }
+            (Dtype::F8_E4M3 | Dtype::F8_E5M2, _) => {
+                let modelopt = modelopt.filter(|_| !in_blocks);
+                modelopt.ok_or_else(|| self.unnamed(module, "FP8"))?.read(module, weight, wanted)
+            }
+            _ => Err(Error::Unsupported(format!(
+                "{weight}, which is not supported: expected U8 (FP4), F8_E4M3, BF16, F16 or F32"
+            ))),
+        }
+    }
+
+    /// Refuses a quantized matrix that the method excludes.
+    fn admit(&self, module: &Module, matrix: Matrix) -> Result<Matrix> {
+        self.exclusions.refuse(&module.name, &matrix.weight.tensor).map(|()| matrix)
+    }
+
+    fn claim(&self, module: &str) -> Option<Claim> {
+        let by_method = match &self.method {
+            Method::Absent => None,
+            _ if patterns::lineage(module).any(|name| self.exclusions.matches(name)) => None,
+            Method::CompressedTensors(tool) => tool.claim(module),
+            Method::Gptq(tool) if tool.skips(module) => None,
+            _ => Some(Claim::Blanket(self.setting.clone())),
+        };
+        self.modelopt.as_ref().and_then(|tool| tool.claim(module)).or(by_method)
+    }
+
+    /// Unquantized routed experts that no exclusion names are read as they are, with a warning,
+    /// unless the whole checkpoint belies its configuration.
+    pub fn vet_routed(&self, matrix: &Matrix, folder: &Folder) -> Result<()> {
+        let (false, Some(claim)) = (matrix.is_quantized(), self.claim(&matrix.module)) else {
+            return Ok(());
+        };
+        let weight = &matrix.weight.tensor;
+        let is_scale = |name: &str| SCALE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+        match claim {
+            Claim::Blanket(setting) if folder.names().any(is_scale) => {
+                tracing::warn!(
+                    "{weight} and is read as that, though {setting} and nothing excludes it"
+                );
+                Ok(())
+            }
+            Claim::Blanket(setting) => Err(Error::Checkpoint(format!(
+                "{weight} and no tensor is quantized, but {setting}; if the model was dequantized, \
+                 remove its quantization settings"
+            ))),
+            Claim::ByName(setting) => Err(Error::Checkpoint(format!("{weight}, but {setting}"))),
+        }
+    }
+
+    fn unnamed(&self, module: &Module, exporter: &str) -> Error {
         Error::Checkpoint(format!(
             "`{}` has the tensors of {exporter}, but the configuration does not describe them: {}",
-            module.name, self.method
+            module.name, self.setting
         ))
     }
 }
 
-/// Names and globs of modules that the configuration calls unquantized.
-#[derive(Debug)]
-struct Exclusions(Vec<(WildMatch, String)>);
-
-impl Exclusions {
-    fn of<'a>(lists: impl IntoIterator<Item = Node<'a>>) -> Result<Self> {
-        let mut patterns = Vec::new();
-        for list in lists {
-            for item in list.items()? {
-                patterns.push((WildMatch::new(&one_spelling(item.text()?)), item.to_string()));
-            }
+/// A matrix's rows and columns as its tensors show them, for one that no setting measures.
+pub(crate) fn stored_size(module: &Module) -> Result<[usize; 2]> {
+    let name = ["weight_packed", "qweight"].into_iter().find(|name| module.has(name));
+    let weight = module.tensor(name.unwrap_or("weight"))?;
+    let [first @ 1..=0xffff_ffff, second @ 1..=0xffff_ffff] = weight.shape[..] else {
+        return Err(Error::Checkpoint(format!("{weight}, but must be a matrix")));
+    };
+    Ok(match (name, weight.dtype) {
+        (Some("qweight"), _) if module.tensor("scales")?.shape.last() == Some(&second) => {
+            [second, first * 8]
         }
-        Ok(Self(patterns))
-    }
-
-    /// Fails if a quantized module is excluded, itself or through a module that contains it.
-    fn check(&self, module: &Module) -> Result<()> {
-        let name = one_spelling(&module.name);
-        match self.0.iter().find(|(pattern, _)| lineage(&name).any(|name| pattern.matches(name))) {
-            Some((_, entry)) => Err(excluded(module, entry)),
-            None => Ok(()),
-        }
-    }
+        (Some("qweight"), _) => [second * 8, first],
+        (_, Dtype::I32) => [first, second * 8],
+        (_, Dtype::U8 | Dtype::I8) => [first, second * 2],
+        _ => [first, second],
+    })
 }
 
-fn excluded(module: &Module, entry: &str) -> Error {
-    Error::Checkpoint(format!(
-        "`{}` has 4-bit tensors, but {entry}, which calls it unquantized",
-        module.name
-    ))
-}
-
-/// A module's name, then those of the modules that contain it.
-fn lineage(name: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(name), |name| Some(name.rsplit_once('.')?.0))
-}
-
-/// Vision-language checkpoints and their configs spell the same prefix in two ways.
-fn one_spelling(name: &str) -> String {
-    name.replacen("language_model.model.", "model.language_model.", 1)
+/// E2M1 weights in bytes, with E4M3 scales per 16 or UE8M0 scales per 32.
+fn fp4(
+    module: &str,
+    weight: Stored,
+    scale: Stored,
+    block: usize,
+    wanted: Wanted,
+) -> Result<Matrix> {
+    let weight = weight.expect(&[Dtype::U8, Dtype::I8], &[wanted.rows, wanted.columns / 2])?;
+    let dtypes: &[_] = if block == 16 { &[Dtype::F8_E4M3] } else { &[Dtype::U8, Dtype::F8_E8M0] };
+    let weight = Grid::of_nibbles(weight, wanted.size(), Packing::RowMajor);
+    Ok(Matrix {
+        scales: Some(Scales::read(scale, dtypes, Span::Columns(block), wanted)?),
+        ..Matrix::new(module, Element::E2m1, weight, wanted)
+    })
 }

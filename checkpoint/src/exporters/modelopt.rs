@@ -1,23 +1,37 @@
-//! NVIDIA ModelOpt's NVFP4, whose global scale is a multiplier.
+//! NVIDIA ModelOpt: NVFP4 whose global scale is a multiplier, and FP8 with one scale.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
-use super::{Exclusions, Format, Matrix, Size, Suffixes, lineage, one_spelling};
-use crate::{Error, Result, config::Config, folder::Module, json::Node};
+use nibble_moe_codegen::spec::GlobalScale;
+use safetensors::Dtype;
 
-const SUFFIXES: Suffixes = Suffixes {
-    weight: "weight",
-    scale: "weight_scale",
-    global_scale: Some("weight_scale_2"),
-    unused: &["input_scale"],
+use super::{
+    Claim, fp4, fp8,
+    patterns::{Patterns, lineage, one_spelling},
 };
+use crate::{
+    Error, Result, Stored,
+    config::Config,
+    folder::Module,
+    json::Node,
+    matrix::{Matrix, Wanted},
+};
+
+const MIXED: &str = "MIXED_PRECISION";
 
 /// What `config.json` and `hf_quant_config.json` say. Either may be missing.
 #[derive(Debug)]
 pub(super) struct ModelOpt {
-    exclusions: Exclusions,
-    /// For each module that is not called NVFP4, the setting that says so; "" is the whole model.
-    other_formats: BTreeMap<String, String>,
+    exclusions: Patterns,
+    /// For each file, the algorithm of each module that it names; "" is the whole model.
+    tables: Vec<HashMap<String, Algorithm>>,
+}
+
+#[derive(Debug)]
+struct Algorithm {
+    /// The type of its weights' tensor, if it is supported.
+    stores: Option<Dtype>,
+    setting: String,
 }
 
 impl ModelOpt {
@@ -28,44 +42,76 @@ impl ModelOpt {
             .map(|section| section.get("quantization").present().unwrap_or(section))
             .filter(|section| section.get("quant_algo").present().is_some())
             .collect();
-        let mut other_formats = BTreeMap::new();
-        for section in &sections {
-            let claims = match section.get("quant_algo").text()? {
-                "MIXED_PRECISION" => section.get("quantized_layers").entries()?,
-                _ => vec![("", section.clone())],
-            };
-            for (module, claim) in claims {
-                other_formats.extend(dissent(&claim)?.map(|why| (one_spelling(module), why)));
-            }
-        }
+        let tables = sections.iter().map(table).collect::<Result<Vec<_>>>()?;
         let lists = sections.iter().flat_map(|s| [s.get("exclude_modules"), s.get("ignore")]);
-        let exclusions = Exclusions::of(lists)?;
-        Ok((!sections.is_empty()).then_some(Self { exclusions, other_formats }))
+        let exclusions = Patterns::globs(lists)?;
+        Ok((!tables.is_empty()).then_some(Self { exclusions, tables }))
     }
 
-    pub fn read(&self, module: &Module, size: Size) -> Result<Matrix> {
-        self.exclusions.check(module)?;
-        let name = one_spelling(&module.name);
-        if let Some(setting) = lineage(&name).chain([""]).find_map(|n| self.other_formats.get(n)) {
-            return Err(Error::Checkpoint(format!(
-                "`{}` has 4-bit tensors, which are supported as NVFP4 or W4A16_NVFP4 \
-                 in groups of 16, but {setting}",
-                module.name
-            )));
+    /// Each file's most specific word on a module, and whether it names the module.
+    fn algorithms(&self, module: &str) -> impl Iterator<Item = (&Algorithm, bool)> {
+        let name = one_spelling(module);
+        self.tables.iter().filter_map(move |table| match table.get("") {
+            Some(everywhere) => Some((everywhere, false)),
+            None => Some((lineage(&name).find_map(|name| table.get(name))?, true)),
+        })
+    }
+
+    pub fn claim(&self, module: &str) -> Option<Claim> {
+        let (algorithm, named) = self.algorithms(module).next()?;
+        let claim = if named { Claim::ByName } else { Claim::Blanket };
+        (!self.exclusions.matches(module)).then(|| claim(algorithm.setting.clone()))
+    }
+
+    pub fn read(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+        self.exclusions.refuse(&module.name, &weight)?;
+        let is_fp4 = weight.dtype == Dtype::U8;
+        let dissent = self.algorithms(&module.name).find(|it| it.0.stores != Some(weight.dtype));
+        if let Some((Algorithm { setting, .. }, _)) = dissent {
+            let found = if is_fp4 { "NVFP4 or W4A16_NVFP4 in groups of 16" } else { "FP8" };
+            return Err(Error::Checkpoint(format!("{weight}, as in {found}, but {setting}")));
         }
-        Matrix::read(module, size, Format::NvFp4Multiplier, &SUFFIXES)
+        if !is_fp4 {
+            module.allow_only(&["weight", "weight_scale", "input_scale", "bias"])?;
+            return fp8::with_one_scale(module, weight, wanted);
+        }
+        module.allow_only(&["weight", "weight_scale", "weight_scale_2", "input_scale", "bias"])?;
+        let matrix = fp4(&module.name, weight, module.tensor("weight_scale")?, 16, wanted)?;
+        let global = (GlobalScale::Multiplier, module.tensor("weight_scale_2")?.scalar()?);
+        Ok(Matrix { global: Some(global), ..matrix })
     }
 }
 
-/// The setting, if any, by which a claim differs from NVFP4.
-fn dissent(claim: &Node) -> Result<Option<String>> {
-    let (algorithm, group) = (claim.get("quant_algo"), claim.get("group_size"));
-    let name = algorithm.text()?.to_ascii_uppercase();
-    Ok(if !matches!(&*name, "NVFP4" | "W4A16_NVFP4") {
-        Some(algorithm.to_string())
-    } else if group.clone().optional(Node::count)?.is_some_and(|size| size != 16) {
-        Some(group.to_string())
-    } else {
-        None
-    })
+fn table(section: &Node) -> Result<HashMap<String, Algorithm>> {
+    let setting = section.get("quant_algo");
+    if setting.text()?.eq_ignore_ascii_case(MIXED) {
+        let layers = section.get("quantized_layers").entries()?;
+        let entry =
+            |(name, layer): &(&str, Node)| Ok((one_spelling(name).into(), algorithm(layer)?));
+        return layers.iter().map(entry).collect();
+    }
+    if stores(setting.text()?).is_none() {
+        return Err(Error::Unsupported(format!(
+            "{setting}, which is not supported; the algorithms are NVFP4, W4A16_NVFP4, FP8 and {MIXED}"
+        )));
+    }
+    Ok([(String::new(), algorithm(section)?)].into())
+}
+
+fn algorithm(layer: &Node) -> Result<Algorithm> {
+    let (name, group) = (layer.get("quant_algo"), layer.get("group_size"));
+    let stores = stores(name.text()?);
+    if stores == Some(Dtype::U8) && group.clone().optional(Node::count)?.is_some_and(|it| it != 16)
+    {
+        return Ok(Algorithm { stores: None, setting: group.to_string() });
+    }
+    Ok(Algorithm { stores, setting: name.to_string() })
+}
+
+fn stores(algorithm: &str) -> Option<Dtype> {
+    match &*algorithm.to_ascii_uppercase() {
+        "NVFP4" | "W4A16_NVFP4" => Some(Dtype::U8),
+        "FP8" => Some(Dtype::F8_E4M3),
+        _ => None,
+    }
 }

@@ -1,3 +1,4 @@
+use nibble_moe_checkpoint::{Rank, Scope};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -8,32 +9,70 @@ const WEIGHTS: &str = "quantization_config.config_groups.group_0.weights";
 
 #[test]
 fn formats_that_cannot_be_run() {
-    Model::copy("ct_int4_asym_deepseek_v3").fails_with(&["experts.0.gate_proj", "zero points"]);
-    Model::copy("fp8_block_deepseek_v3").fails_with(&["F8_E4M3", "FP8 experts are not supported"]);
-    Model::copy("gptq_int4_qwen3").fails_with(&["\"gptq\", which is not supported"]);
-    Model::copy("awq_int4_qwen3").fails_with(&["\"awq\", which is not supported"]);
-    Model::copy("bf16_fused_qwen35").fails_with(&["gate_up_proj` is BF16", "not supported"]);
-    Model::copy(KIMI).set(&format!("{WEIGHTS}.num_bits"), 8).fails_with(&["`num_bits` 8"]);
+    let set = |fixture, key, value: Value| {
+        Model::copy(fixture).set(&format!("quantization_config.{key}"), value)
+    };
+    set(GPTQ, "bits", 8.into()).fails_with(&[
+        "qweight` is I32",
+        "`quantization_config.bits`",
+        "only 4",
+    ]);
+    set(AWQ, "version", "gemv".into()).fails_with(&["\"gemv\", but only \"gemm\""]);
+    set(GPTQ, "format", "marlin".into()).fails_with(&["\"marlin\""]);
+    set(FP8, "weight_block_size", json!([128]))
+        .fails_with(&["`quantization_config.weight_block_size`"]);
+    // Nothing unknown is read as unquantized, even where the tensors are.
+    set(FUSED, "quant_method", "hqq".into()).fails_with(&["\"hqq\", which is not supported"]);
+    set(FUSED, "quant_algo", "INT4_AWQ".into())
+        .fails_with(&["\"INT4_AWQ\", which is not supported"]);
+    set(FUSED, "load_in_4bit", true.into()).fails_with(&["quant_method", "not supported"]);
     Model::copy(KIMI)
-        .zeros("model.layers.1.mlp.experts.0.gate_proj.weight_scale", Dtype::F16, &[64, 8])
-        .fails_with(&["F16 scales"]);
+        .set(&format!("{WEIGHTS}.num_bits"), 8)
+        .zeros("model.layers.1.mlp.experts.0.gate_proj.weight_packed", Dtype::I32, &[64, 64])
+        .fails_with(&["`num_bits` 8", "only 4-bit"]);
+    Model::copy(KIMI)
+        .zeros("model.layers.1.mlp.experts.3.gate_proj.weight_scale", Dtype::F16, &[64, 8])
+        .fails_with(&["experts.3.gate_proj` is", "F16 per 32", "share one format"]);
+}
 
-    let model = Model::copy("ct_nvfp4a16_mtp_qwen35");
-    let message = model.open().unwrap().experts("mtp.layers.0.mlp").unwrap_err().to_string();
-    assert!(message.contains("gate_proj.weight` is BF16 [32, 128]: unquantized"), "{message}");
+#[test]
+fn values_that_cannot_be_right_are_named_as_the_file_names_them() {
+    let (zero, one) = ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts");
+    let nan = f32::NAN.to_le_bytes();
+    let cases: [(&str, String, &[u8], &str); 11] = [
+        (QWEN, format!("{zero}.3.up_proj.weight_scale"), &[0, 0, 0xff], "row 0, block 2"),
+        (QWEN, format!("{zero}.3.up_proj.weight_scale_2"), &nan, "NaN"),
+        (GLM, format!("{one}.1.down_proj.weight_global_scale"), &[0; 4], "divisor"),
+        (KIMI, format!("{one}.2.gate_proj.weight_scale"), &[0x80, 0xff], "infinite"),
+        (KIMI, format!("{one}.2.gate_proj.weight_shape"), &[65], "[65, 256], but"),
+        (FP8, "model.layers.1.mlp.shared_experts.up_proj.weight_scale_inv".into(), &nan, "NaN"),
+        (GPT_OSS, format!("{zero}.down_proj_scales"), &[0xff], "NaN"),
+        (AWQ, format!("{zero}.1.up_proj.scales"), &[0, 0, 1, 0x7c], "row 1, block 0"),
+        (GPTQ, format!("{zero}.1.up_proj.g_idx"), &[4], "4 at 0, but there are 4 groups"),
+        (GPTQ, format!("{zero}.1.up_proj.g_idx"), &[1], "`desc_act` is false"),
+        (GPTQ, format!("{zero}.1.up_proj.qzeros"), &[0x78], "zero point of 9"),
+    ];
+    for (fixture, name, bytes, part) in cases {
+        Model::copy(fixture).poke(&name, bytes).fails_with(&[&name, part]);
+    }
 }
 
 #[test]
 fn nothing_that_changes_the_result_is_dropped() {
     for (fixture, name, part) in [
-        (KIMI, "model.layers.1.mlp.experts.7.down_proj.weight_g_idx", "reordered groups"),
+        (KIMI, "model.layers.1.mlp.experts.7.down_proj.weight_g_idx", "I32 [8], but"),
         (QWEN, "model.layers.0.mlp.experts.7.up_proj.pre_quant_scale", "pre_quant_scale"),
         (QWEN, "model.layers.0.mlp.gate.e_score_correction_bias", "e_score_correction_bias"),
         (NEMOTRON, "backbone.layers.1.mixer.experts.0.gate_proj.weight", "gate_proj.weight"),
-        (V4, "layers.1.ffn.gate.tid2eid", "by token id"),
+        (QWEN, "model.layers.0.mlp.shared_experts.up_proj.weight", "no such tensor"),
+        (KIMI, "model.layers.1.mlp.shared_experts.up_proj.weight_scale", "beside it is"),
+        (GPT_OSS, "model.layers.0.mlp.experts.down_proj_zeros", "down_proj_zeros"),
     ] {
         Model::copy(fixture).zeros(name, Dtype::I32, &[8]).fails_with(&[part]);
     }
+    Model::copy(V4)
+        .zeros("layers.1.ffn.gate.tid2eid", Dtype::I32, &[9, 6])
+        .fails_with(&["by token id"]);
     let rotation = json!({ "config_groups": { "u": { "apply": [{ "location": "input" }] } } });
     Model::copy(GLM)
         .set("quantization_config.transform_config", rotation)
@@ -51,8 +90,15 @@ fn damaged_files() {
         weights(&|all| all[..length].into()).fails_with(&["model.safetensors", "truncated"]);
     }
     weights(&|_| pointer.into()).fails_with(&["model.safetensors", "git lfs pull"]);
-    weights(&|_| b"GGUF\x03\0\0\0".into()).fails_with(&["not a safetensors file"]);
-    Model::copy(QWEN).without("model.safetensors").fails_with(&["neither", "GGUF"]);
+    weights(&|_| b"GGUF\x03\0\0\0".into()).fails_with(&["model.safetensors", "is a GGUF file"]);
+    weights(&|_| b"PK\x03\x04archive/data.pkl".into()).fails_with(&["pickle"]);
+    weights(&|_| b"<!DOCTYPE html>".into()).fails_with(&["not a safetensors file"]);
+    weights(&|all| [all, vec![0]].concat()).fails_with(&["457329 bytes, but describes 457328"]);
+    for (file, part) in [("m.gguf", "m.gguf is GGUF"), ("m.bin", "m.bin is a pickle")] {
+        let model = Model::copy(QWEN).without("model.safetensors");
+        std::fs::write(model.path(file), "").unwrap();
+        model.fails_with(&["neither", part]);
+    }
     Model::copy(QWEN).without("config.json").fails_with(&["config.json"]);
     Model::copy(QWEN).text("config.json", |c| c[..200].into()).fails_with(&["not valid JSON"]);
     Model::copy(QWEN).text("config.json", |_| "[".repeat(1 << 20)).fails_with(&["nesting"]);
@@ -83,8 +129,12 @@ fn missing_and_misshapen_tensors() {
     without(GLM, "weight_global_scale").fails_with(&["weight_global_scale`"]);
     without(GLM, "correction_bias").fails_with(&["e_score_correction_bias`"]);
     without(GPT_OSS, "router.bias").fails_with(&["router.bias`"]);
-    without(GPT_OSS, "down_proj_bias").fails_with(&["down_proj_bias`"]);
-    without(QWEN, "experts").fails_with(&["no MoE block"]);
+    without(GPT_OSS, "down_proj_bias").fails_with(&["down_proj` has no bias"]);
+    without(QWEN, "experts").fails_with(&["no MoE block", "mlp.gate.weight"]);
+    without(KIMI, "shared_experts").fails_with(&["shared expert is missing"]);
+    without(FUSED, "shared_expert_gate").fails_with(&["shared_expert_gate.weight`"]);
+    without(FP8, "2.up_proj.weight_scale_inv").fails_with(&["2.up_proj.weight_scale_inv`"]);
+    without(AWQ, "1.up_proj.qweight").fails_with(&["1.up_proj` has no weights", "qzeros"]);
 
     let module = "model.layers.0.mlp.experts.2.down_proj";
     let with =
@@ -101,7 +151,7 @@ fn missing_and_misshapen_tensors() {
 
 #[test]
 fn a_config_that_contradicts_its_tensors() {
-    let cases: [(&str, &str, Value, &str); 13] = [
+    let cases: [(&str, &str, Value, &str); 21] = [
         (QWEN, "num_experts", 4.into(), "counts 4 experts"),
         (QWEN, "num_local_experts", 4.into(), "`num_local_experts`"),
         (QWEN, "hidden_size", 512.into(), "[128, 256]"),
@@ -114,6 +164,14 @@ fn a_config_that_contradicts_its_tensors() {
         (KIMI, &format!("{WEIGHTS}.symmetric"), false.into(), "asymmetric"),
         (KIMI, &format!("{WEIGHTS}.actorder"), "group".into(), "`actorder`"),
         (GPT_OSS, "quantization_config.quant_method", "fp8".into(), "tensors of gpt-oss"),
+        (KIMI, &format!("{WEIGHTS}.num_bits"), 8.into(), "8-bit"),
+        (KIMI, "n_shared_experts", 2.into(), "[128, 256]"),
+        (KIMI, "n_shared_experts", 0.into(), "no such tensor"),
+        (FP8, "quantization_config.weight_block_size", json!([64, 64]), "[2, 4]"),
+        (FP8, "quantization_config", Value::Null, "tensors of FP8"),
+        (AWQ, "quantization_config.quant_method", "gptq".into(), "qweight` is I32 [128, 8]"),
+        (GPTQ, "quantization_config.group_size", 64.into(), "scales` is F16 [4, 64]"),
+        (FUSED, "quantization_config.quant_algo", "NVFP4".into(), "BF16 [64, 64] and no tensor"),
         (V4, "expert_dtype", Value::Null, "expert_dtype"),
     ];
     for (fixture, key, value, part) in cases {
@@ -129,7 +187,7 @@ fn a_config_that_contradicts_its_tensors() {
 #[test]
 fn wrong_settings() {
     let cases: [(&str, Value, &str); 8] = [
-        ("model_type", "llama4".into(), "\"llama4\", but the known families are qwen3_moe"),
+        ("model_type", "novel".into(), "\"novel\", but the known families are qwen3_moe"),
         ("quantization_config.quant_method", "hqq".into(), "\"hqq\", which is not supported"),
         ("num_experts_per_tok", 2.5.into(), "is 2.5, but must be a positive whole number"),
         ("num_experts_per_tok", 9.into(), "`top_k` is 9"),
@@ -146,6 +204,58 @@ fn wrong_settings() {
 #[test]
 fn an_unknown_block_lists_the_known_ones() {
     let model = Model::copy(KIMI);
-    let message = model.open().unwrap().experts("model.layers.0.mlp").unwrap_err().to_string();
+    let message = model
+        .open()
+        .unwrap()
+        .load("model.layers.0.mlp", Scope::Block, &model.1)
+        .unwrap_err()
+        .to_string();
     assert!(message.ends_with("use one of:\n  model.layers.1.mlp"), "{message}");
+}
+
+#[test]
+fn an_unknown_family_is_told_what_was_found() {
+    Model::copy(V4).set("model_type", "novel").fails_with(&[
+        "\n  experts.0.w1.weight: I8 [128, 64]\n  experts.0.w2.scale",
+        "\n  gate.bias: F32 [8]",
+        "\n  scoring_func: \"sqrtsoftplus\"",
+        "--declaration",
+    ]);
+}
+
+#[test]
+fn a_declaration_cannot_misdescribe_or_drop_tensors() {
+    for (fixture, from, to, part) in [
+        (
+            GLM,
+            "global: Divisor } as",
+            "global: Multiplier } as",
+            "`weights: NvFp4 { global: Divisor }`",
+        ),
+        (GLM, "as Bf16,", "as Bf16, scales: Swizzled8x4,", "no other `scales`"),
+        (GPT_OSS, "InterleavedGateFirst", "GateFirst", "gate_up: InterleavedGateFirst"),
+        (GPT_OSS, "{ bias: true }", "{ bias: false }", "router.bias` is BF16 [8]"),
+        (GPT_OSS, "7.0", "PerExpert", "epilogue.limit"),
+        (FUSED, "gate: Sigmoid,", "", "shared_expert_gate.weight"),
+        (KIMI, "normalize: true", "selection_bias: false", "e_score_correction_bias"),
+        (KIMI, "weights: Bf16,", "weights: F16,", "shared_experts"),
+    ] {
+        let model = Model::copy(fixture);
+        let text = model.declaration();
+        assert!(text.contains(from), "{text}");
+        model.declared(&text.replace(from, to)).fails_with(&[part]);
+    }
+    let name = vec![("gates".into(), "w1".into())];
+    Model::copy(QWEN).options(|options| options.names = name).fails_with(&["`gates`", "roles"]);
+}
+
+#[test]
+fn ranks_that_do_not_exist_or_would_hold_nothing() {
+    let tensor =
+        |index, count| Model::copy(KIMI).options(|it| it.shard.tensor = Rank { index, count });
+    tensor(2, 2).fails_with(&["no tensor-parallel rank 2 of 2"]);
+    tensor(0, 0).fails_with(&["rank 0 of 0"]);
+    tensor(0, usize::MAX).fails_with(&["down_proj` are split in whole blocks of 32", "at most 2"]);
+    let nine = Rank { index: 0, count: 9 };
+    Model::copy(KIMI).options(|it| it.shard.expert = nine).fails_with(&["8 experts", "9 ranks"]);
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
-use nibble_moe_checkpoint::{Checkpoint, Data, Experts};
+use nibble_moe_checkpoint::{Checkpoint, Loaded, Options, Scope};
 use nibble_moe_codegen::Error;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::Value;
@@ -14,15 +14,19 @@ pub const QWEN: &str = "modelopt_nvfp4_qwen3";
 pub const NEMOTRON: &str = "modelopt_nvfp4_nemotron_h";
 pub const SHARDED: &str = "modelopt_w4a16_mixed_qwen35";
 pub const GPT_OSS: &str = "mxfp4_gpt_oss";
+pub const GPTQ: &str = "gptq_int4_qwen3";
+pub const AWQ: &str = "awq_int4_qwen3";
+pub const FP8: &str = "fp8_block_deepseek_v3";
+pub const FUSED: &str = "bf16_fused_qwen35";
 pub const V4: &str = "mxfp4_deepseek_v4";
 
 pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
-pub struct Model(TempDir);
+pub struct Model(TempDir, pub Options);
 
 impl Model {
     pub fn copy(fixture: &str) -> Self {
-        let model = Self(TempDir::new().unwrap());
+        let model = Self(TempDir::new().unwrap(), Options::default());
         for entry in fs::read_dir(format!("../tests/fixtures/{fixture}")).unwrap() {
             let entry = entry.unwrap();
             fs::copy(entry.path(), model.0.path().join(entry.file_name())).unwrap();
@@ -82,45 +86,65 @@ impl Model {
         self.tensors(|tensors| drop(tensors.insert(name.into(), (dtype, shape.into(), data))))
     }
 
+    /// Overwrites the start of a tensor.
+    pub fn poke(self, name: &str, bytes: &[u8]) -> Self {
+        self.tensors(|all| all.get_mut(name).unwrap().2[..bytes.len()].copy_from_slice(bytes))
+    }
+
+    pub fn renamed(self, from: &str, to: &str) -> Self {
+        self.tensors(|all| {
+            *all = all.iter().map(|(k, v)| (k.replace(from, to), v.clone())).collect()
+        })
+    }
+
+    pub fn options(mut self, edit: impl FnOnce(&mut Options)) -> Self {
+        edit(&mut self.1);
+        self
+    }
+
+    pub fn declared(self, text: &str) -> Self {
+        let spec = nibble_moe_dsl::parse(text).unwrap().layers()[0].clone();
+        self.options(|options| options.declaration = Some(spec))
+    }
+
     pub fn open(&self) -> Result<Checkpoint, Error> {
         Checkpoint::open(self.0.path())
     }
 
-    pub fn first_block(&self) -> Result<Experts, Error> {
+    pub fn first_block(&self) -> Result<Loaded, Error> {
         let checkpoint = self.open()?;
-        checkpoint.experts(&checkpoint.blocks()[0])
+        checkpoint.load(&checkpoint.blocks(&self.1)?[0], Scope::Block, &self.1)
     }
 
-    /// The first block's declaration, after checking that its tensors are those that it calls for.
     #[track_caller]
     pub fn declaration(&self) -> String {
-        let experts = self.first_block().unwrap();
-        let wanted = experts.spec.tensors(&experts.shape).unwrap();
-        assert_eq!(wanted.len(), experts.tensors.len());
-        for (wanted, given) in wanted.iter().zip(&experts.tensors) {
-            assert_eq!(wanted.name(), given.name);
-            assert!(wanted.accepts(given.dtype, &given.shape), "{}", given.name);
-        }
-        experts.declaration
+        self.first_block().unwrap().description.declaration.unwrap()
+    }
+
+    /// The first block's tensors.
+    #[track_caller]
+    pub fn contents(&self) -> BTreeMap<String, Vec<Vec<u8>>> {
+        let tensors = self.first_block().unwrap().tensors.into_iter();
+        tensors
+            .map(|it| (it.name, (0..it.pieces).map(|at| (it.read)(at).into()).collect()))
+            .collect()
     }
 
     #[track_caller]
     pub fn reads_like(&self, fixture: &str) {
-        let contents = |model: &Self| {
-            let experts = model.first_block().unwrap();
-            let data = experts.tensors.into_iter().map(|tensor| match tensor.data {
-                Data::Whole(bytes) => bytes.to_vec(),
-                Data::PerExpert(pieces) => pieces.concat(),
-            });
-            (model.declaration(), experts.shape, data.collect::<Vec<_>>())
+        let meaning = |model: &Self| {
+            let description = model.first_block().unwrap().description;
+            (description.spec, description.shape)
         };
-        assert!(contents(self) == contents(&Self::copy(fixture)), "{}", self.declaration());
+        let original = Self::copy(fixture);
+        assert_eq!(meaning(self), meaning(&original));
+        assert!(self.contents() == original.contents());
     }
 
     #[track_caller]
     pub fn fails_with(&self, parts: &[&str]) {
         let message =
-            self.first_block().map(|experts| experts.declaration).unwrap_err().to_string();
+            self.first_block().map(|it| it.description.declaration).unwrap_err().to_string();
         for part in parts {
             assert!(message.contains(part), "`{part}` is not in: {message}");
         }

@@ -1,5 +1,10 @@
-use std::{fs, os::unix::fs::symlink};
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    sync::{Arc, Mutex},
+};
 
+use nibble_moe_checkpoint::{Options, Rank};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -80,9 +85,8 @@ fn blocks_and_experts_are_in_numeric_order() {
     });
     let model = model.zeros("model.layers.0.mlp.gate.weight", Dtype::F16, &[12, 256]);
     let blocks = ["model.layers.0.mlp", "model.layers.2.mlp", "model.layers.10.mlp"];
-    assert_eq!(model.open().unwrap().blocks(), blocks);
-    let experts = model.first_block().unwrap();
-    let nibble_moe_checkpoint::Data::PerExpert(pieces) = &experts.tensors[0].data else { panic!() };
+    assert_eq!(model.open().unwrap().blocks(&model.1).unwrap(), blocks);
+    let pieces = &model.contents()["experts.gate.weight"];
     assert!(pieces[8..] == pieces[..4] && pieces[1] != pieces[2]);
 }
 
@@ -124,8 +128,7 @@ fn int4_with_one_scale_per_row() {
                 data.truncate(2 * shape[0]);
             }
         });
-    assert!(model.declaration().contains("per 256 } as Bf16"));
-    declares(model, "down: { weights: MxInt4 { element: Int4Offset8, scale: Bf16 per 64 } }");
+    declares(model, "MxInt4 { element: Int4Offset8, scale: Bf16 per Row } as Bf16");
 }
 
 #[test]
@@ -138,14 +141,6 @@ fn separate_experts_may_have_biases() {
         }
     }
     declares(model, "bias: true");
-}
-
-#[test]
-fn latent_experts_are_narrower_than_the_router() {
-    let model = Model::copy(NEMOTRON).set("hidden_size", 512).set("moe_latent_size", 192);
-    let model = model.zeros("backbone.layers.1.mixer.gate.weight", Dtype::F32, &[8, 512]);
-    model.reads_like(NEMOTRON);
-    assert_eq!(model.first_block().unwrap().router.hidden(), 512);
 }
 
 #[test]
@@ -169,5 +164,104 @@ fn deepseek_v4_as_nvidia_releases_it() {
             all.insert(format!("{module}.weight_scale_2"), (Dtype::F32, vec![], vec![0; 4]));
         }
     });
+    assert!(model.declaration().contains("weights: Fp8Block { scale: Ue8m0 per [128, 128] },"));
     declares(model, "weights: NvFp4 as Bf16");
+}
+
+#[test]
+fn gptq_settings_may_be_in_either_file() {
+    Model::copy(GPTQ).without("quantize_config.json").reads_like(GPTQ);
+    Model::copy(GPTQ).set("quantization_config", Value::Null).reads_like(GPTQ);
+    let rules = json!({ "-:.*attn.*": {}, "+:.*experts.*": { "group_size": 32, "bits": 4 } });
+    let model = Model::copy(GPTQ).set("quantization_config.dynamic", rules);
+    model
+        .set("quantization_config.group_size", 128)
+        .set("quantization_config.bits", 8)
+        .reads_like(GPTQ);
+    Model::copy(AWQ).set("quantization_config.version", "GEMM").reads_like(AWQ);
+}
+
+#[test]
+fn precision_is_the_models_and_not_its_scales() {
+    declares(Model::copy(GPTQ), "scale: F16 per 32 } as F16");
+    declares(Model::copy(GPTQ).set("torch_dtype", Value::Null), "as F16");
+    declares(Model::copy(GPTQ).set("torch_dtype", "bfloat16"), "scale: F16 per 32 } as Bf16");
+}
+
+#[test]
+fn the_shared_width_may_be_left_to_the_tensors() {
+    Model::copy(KIMI).set("n_shared_experts", Value::Null).reads_like(KIMI);
+    Model::copy(NEMOTRON)
+        .set("moe_shared_expert_intermediate_size", Value::Null)
+        .reads_like(NEMOTRON);
+    let none = Model::copy(KIMI).set("n_shared_experts", 0);
+    let none = none.tensors(|all| all.retain(|name, _| !name.contains("shared")));
+    assert!(!none.declaration().contains("shared"));
+}
+
+#[test]
+fn a_block_that_no_exclusion_names_may_be_unquantized_among_quantized_ones() {
+    let model = Model::copy("ct_nvfp4a16_mtp_qwen35");
+    declares(model.renamed("mtp.layers.0", "a.layers.0"), "weights: Bf16 as Bf16");
+}
+
+#[test]
+fn an_unknown_family_takes_a_declaration_names_and_sizes() {
+    let known = Model::copy(KIMI);
+    let names =
+        [("experts", "mlps"), ("gate", "a"), ("up", "b"), ("down", "c"), ("shared", "common")];
+    let names = names.into_iter().chain([("router", "switch"), ("selection_bias", "shift")]);
+    let mut model =
+        Model::copy(KIMI).set("model_type", "novel").set("num_experts_per_tok", Value::Null);
+    for (from, to) in [
+        ("shared_experts", "common"),
+        ("experts", "mlps"),
+        ("gate_proj", "a"),
+        ("up_proj", "b"),
+        ("down_proj", "c"),
+        ("gate.e_score_correction_bias", "shift"),
+        ("gate", "switch"),
+    ] {
+        model = model.renamed(from, to);
+    }
+    let model = model.declared(&known.declaration()).options(|options| {
+        options.names = names.map(|(role, name)| (role.into(), name.into())).collect();
+        options.sizes = Some(known.first_block().unwrap().description.shape);
+    });
+    model.reads_like(KIMI);
+
+    let fused = Model::copy(FUSED).declaration();
+    let model =
+        Model::copy(FUSED).set("model_type", "novel").set("text_config.model_type", "novel");
+    let names = vec![("shared".into(), "shared_expert".into())];
+    model.declared(&fused).options(|options| options.names = names).reads_like(FUSED);
+}
+
+#[test]
+fn an_expert_parallel_rank_needs_only_the_shards_of_its_experts() {
+    let model = Model::copy(SHARDED).json("model.safetensors.index.json", |index| {
+        for (name, file) in index["weight_map"].as_object_mut().unwrap() {
+            if name.contains(".experts.7.") {
+                *file = "elsewhere.safetensors".into();
+            }
+        }
+    });
+    let rank = |index| move |it: &mut Options| it.shard.expert = Rank { index, count: 3 };
+    let model = model.options(rank(1));
+    assert_eq!(model.first_block().unwrap().description.shape.local_experts(), 3..6);
+    model.options(rank(2)).fails_with(&["elsewhere.safetensors is missing"]);
+}
+
+#[test]
+fn progress_counts_each_byte_once() {
+    let reports = Arc::new(Mutex::new(Vec::new()));
+    let kept = reports.clone();
+    let report = move |done, total| kept.lock().unwrap().push((done, total));
+    let model = Model::copy(AWQ).options(|options| options.progress = Some(Arc::new(report)));
+    let tensors = model.first_block().unwrap().tensors;
+    let read = || tensors.iter().flat_map(|it| (0..it.pieces).map(|at| (it.read)(at).len() as u64));
+    let total = read().chain(read()).sum::<u64>() / 2;
+    let (pieces, reports) = (read().count(), reports.lock().unwrap());
+    assert!(reports.is_sorted() && reports.len() == 1 + pieces);
+    assert_eq!((reports[0], reports[reports.len() - 1]), ((0, total), (total, total)));
 }

@@ -1,0 +1,154 @@
+//! The declaration that a checkpoint implies, and whether a user's own suits its tensors.
+//!
+//! The text holds only numbers and our own names, never a checkpoint's.
+
+use std::fmt;
+
+use nibble_moe_codegen::{
+    Spec,
+    spec::{self, Definition, Element, Format, GateUpOrder, GlobalScale, ScaleType, Span},
+};
+
+use crate::{
+    Error, Result, Scope, config::Config, family::Family, matrix::Matrix, mlp::Mlp, survey::Survey,
+};
+
+/// A format as the nearest built-in one, with the fields in which it differs.
+pub(crate) struct FormatText(pub Format);
+
+impl fmt::Display for FormatText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Format { element, scale, global } = self.0;
+        let scaled = scale.map(|scale| (scale.of_type, scale.per));
+        let multiplier = Some(GlobalScale::Multiplier);
+        let (name, base_element, base_scale, base_global) = match (element, scaled) {
+            (Element::Bf16, _) => ("Bf16", element, None, None),
+            (Element::F16, _) => ("F16", element, None, None),
+            (Element::E2m1, Some((ScaleType::E4m3, _))) => {
+                ("NvFp4", element, Some((ScaleType::E4m3, Span::Columns(16))), multiplier)
+            }
+            (Element::E2m1, _) => {
+                ("MxFp4", element, Some((ScaleType::Ue8m0, Span::Columns(32))), None)
+            }
+            (Element::E4m3 | Element::E5m2, None) => ("Fp8", Element::E4m3, None, multiplier),
+            (Element::E4m3 | Element::E5m2, _) => {
+                ("Fp8Block", Element::E4m3, Some((ScaleType::F32, Span::Tile(128, 128))), None)
+            }
+            _ => ("MxInt4", Element::Int4, Some((ScaleType::Bf16, Span::Columns(32))), None),
+        };
+        let fields = [
+            (element != base_element).then(|| format!("element: {element:?}")),
+            (scaled != base_scale).then(|| match scaled {
+                None => "scale: None".into(),
+                Some((of_type, Span::Row)) => format!("scale: {of_type:?} per Row"),
+                Some((of_type, Span::Columns(size))) => format!("scale: {of_type:?} per {size}"),
+                Some((of_type, Span::Tile(rows, columns))) => {
+                    format!("scale: {of_type:?} per [{rows}, {columns}]")
+                }
+            }),
+            self.0.has_group_index().then(|| "act_order: true".into()),
+            (global != base_global).then(|| match global {
+                Some(kind) => format!("global: {kind:?}"),
+                None => "global: None".into(),
+            }),
+        ];
+        let fields: Vec<String> = fields.into_iter().flatten().collect();
+        if fields.is_empty() {
+            f.write_str(name)
+        } else {
+            write!(f, "{name} {{ {} }}", fields.join(", "))
+        }
+    }
+}
+
+/// `weights` and the other fields that describe how matrices are stored.
+fn storage_fields([first, down]: [&Matrix; 2], order: GateUpOrder, precision: bool) -> Vec<String> {
+    let cast = if precision { format!(" as {:?}", first.precision) } else { String::new() };
+    let fields = [
+        Some(format!("weights: {}{cast}", FormatText(first.format()))),
+        (down.format() != first.format())
+            .then(|| format!("down: {{ weights: {} }}", FormatText(down.format()))),
+        (order != GateUpOrder::Separate).then(|| format!("gate_up: {order:?}")),
+        first.bias.is_some().then(|| "bias: true".into()),
+    ];
+    fields.into_iter().flatten().collect()
+}
+
+fn braces(fields: &[String], depth: usize) -> String {
+    let indent = "    ".repeat(depth);
+    let lines: String = fields.iter().map(|field| format!("{indent}    {field},\n")).collect();
+    format!("{{\n{lines}{indent}}}")
+}
+
+pub(crate) fn block(
+    survey: &Survey,
+    family: &Family,
+    config: &Config,
+    scope: Scope,
+) -> Result<String> {
+    let (name, epilogue) = (family.name, format!("epilogue: {}", family.epilogue(config)?));
+    let mlp_fields = |mlp: &Mlp, precision| {
+        [storage_fields(mlp.samples(), mlp.order, precision), vec![epilogue.clone()]].concat()
+    };
+    let mut fields = mlp_fields(&survey.experts, true);
+    fields.push(format!("routing: {}", family.routing(config, survey.token_table.is_some())?));
+    let layer = format!("layer {name}Experts {}\n", braces(&fields, 0));
+    let note = match survey.token_table {
+        Some(_) => "// Each token's experts come from its id, so a call must bring them.\n",
+        None => "",
+    };
+    if scope == Scope::Experts {
+        return Ok(format!("{note}pub {layer}"));
+    }
+
+    let mut fields = vec![format!("experts: {name}Experts")];
+    fields.push(format!("router: {{ bias: {} }}", survey.router_bias.is_some()));
+    if let Some(shared) = &survey.shared {
+        let mut own = mlp_fields(shared, false);
+        own.extend(survey.shared_gate.as_ref().map(|_| "gate: Sigmoid".into()));
+        fields.push(format!("shared: {}", braces(&own, 1)));
+    }
+    if let Some([down, _]) = &survey.latent {
+        let own = storage_fields([down, down], GateUpOrder::Separate, false);
+        fields.push(format!("latent: {{ {} }}", own.join(", ")));
+    }
+    Ok(format!("{note}{layer}\npub block {name} {}\n", braces(&fields, 0)))
+}
+
+pub(crate) fn linear(matrix: &Matrix) -> String {
+    let fields = storage_fields([matrix, matrix], GateUpOrder::Separate, true);
+    format!("pub linear Head {}\n", braces(&fields, 0))
+}
+
+pub(crate) fn parse(declaration: &str) -> Result<Spec> {
+    let parsed = nibble_moe_dsl::parse(declaration).map_err(|error| {
+        Error::Checkpoint(format!("config.json describes something that cannot be run:\n{error}"))
+    })?;
+    Ok(parsed.layers()[0].clone())
+}
+
+/// A declaration may say what is computed, but how it is stored is the checkpoint's to say.
+pub(crate) fn check_storage(
+    declared: &Definition,
+    found: [&Matrix; 2],
+    order: GateUpOrder,
+) -> Result<()> {
+    let reference = parse(&linear(found[0]))?;
+    let spec::Matrix { scales, storage, .. } = &Definition::of(&reference).gate_up;
+    let expected = found.map(|matrix| spec::Matrix {
+        format: matrix.format(),
+        scales: scales.clone(),
+        storage: *storage,
+    });
+    let agrees = [&declared.gate_up, &declared.down] == expected.each_ref();
+    if agrees && declared.order == order && declared.bias == found[0].bias.is_some() {
+        return Ok(());
+    }
+    Err(Error::Checkpoint(format!(
+        "the declaration of `{}` does not describe the tensors of `{}`, which call for `{}`, and for \
+         no other `scales`, `storage`, `gate_up`, `down` or `bias`",
+        declared.name,
+        found[0].module,
+        storage_fields(found, order, false).join(", ")
+    )))
+}

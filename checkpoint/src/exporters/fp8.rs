@@ -1,0 +1,97 @@
+//! `quant_method: "fp8"`: FP8 in blocks or with one scale, and DeepSeek-V4's MXFP4 experts.
+
+use nibble_moe_codegen::spec::{Element, GlobalScale, Span};
+use safetensors::Dtype;
+
+use super::fp4;
+use crate::{
+    Error, Result, Stored,
+    config::Config,
+    folder::Module,
+    grid::{Grid, Packing},
+    json::Node,
+    matrix::{COLUMN_GRANULE, Matrix, Scales, Wanted},
+};
+
+const SCALE_TYPES: &[Dtype] = &[Dtype::F32, Dtype::F8_E8M0, Dtype::U8, Dtype::BF16, Dtype::F16];
+
+#[derive(Debug)]
+pub(super) struct Fp8 {
+    block: Option<Span>,
+    fp4_experts: bool,
+}
+
+impl Fp8 {
+    pub fn of(config: &Config, section: &Node) -> Result<Self> {
+        Ok(Self {
+            block: section.get("weight_block_size").optional(block_size)?,
+            fp4_experts: config.get("expert_dtype").optional(Node::text)? == Some("fp4"),
+        })
+    }
+
+    pub fn read(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+        // Weights are multiplied by `weight_scale_inv`, despite its name.
+        let name = ["scale", "weight_scale"].into_iter().find(|name| module.has(name));
+        let name = name.unwrap_or("weight_scale_inv");
+        module.allow_only(&["weight", name, "input_scale", "bias"])?;
+        let scale = module.tensor(name)?;
+        match self.block {
+            Some(block) => with_scales(module, weight, scale, block, wanted),
+            None if name == "weight_scale" => with_one_scale(module, weight, wanted),
+            None => Err(Error::Checkpoint(format!(
+                "{scale}, as for FP8 in blocks, but config.json has no `weight_block_size`"
+            ))),
+        }
+    }
+
+    pub fn read_fp4(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+        // The bytes could as well be INT8 or INT4, so the configuration has to name them.
+        if !self.fp4_experts {
+            return Err(Error::Checkpoint(format!(
+                "{weight}, as in DeepSeek-V4's MXFP4, but config.json does not say \
+                 `\"expert_dtype\": \"fp4\"`"
+            )));
+        }
+        module.allow_only(&["weight", "scale", "bias"])?;
+        fp4(&module.name, weight, module.tensor("scale")?, 32, wanted)
+    }
+}
+
+pub(super) fn block_size(setting: &Node) -> Result<Span> {
+    let sizes = setting.items()?.iter().map(Node::count).collect::<Result<Vec<_>>>()?;
+    match sizes[..] {
+        [1, columns] if columns % COLUMN_GRANULE == 0 => Ok(Span::Columns(columns)),
+        [rows, columns] if rows % COLUMN_GRANULE == 0 && columns % COLUMN_GRANULE == 0 => {
+            Ok(Span::Tile(rows, columns))
+        }
+        _ => Err(setting.must_be(&format!("two multiples of {COLUMN_GRANULE}, not {sizes:?}"))),
+    }
+}
+
+fn unscaled(module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+    let weight = weight.expect(&[Dtype::F8_E4M3, Dtype::F8_E5M2], &wanted.size())?;
+    let element = if weight.dtype == Dtype::F8_E4M3 { Element::E4m3 } else { Element::E5m2 };
+    Ok(Matrix::new(
+        &module.name,
+        element,
+        Grid::of(weight, wanted.size(), Packing::RowMajor),
+        wanted,
+    ))
+}
+
+pub(super) fn with_one_scale(module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+    let matrix = unscaled(module, weight, wanted)?;
+    let global = (GlobalScale::Multiplier, module.tensor("weight_scale")?.scalar()?);
+    Ok(Matrix { global: Some(global), ..matrix })
+}
+
+pub(super) fn with_scales(
+    module: &Module,
+    weight: Stored,
+    scale: Stored,
+    per: Span,
+    wanted: Wanted,
+) -> Result<Matrix> {
+    let matrix = unscaled(module, weight, wanted)?;
+    Ok(Matrix { scales: Some(Scales::read(scale, SCALE_TYPES, per, wanted)?), ..matrix })
+}

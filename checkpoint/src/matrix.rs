@@ -1,0 +1,342 @@
+//! One stored matrix, whoever exported it, and any part of it in the layout that a layer takes.
+
+use bytes::Bytes;
+use nibble_moe_codegen::{
+    DType,
+    spec::{BlockScale, Element, Format, GlobalScale, Precision, ScaleType, Span},
+};
+use safetensors::Dtype;
+
+use crate::{
+    Error, Result, Stored,
+    grid::{Grid, Packing, all},
+    stored::{FLOATS, convert, narrow, widen},
+};
+
+/// Kernels multiply this many columns at a time, so scales cannot change more often.
+pub(crate) const COLUMN_GRANULE: usize = 16;
+/// The zero point of `Int4Offset8`.
+const OFFSET: u8 = 8;
+
+/// What a matrix is read as.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Wanted {
+    pub rows: usize,
+    pub columns: usize,
+    pub precision: Precision,
+}
+
+impl Wanted {
+    pub fn size(self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
+}
+
+/// Every tensor's type and shape has been checked, but no value has been read.
+#[derive(Debug, Clone)]
+pub(crate) struct Matrix {
+    pub module: String,
+    pub precision: Precision,
+    pub element: Element,
+    pub weight: Grid,
+    pub scales: Option<Scales>,
+    pub global: Option<(GlobalScale, Stored)>,
+    pub bias: Option<Stored>,
+    /// A tensor that repeats the rows and columns.
+    pub stated_size: Option<Stored>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Scales {
+    pub values: Grid,
+    pub of_type: ScaleType,
+    /// As stored. Unlike a declared one, it may be any size and may overhang the matrix.
+    pub per: Span,
+    /// Beside `Int4Offset8` they must all be 8.
+    pub zero_points: Option<Grid>,
+    /// Without `act_order` it must count up group by group.
+    pub group_index: Option<Stored>,
+    pub act_order: bool,
+}
+
+impl Scales {
+    /// Row-major scales, of which there may also be just one.
+    pub fn read(tensor: Stored, dtypes: &[Dtype], per: Span, wanted: Wanted) -> Result<Self> {
+        let grid = per.grid(wanted.rows, wanted.columns);
+        let tensor = if grid == [1, 1] && tensor.is_scalar() {
+            Stored { shape: grid.into(), ..tensor }
+        } else {
+            tensor
+        };
+        Ok(Self::new(Grid::of(tensor.expect(dtypes, &grid)?, grid, Packing::RowMajor), per))
+    }
+
+    pub fn new(values: Grid, per: Span) -> Self {
+        let of_type = match values.tensor.dtype {
+            Dtype::BF16 => ScaleType::Bf16,
+            Dtype::F16 => ScaleType::F16,
+            Dtype::F32 => ScaleType::F32,
+            Dtype::F8_E4M3 => ScaleType::E4m3,
+            _ => ScaleType::Ue8m0,
+        };
+        Self { values, of_type, per, zero_points: None, group_index: None, act_order: false }
+    }
+}
+
+/// The part of a matrix that one rank holds.
+#[derive(Debug, Clone)]
+pub(crate) struct Part {
+    pub rows: Vec<usize>,
+    pub columns: Vec<usize>,
+    /// For a part of an act-order matrix's columns, the groups that they make up.
+    pub groups: Option<std::ops::Range<usize>>,
+}
+
+impl Matrix {
+    pub fn new(module: &str, element: Element, weight: Grid, wanted: Wanted) -> Self {
+        Self {
+            module: module.into(),
+            precision: wanted.precision,
+            element,
+            weight,
+            scales: None,
+            global: None,
+            bias: None,
+            stated_size: None,
+        }
+    }
+
+    /// BF16, F16 or F32 weights. The last are rounded to the layer's precision.
+    pub fn plain(module: &str, weight: Stored, transposed: bool, wanted: Wanted) -> Result<Self> {
+        let (shape, packing) = match transposed {
+            true => ([wanted.columns, wanted.rows], Packing::Transposed),
+            false => (wanted.size(), Packing::RowMajor),
+        };
+        let weight = weight.expect(FLOATS, &shape)?;
+        let element = match weight.dtype {
+            Dtype::BF16 => Element::Bf16,
+            Dtype::F16 => Element::F16,
+            _ => plain_element(wanted.precision),
+        };
+        Ok(Self::new(module, element, Grid::of(weight, wanted.size(), packing), wanted))
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.element.bits() < 16
+    }
+
+    /// Whether its groups are finer than kernels can scale, so that it is dequantized as it is read.
+    fn is_expanded(&self) -> bool {
+        let fine = |size: usize| size < self.weight.columns && size % COLUMN_GRANULE != 0;
+        self.scales.as_ref().is_some_and(|it| matches!(it.per, Span::Columns(size) if fine(size)))
+    }
+
+    /// The format that a layer gets it in.
+    pub fn format(&self) -> Format {
+        if self.is_expanded() {
+            return Format { element: plain_element(self.precision), scale: None, global: None };
+        }
+        let width = self.weight.columns;
+        let scale = self.scales.as_ref().map(|scales| {
+            let per = match scales.per {
+                Span::Columns(size) if size > width => Span::Row,
+                // A partial last group is served by repeating each scale for smaller ones.
+                Span::Columns(size) => Span::Columns(greatest_common_divisor(size, width)),
+                other => other,
+            };
+            BlockScale {
+                of_type: scales.of_type,
+                per,
+                act_order: scales.act_order && per != Span::Row,
+            }
+        });
+        Format { element: self.element, scale, global: self.global.as_ref().map(|global| global.0) }
+    }
+
+    pub fn whole(&self) -> Part {
+        Part { rows: all(self.weight.rows), columns: all(self.weight.columns), groups: None }
+    }
+
+    pub fn weights(&self, part: &Part) -> Bytes {
+        match &self.scales {
+            Some(scales) if self.is_expanded() => self.dequantized(scales, part),
+            _ => {
+                let weights = self.weight.select(&part.rows, &part.columns);
+                match self.weight.tensor.float_type() {
+                    Some(stored) => convert(weights, stored, self.element.dtype()),
+                    None => weights,
+                }
+            }
+        }
+    }
+
+    /// Only INT4 has groups of any size.
+    fn dequantized(&self, scales: &Scales, part: &Part) -> Bytes {
+        let index = self.groups();
+        let groups: Vec<_> = part.columns.iter().map(|&column| index[column] as usize).collect();
+        let codes = self.weight.nibbles(&part.rows, &part.columns);
+        let zeros = scales.zero_points.as_ref().map(|zeros| zeros.nibbles(&part.rows, &groups));
+        let factors = scales.values.select(&part.rows, &groups);
+        let values = widen(scales.of_type.dtype(), &factors).enumerate().map(|(at, factor)| {
+            let zero = zeros.as_ref().map_or(OFFSET, |zeros| zeros[at]);
+            (f32::from(codes[at]) - f32::from(zero)) * factor
+        });
+        narrow(self.precision.dtype(), values)
+    }
+
+    /// The stored rows and columns behind the scales of a part, which starts on a block's edge.
+    fn scale_picks(&self, scales: &Scales, part: &Part) -> [Vec<usize>; 2] {
+        let [height, width] = scales.per.extent(self.weight.columns);
+        let rows = part.rows.iter().step_by(height).map(|row| row / height).collect();
+        let Some(declared) = self.format().scale else { return [rows, all(scales.values.columns)] };
+        let starts = part.columns.iter().step_by(declared.per.extent(self.weight.columns)[1]);
+        let columns = match &part.groups {
+            Some(groups) => groups.clone().collect(),
+            None if declared.act_order => {
+                (0..starts.len()).map(|group| group.min(scales.values.columns - 1)).collect()
+            }
+            None => starts.map(|column| column / width).collect(),
+        };
+        [rows, columns]
+    }
+
+    pub fn block_scales(&self, part: &Part) -> Bytes {
+        self.scales.as_ref().map_or_else(Bytes::new, |scales| {
+            let [rows, columns] = self.scale_picks(scales, part);
+            scales.values.select(&rows, &columns)
+        })
+    }
+
+    pub fn zero_points(&self, part: &Part) -> Bytes {
+        let Some(scales) = &self.scales else { return Bytes::new() };
+        let [rows, columns] = self.scale_picks(scales, part);
+        scales.zero_points.as_ref().map_or_else(Bytes::new, |it| it.nibbles(&rows, &columns).into())
+    }
+
+    /// Each column's stored group.
+    pub fn groups(&self) -> Vec<i64> {
+        let stored = self.scales.as_ref().and_then(|it| it.group_index.as_ref()?.integers());
+        // compressed-tensors fills an index that it does not use with -1.
+        stored
+            .filter(|index| index.iter().any(|&group| group != -1))
+            .unwrap_or_else(|| self.in_order())
+    }
+
+    fn in_order(&self) -> Vec<i64> {
+        let width = self.weight.columns;
+        let size = self.scales.as_ref().map_or(width, |scales| scales.per.extent(width)[1]);
+        (0..width).map(|column| (column / size) as i64).collect()
+    }
+
+    pub fn group_index(&self, part: &Part) -> Bytes {
+        let (index, first) = (self.groups(), part.groups.as_ref().map_or(0, |it| it.start as i64));
+        let groups = part.columns.iter().map(|&column| (index[column] - first) as i32);
+        groups.flat_map(i32::to_le_bytes).collect()
+    }
+
+    pub fn global_scale(&self) -> Bytes {
+        self.global.as_ref().map_or_else(Bytes::new, |(_, scale)| floats(scale, DType::F32))
+    }
+
+    pub fn biases(&self, part: &Part) -> Bytes {
+        let Some(bias) = &self.bias else { return Bytes::new() };
+        let values: Vec<_> = widen(DType::F32, &floats(bias, DType::F32)).collect();
+        narrow(self.precision.dtype(), part.rows.iter().map(|&row| values[row]))
+    }
+
+    /// Reads everything of a part but its weights, so that a fault is named as the file names it.
+    pub fn check_values(&self, part: &Part) -> Result<()> {
+        if let Some(stated) = &self.stated_size {
+            let (found, size) = (stated.integers(), [self.weight.rows, self.weight.columns]);
+            if let Some(found) = found.filter(|found| *found != size.map(|size| size as i64)) {
+                return Err(faulty(stated, format!("{found:?}, but the matrix is {size:?}")));
+            }
+        }
+        if let Some((kind, scale)) = &self.global {
+            let value = widen(DType::F32, &self.global_scale()).sum::<f32>();
+            if !value.is_finite() || (*kind == GlobalScale::Divisor && value == 0.0) {
+                let rule = "a global scale must be a finite number, and a divisor must not be zero";
+                return Err(faulty(scale, format!("{value}, but {rule}")));
+            }
+        }
+        let Some(scales) = &self.scales else { return Ok(()) };
+        let [rows, columns] = self.scale_picks(scales, part);
+        let place = |at: usize| {
+            format!("row {}, block {}", rows[at / columns.len()], columns[at % columns.len()])
+        };
+        if let Some(at) = first_not_finite(scales.of_type, &scales.values.select(&rows, &columns)) {
+            let found =
+                format!("NaN or infinite in {}, but a scale must be a finite number", place(at));
+            return Err(faulty(&scales.values.tensor, found));
+        }
+        if let Some(zeros) = scales.zero_points.as_ref().filter(|_| self.element != Element::Uint4)
+        {
+            let values = zeros.nibbles(&rows, &columns);
+            if let Some(at) = values.iter().position(|&zero| zero != OFFSET) {
+                let found = format!(
+                    "a zero point of {} in {}, but the configuration says `sym`, which means \
+                     {OFFSET}; correct `sym` or `checkpoint_format`",
+                    values[at],
+                    place(at)
+                );
+                return Err(faulty(&zeros.tensor, found));
+            }
+        }
+        self.check_groups()
+    }
+
+    pub fn check_groups(&self) -> Result<()> {
+        let Some(Scales { group_index: Some(tensor), values, act_order, .. }) = &self.scales else {
+            return Ok(());
+        };
+        let (index, count) = (self.groups(), values.columns as i64);
+        if let Some(column) = index.iter().position(|group| !(0..count).contains(group)) {
+            let found = format!("{} at {column}, but there are {count} groups", index[column]);
+            return Err(faulty(tensor, found));
+        }
+        if !act_order && index != self.in_order() {
+            let found = "out of order, but the configuration says that `desc_act` is false";
+            return Err(faulty(tensor, found.into()));
+        }
+        Ok(())
+    }
+}
+
+fn plain_element(precision: Precision) -> Element {
+    match precision {
+        Precision::Bf16 => Element::Bf16,
+        Precision::F16 => Element::F16,
+    }
+}
+
+/// A BF16, F16 or F32 tensor in one of those types.
+pub(crate) fn floats(tensor: &Stored, dtype: DType) -> Bytes {
+    convert(tensor.data.clone(), tensor.float_type().expect("its type was checked"), dtype)
+}
+
+fn faulty(tensor: &Stored, found: String) -> Error {
+    Error::Checkpoint(format!("`{}` is {found}", tensor.name))
+}
+
+/// In every scale type, the values that are not finite are those with all of some bits set.
+fn first_not_finite(of_type: ScaleType, scales: &[u8]) -> Option<usize> {
+    fn find<const N: usize>(scales: &[u8], bits: [u8; N]) -> Option<usize> {
+        let is_bad =
+            |scale: &[u8; N]| (0..N).fold(true, |all, i| all & (scale[i] & bits[i] == bits[i]));
+        let mut scales = scales.as_chunks().0.iter();
+        // The pass that cannot stop early is vectorised.
+        let any = scales.clone().fold(false, |any, scale| any | is_bad(scale));
+        any.then(|| scales.position(is_bad))?
+    }
+    match of_type {
+        ScaleType::E4m3 => find(scales, [0x7f]),
+        ScaleType::Ue8m0 => find(scales, [0xff]),
+        ScaleType::F16 => find(scales, 0x7c00u16.to_le_bytes()),
+        ScaleType::Bf16 => find(scales, 0x7f80u16.to_le_bytes()),
+        ScaleType::F32 => find(scales, 0x7f80_0000u32.to_le_bytes()),
+    }
+}
+
+pub(crate) fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}

@@ -1,0 +1,218 @@
+//! From a survey to a declaration, a shape and tensors.
+
+use nibble_moe_codegen::{
+    Shape, Spec,
+    spec::{Block, Definition, GateUpOrder, Kind},
+};
+
+use crate::{
+    Checkpoint, Error, Options, Result, Scope, Stored, TensorView,
+    declare::{self, FormatText},
+    exporters::stored_size,
+    matrix::{Matrix, Wanted},
+    mlp::Mlp,
+    shard::{Shard, Split},
+    survey::{Authority, Survey, Surveyor},
+    unsuitable_sizes,
+    views::Sources,
+};
+
+/// What a block, its routed experts or a linear is, without its values.
+#[derive(Debug, Clone)]
+pub struct Description {
+    /// What was inferred, as `.moe` text, unless the user gave a declaration.
+    pub declaration: Option<String>,
+    /// What it computes.
+    pub spec: Spec,
+    /// This rank's sizes.
+    pub shape: Shape,
+    /// For `experts`, `shared`, `latent` or `linear`, the formats of its first and last matrix in the
+    /// language.
+    pub formats: Vec<(&'static str, [String; 2])>,
+    /// The epilogue and the routing in the language, where the family decides them.
+    pub methods: Option<[String; 2]>,
+    /// `[vocabulary, k]`, I32 or I64, where each token's id chooses its experts.
+    pub token_table: Option<Stored>,
+}
+
+/// Everything that a block, a layer or a linear is built from.
+#[derive(Debug, Clone)]
+pub struct Loaded {
+    /// What it is.
+    pub description: Description,
+    /// The tensors that its spec lists.
+    pub tensors: Vec<TensorView>,
+}
+
+/// A survey, with this rank's part of the routed and the shared width.
+struct Planned {
+    description: Description,
+    survey: Survey,
+    splits: (Split, Option<Split>),
+}
+
+impl Checkpoint {
+    /// Reads headers only.
+    pub fn describe(&self, name: &str, scope: Scope, options: &Options) -> Result<Description> {
+        match scope {
+            Scope::Linear => self.linear(name, options).map(|(description, _)| description),
+            _ => self.plan(name, scope, options).map(|planned| planned.description),
+        }
+    }
+
+    /// Also checks every scale, zero point and index that the rank holds. Weights stay unread.
+    pub fn load(&self, name: &str, scope: Scope, options: &Options) -> Result<Loaded> {
+        let (description, sources) = if scope == Scope::Linear {
+            let (description, matrix) = self.linear(name, options)?;
+            let mut sources = Sources::default();
+            sources.add_whole("", matrix, true);
+            (description, sources)
+        } else {
+            let Planned { description, survey, splits: (routed, shared) } =
+                self.plan(name, scope, options)?;
+            if let Some(table) = survey.token_table.as_ref().filter(|_| !options.by_token_id) {
+                return Err(Error::Unsupported(format!(
+                    "`{name}` chooses experts by token id (`{}`), so each call must bring them; \
+                     say so with `Checkpoint::by_token_id`, or use a later block",
+                    table.name
+                )));
+            }
+            let prefix = if scope == Scope::Block { "experts." } else { "" };
+            let leads = options.shard.overall().index == 0;
+            (description, Sources::of_block(survey, prefix, routed, shared, leads)?)
+        };
+        let listed = description.spec.tensors(&description.shape)?;
+        Ok(Loaded { tensors: sources.views(&listed, options.progress.clone())?, description })
+    }
+
+    fn plan(&self, prefix: &str, scope: Scope, options: &Options) -> Result<Planned> {
+        options.shard.check()?;
+        let (names, block) = (self.names(options)?, self.folder.module(prefix));
+        if block.child(names.experts).is_empty() {
+            return Err(self.no_such_block(prefix, options));
+        }
+        let declared = options.declaration.as_ref().map(|spec| fitted(spec, scope)).transpose()?;
+        let authority = match (&declared, self.family) {
+            (Some(definition), _) => Authority::Declared(definition),
+            (None, Some(family)) => Authority::Family(family),
+            (None, None) => return Err(self.unknown_family(prefix)),
+        };
+        let surveyor = Surveyor { checkpoint: self, options, authority, names, block, scope };
+        let mut survey = surveyor.survey()?;
+        if let Some(definition) = &declared {
+            check_declared(definition, &survey)?;
+        }
+
+        let routed = Split::of_routed(&survey.experts, options.shard.tensor)?;
+        let shared =
+            survey.shared.as_ref().and_then(|it| Split::of_shared(it, options.shard.overall()));
+        if shared.is_none() {
+            (survey.shared, survey.shared_gate) = (None, None);
+        }
+        let width = routed.range.len();
+        let shape = survey.shape.to_builder().intermediate(width);
+        let shape = shape.shared(shared.as_ref().map_or(width, |split| split.range.len()));
+        let shape = if scope == Scope::Block { shape } else { shape.hidden(survey.shape.latent()) };
+        let shape = shape.build()?;
+
+        let (declaration, spec, methods) = match authority {
+            Authority::Family(family) => {
+                let text = declare::block(&survey, family, &self.config, scope)?;
+                let routing = family.routing(&self.config, survey.token_table.is_some())?;
+                let spec = declare::parse(&text)?;
+                (Some(text), spec, Some([family.epilogue(&self.config)?, routing]))
+            }
+            Authority::Declared(definition) => {
+                let mut definition = definition.clone();
+                if let (Some(block), None) = (&mut definition.block, &shared) {
+                    block.shared = None;
+                }
+                (None, definition.into_spec(), None)
+            }
+        };
+        spec.tensors(&shape).map_err(unsuitable_sizes)?;
+        let both = |role, mlp: &Mlp| (role, mlp.samples().map(text_of));
+        let mut formats = vec![both("experts", &survey.experts)];
+        formats.extend(survey.shared.as_ref().map(|mlp| both("shared", mlp)));
+        formats.extend(survey.latent.as_ref().map(|it| ("latent", it.each_ref().map(text_of))));
+        let token_table = survey.token_table.clone();
+        let description = Description { declaration, spec, shape, formats, methods, token_table };
+        Ok(Planned { description, survey, splits: (routed, shared) })
+    }
+
+    fn linear(&self, name: &str, options: &Options) -> Result<(Description, Matrix)> {
+        if options.shard != Shard::default() {
+            return Err(Error::Usage(format!(
+                "`{name}` is a linear, which is not split; load it whole"
+            )));
+        }
+        let module = self.folder.module(name);
+        let [rows, columns] = stored_size(&module)?;
+        let declared =
+            options.declaration.as_ref().map(|it| fitted(it, Scope::Linear)).transpose()?;
+        let plain = module.optional("weight")?;
+        let precision =
+            declared.as_ref().map_or_else(|| self.precision(plain.as_ref()), |it| it.precision);
+        let matrix = self.exporters.read(&module, Wanted { rows, columns, precision })?;
+        let (declaration, spec) = match declared {
+            Some(definition) => {
+                declare::check_storage(&definition, [&matrix; 2], GateUpOrder::Separate)?;
+                (None, definition.into_spec())
+            }
+            None => {
+                let text = declare::linear(&matrix);
+                let spec = declare::parse(&text)?;
+                (Some(text), spec)
+            }
+        };
+        let shape =
+            Shape::linear(columns, rows).and_then(|shape| spec.tensors(&shape).map(|_| shape));
+        let shape =
+            shape.map_err(|error| Error::Checkpoint(format!("`{name}` cannot be run: {error}")))?;
+        let formats = vec![("linear", [&matrix; 2].map(text_of))];
+        Ok((
+            Description { declaration, spec, shape, formats, methods: None, token_table: None },
+            matrix,
+        ))
+    }
+}
+
+fn text_of(matrix: &Matrix) -> String {
+    FormatText(matrix.format()).to_string()
+}
+
+/// A block's declaration also serves for its experts, and a layer's for a block with only a router.
+fn fitted(spec: &Spec, scope: Scope) -> Result<Definition> {
+    let mut definition = Definition::of(spec).clone();
+    let problem = match (scope, definition.kind == Kind::Linear) {
+        (Scope::Linear, true) => return Ok(definition),
+        (Scope::Linear, false) => "is not a `linear`, but a single matrix is being read",
+        (_, true) => "is a `linear`, but an MoE block is being read; declare a `block`",
+        (Scope::Experts, _) => return Ok(Definition { block: None, ..definition }),
+        _ if definition.routing.is_none() => "has no `routing`, so a block cannot choose experts",
+        _ => {
+            let bare = || Box::new(Block { router_bias: false, shared: None, latent: None });
+            definition.block.get_or_insert_with(bare);
+            return Ok(definition);
+        }
+    };
+    Err(Error::Usage(format!("`{}` {problem}", definition.name)))
+}
+
+fn check_declared(definition: &Definition, survey: &Survey) -> Result<()> {
+    declare::check_storage(definition, survey.experts.samples(), survey.experts.order)?;
+    let Some(block) = &definition.block else { return Ok(()) };
+    if let Some((declared, found)) = block.shared.as_ref().zip(survey.shared.as_ref()) {
+        declare::check_storage(&declared.expert, found.samples(), found.order)?;
+    }
+    match (&block.latent, &survey.latent) {
+        (Some(declared), Some(found)) => {
+            declare::check_storage(declared, found.each_ref(), GateUpOrder::Separate)
+        }
+        (None, Some([found, _])) => Err(Error::Checkpoint(format!(
+            "`{}` is a latent projection, but `{}` has no `latent`",
+            found.module, definition.name
+        ))),
+        (_, None) => Ok(()),
+    }
+}

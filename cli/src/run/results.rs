@@ -1,0 +1,68 @@
+//! What `run` writes.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use nibble_moe::{Block, DType, Linear, Tensor, bf16, f16};
+use nibble_moe_codegen::spec::Definition;
+use safetensors::{Dtype, tensor::TensorView};
+
+/// Each tensor's type, width and rows so far. Both types have four bytes.
+#[derive(Default)]
+pub(super) struct Results(BTreeMap<&'static str, (Dtype, usize, Vec<u8>)>);
+
+impl Results {
+    pub fn append_linear(&mut self, linear: &Linear, x: &Tensor) -> Result<()> {
+        self.append_floats("output", &linear.call(x).run()?)
+    }
+
+    pub fn append_block(
+        &mut self,
+        block: &Block,
+        x: &Tensor,
+        chosen: Option<&Tensor>,
+    ) -> Result<()> {
+        let (definition, shape) = (Definition::of(block.spec()), block.shape());
+        let zeros = |dtype, width| Tensor::zeros(&x.device(), dtype, &[x.shape()[0], width]);
+        let is_latent = definition.block.as_ref().is_some_and(|it| it.latent.is_some());
+        let routed_type = if is_latent { x.dtype() } else { definition.output_dtype() };
+        let (top_k, mut routed) = (shape.top_k(), zeros(routed_type, shape.latent())?);
+        let (mut ids, mut weights) = (zeros(DType::I32, top_k)?, zeros(DType::F32, top_k)?);
+        let mut call =
+            block.call(x).record_routing(&mut ids, &mut weights).record_routed(&mut routed);
+        if let Some(chosen) = chosen {
+            call = call.ids(chosen);
+        }
+        self.append_floats("output", &call.run()?)?;
+        self.append_floats("routed_output", &routed)?;
+
+        // The router fills slots by rank, which a selection bias makes differ from the weight.
+        let mut slots: Vec<(i32, f32)> = ids.to_vec()?.into_iter().zip(weights.to_vec()?).collect();
+        slots.chunks_mut(top_k).for_each(|token| token.sort_by(|a, b| b.1.total_cmp(&a.1)));
+        let (ids, weights): (Vec<_>, Vec<_>) = slots.into_iter().unzip();
+        self.append("topk_ids", Dtype::I32, top_k, bytemuck::cast_slice(&ids));
+        self.append("topk_weights", Dtype::F32, top_k, bytemuck::cast_slice(&weights));
+        Ok(())
+    }
+
+    fn append_floats(&mut self, name: &'static str, tensor: &Tensor) -> Result<()> {
+        let values: Vec<f32> = match tensor.dtype() {
+            DType::Bf16 => tensor.to_vec()?.into_iter().map(bf16::to_f32).collect(),
+            DType::F16 => tensor.to_vec()?.into_iter().map(f16::to_f32).collect(),
+            _ => tensor.to_vec()?,
+        };
+        self.append(name, Dtype::F32, tensor.shape()[1], bytemuck::cast_slice(&values));
+        Ok(())
+    }
+
+    fn append(&mut self, name: &'static str, dtype: Dtype, width: usize, rows: &[u8]) {
+        self.0.entry(name).or_insert((dtype, width, Vec::new())).2.extend_from_slice(rows);
+    }
+
+    pub fn serialize(&self) -> Result<Vec<u8>> {
+        let views = self.0.iter().map(|(&name, (dtype, width, rows))| {
+            Ok((name, TensorView::new(*dtype, vec![rows.len() / 4 / width, *width], rows)?))
+        });
+        Ok(safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?)
+    }
+}
