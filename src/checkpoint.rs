@@ -111,8 +111,7 @@ impl Checkpoint {
 
     /// A block's routed experts alone, for a [`Layer`](crate::Layer).
     pub fn routed_experts(&self, prefix: &str) -> Result<Weights> {
-        let origin = Some((self.clone(), prefix.into()));
-        Ok(Weights { origin, ..self.load(prefix, Scope::Experts)? })
+        self.load(prefix, Scope::Experts)
     }
 
     /// One matrix, such as `lm_head`, for a [`Linear`](crate::Linear).
@@ -126,7 +125,7 @@ impl Checkpoint {
         let token_table =
             token_table.map(|table| expert_ids(&table, shape.experts())).transpose()?;
         let tensors = tensors.into_iter().map(tensor).collect::<Result<_>>()?;
-        Ok(Weights { declaration, spec, shape, tensors, token_table, origin: None })
+        Ok(Weights { declaration, spec, shape, tensors, token_table })
     }
 }
 
@@ -151,9 +150,6 @@ fn expert_ids(table: &Stored, experts: usize) -> Result<Tensor> {
     Tensor::from_slice(&table.shape, &ids.into_iter().map(|id| id as i32).collect::<Vec<_>>())
 }
 
-/// The old name of [`Weights`].
-pub type RoutedExperts = Weights;
-
 /// What a block, a layer or a linear is built from, as a [`Checkpoint`] holds it.
 #[derive(Debug, Clone)]
 pub struct Weights {
@@ -162,7 +158,6 @@ pub struct Weights {
     shape: Shape,
     tensors: Vec<(String, Tensor)>,
     token_table: Option<Tensor>,
-    origin: Option<(Checkpoint, String)>,
 }
 
 impl Weights {
@@ -190,16 +185,5 @@ impl Weights {
     /// In a block that chooses experts by token id, each token's: I32 `[vocabulary, top_k]`.
     pub fn token_table(&self) -> Option<&Tensor> {
         self.token_table.as_ref()
-    }
-
-    /// The logits of the block that these routed experts came from.
-    pub fn router_logits(&self, x: &Tensor) -> Result<Tensor> {
-        let (checkpoint, prefix) = self.origin.as_ref().expect("these are routed experts");
-        let (whole, cpu) = (checkpoint.block(prefix)?, crate::Device::cpu());
-        let block = crate::Block::builder(whole.spec(), whole.shape()).tensors(whole.tensors());
-        let mut logits =
-            Tensor::zeros(&cpu, crate::DType::F32, &[x.shape()[0], self.shape.experts()])?;
-        block.build(&cpu)?.call(&x.to(&cpu)?).record_logits(&mut logits).run()?;
-        Ok(logits)
     }
 }

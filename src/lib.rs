@@ -3,7 +3,7 @@
 mod checkpoint;
 mod moe;
 
-pub use checkpoint::{Checkpoint, RoutedExperts, Weights};
+pub use checkpoint::{Checkpoint, Weights};
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use moe::__private;

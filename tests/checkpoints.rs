@@ -4,8 +4,12 @@
 
 #[path = "support/device.rs"]
 mod device;
+#[path = "checkpoints/export.rs"]
+mod export;
 #[path = "checkpoints/fixture.rs"]
 mod fixture;
+#[path = "checkpoints/generated.rs"]
+mod generated;
 #[path = "checkpoints/real_size.rs"]
 mod real_size;
 
@@ -63,6 +67,19 @@ fn main() {
                 Trial::test(format!("{group}::{folder}{suffix}"), test).with_ignored_flag(absent),
             );
         }
+    }
+    for (group, device) in [("cpu", &cpu), ("gpu", &gpu)] {
+        let mut add = |name: &str, test: Box<dyn FnOnce(&Device) -> Outcome + Send>| {
+            let (absent, device) = (no_gpu && device.is_err(), device.clone());
+            let trial = Trial::test(format!("{group}::generated::{name}"), move || test(&device?));
+            trials.push(trial.with_ignored_flag(absent));
+        };
+        for case in generated::CASES {
+            add(case.0, Box::new(move |device| generated::encoding(case, device)));
+        }
+        add("latent", Box::new(generated::latent));
+        add("llama4", Box::new(generated::llama4));
+        add("gpt_oss", Box::new(generated::gpt_oss));
     }
     let large = move || real_size::loads_and_runs(&gpu?);
     trials.push(Trial::test("gpu::a_block_of_real_size", large).with_ignored_flag(no_gpu));

@@ -30,7 +30,11 @@ fn the_examples_mean_the_same_in_a_file_as_in_the_macro() {
 #[test]
 fn the_examples_have_kernels() {
     for (spec, shape) in examples::all() {
-        assert!(spec.emit(&shape, Arch::Sm90a).unwrap().cuda().contains("wgmma"), "{}", spec.name());
+        assert!(
+            spec.emit(&shape, Arch::Sm90a).unwrap().cuda().contains("wgmma"),
+            "{}",
+            spec.name()
+        );
     }
 }
 

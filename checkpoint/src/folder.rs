@@ -104,7 +104,8 @@ fn other_weights(folder: &Path) -> String {
             _ => return None,
         })
     });
-    described.min().unwrap_or_default()
+    // Weights of another kind say more than a stray safetensors file does.
+    described.min_by_key(|clause| (clause.starts_with("; if "), clause.clone())).unwrap_or_default()
 }
 
 /// The tensors under one name: a block's, an expert's, a projection's.

@@ -73,9 +73,9 @@ impl Bench {
     }
 
     fn measure(&self, subject: &Subject, device: &Device) -> nibble_moe::Result<Benchmark> {
-        let Subject { spec, shape, experts } = subject;
-        let tensors = match experts {
-            Some(experts) => experts.tensors().collect(),
+        let Subject { spec, shape, weights } = subject;
+        let tensors = match weights {
+            Some(weights) => weights.tensors().collect(),
             None => synthetic_tensors(spec, shape, Kind::Varied, 0)?,
         };
         let (tokens, tuning) = (&self.tokens, self.tuning.as_deref());

@@ -108,29 +108,6 @@ pub(crate) fn keyword(spec: &Spec) -> &'static str {
     }
 }
 
-#[derive(clap::Args)]
-pub(crate) struct Declared {
-    /// The declarations. Every `pub` item is used.
-    #[arg(value_name = "FILE.moe")]
-    pub file: PathBuf,
-    /// Hidden size, intermediate size, experts and top-k.
-    #[arg(long, value_name = "H,I,E,K", value_parser = parse_shape)]
-    pub shape: Shape,
-}
-
-impl Declared {
-    /// The file's `pub` layers: at least one, and each suits the shape.
-    pub fn layers(&self) -> Result<Vec<Spec>> {
-        let layers = nibble_moe::parse_file(&self.file)?.layers().to_vec();
-        let file = self.file.display();
-        ensure!(!layers.is_empty(), "{file} has no `pub layer`; write `pub` before the one to use");
-        for spec in &layers {
-            spec.tensors(&self.shape).with_context(|| format!("`{}` in {file}", spec.name()))?;
-        }
-        Ok(layers)
-    }
-}
-
 pub(crate) fn parse_shape(text: &str) -> Result<Shape> {
     let sizes: Result<Vec<usize>, _> = text.split(',').map(|size| size.trim().parse()).collect();
     let Ok(&[hidden, intermediate, experts, top_k]) = sizes.as_deref() else {

@@ -1,6 +1,6 @@
 //! `nibble-moe explain`
 
-use std::io::Write;
+use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Context, Result};
 use nibble_moe::{Arch, Shape, Spec};
@@ -62,32 +62,42 @@ impl Explain {
         };
         let parts = Definition::of(spec).parts(shape)?;
         if parts.is_empty() {
-            self.plan(spec, &plan(spec, shape)?, compiler, out)?;
+            self.plan(&plan(spec, shape)?, compiler, out)?;
         }
         for part in &parts {
             let plan = plan(&part.spec, &part.shape).map_err(|error| part.blame(error))?;
             let (prefix, sizes) = (part.role.prefix(), sizes(&part.spec, &part.shape));
             writeln!(out, "Part `{prefix}` of {name}, at {sizes}\n")?;
-            self.plan(&part.spec, &plan, compiler, out)?;
+            self.plan(&plan, compiler, out)?;
         }
         Ok(())
     }
 
-    fn plan(
-        &self,
-        spec: &Spec,
-        plan: &Plan,
-        compiler: Option<&Compiler>,
-        out: &mut impl Write,
-    ) -> Result<()> {
+    fn plan(&self, plan: &Plan, compiler: Option<&Compiler>, out: &mut impl Write) -> Result<()> {
         writeln!(out, "Schedules")?;
-        for (tokens, knobs) in plan.schedules() {
-            writeln!(out, "  tokens {tokens:?}")?;
-            for &gemm in Definition::of(spec).gemms() {
-                writeln!(out, "    {}", tile(gemm, knobs[gemm as usize]))?;
+        let mut gates_by_kernel = BTreeMap::new();
+        for band in plan.explain() {
+            writeln!(out, "  tokens {:?}", band.tokens)?;
+            for (gemm, knobs, reason) in band.gemms {
+                writeln!(out, "    {}\n      {reason}", tile(gemm, knobs))?;
             }
+            let names: Vec<_> = band.kernels.iter().map(|it| &*plan.kernels()[it.0].name).collect();
+            writeln!(out, "    runs {}", names.join(", "))?;
+            gates_by_kernel.extend(band.kernels);
         }
-        writeln!(out)?;
+        writeln!(out, "\nPDL order")?;
+        gates_by_kernel.retain(|_, gates| !gates.is_empty());
+        if gates_by_kernel.is_empty() {
+            writeln!(out, "  On {} a kernel starts once the one before has ended.\n", self.arch)?;
+        }
+        for (kernel, gates) in gates_by_kernel {
+            writeln!(out, "  {}", plan.kernels()[kernel].name)?;
+            let rows = gates.into_iter().map(|gate| {
+                let when = if gate.waits { "waits" } else { "early" };
+                [format!("  {}", gate.phase.replace('_', " ")), when.into(), gate.reason]
+            });
+            table(rows.collect(), out)?;
+        }
         let compiled = compiler.map(|it| it.compile_all(plan.kernels(), self.arch)).transpose()?;
         kernels(plan.kernels(), compiled.as_deref().unwrap_or_default(), out)
     }

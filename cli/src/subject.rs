@@ -1,10 +1,10 @@
 //! What `tune` and `bench` work on: a file's declarations, or a checkpoint's block.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use nibble_moe::{Checkpoint, Device, RoutedExperts, Shape, Spec};
+use nibble_moe::{Checkpoint, Device, Shape, Spec, Weights};
 use nibble_moe_runtime::internal::MOST_TIMED_TOKENS;
 
 use crate::{
@@ -35,18 +35,21 @@ pub(crate) struct Subject {
     pub spec: Spec,
     pub shape: Shape,
     /// A checkpoint's weights.
-    pub experts: Option<RoutedExperts>,
+    pub weights: Option<Weights>,
 }
 
 impl Subjects {
     pub fn open(&self) -> Result<Vec<Subject>> {
         let path = self.path.display();
         let Some(sizes) = self.shape else {
-            ensure!(self.path.exists(), "{path} does not exist");
-            ensure!(self.path.is_dir(), "{path} is not a checkpoint's folder, so it needs --shape");
-            let (_, experts) = open_block(&self.path, self.block.as_deref())?;
-            let (spec, shape) = (experts.spec(), experts.shape().clone());
-            return Ok(vec![Subject { spec, shape, experts: Some(experts) }]);
+            ensure!(
+                !self.path.is_file(),
+                "{path} is not a checkpoint's folder, so it needs --shape"
+            );
+            let checkpoint = Checkpoint::open(&self.path)?.by_token_id();
+            let weights = checkpoint.block(&checkpoint.choose_block(self.block.as_deref())?)?;
+            let (spec, shape) = (weights.spec(), weights.shape().clone());
+            return Ok(vec![Subject { spec, shape, weights: Some(weights) }]);
         };
         ensure!(!self.path.is_dir(), "{path} is a folder, and a checkpoint takes no --shape");
         let items = declared::read(&self.path, sizes, &self.widths)?;
@@ -54,26 +57,10 @@ impl Subjects {
             if let Some(count) = self.local_experts.filter(|_| !spec.is_linear()) {
                 shape = shape.to_builder().local_experts(0..count).build()?;
             }
-            Ok(Subject { spec, shape, experts: None })
+            Ok(Subject { spec, shape, weights: None })
         };
         items.into_iter().map(subject).collect()
     }
-}
-
-/// The prefix and the experts of the block that is named, or of the only one.
-pub(crate) fn open_block(folder: &Path, block: Option<&str>) -> Result<(String, RoutedExperts)> {
-    let checkpoint = Checkpoint::open(folder)?;
-    let block = match (block, checkpoint.blocks()) {
-        (Some(block), _) => block,
-        (None, [block]) => block,
-        (None, blocks) => bail!(
-            "{} has {} MoE blocks; choose one with --block:\n  {}",
-            folder.display(),
-            blocks.len(),
-            blocks.join("\n  ")
-        ),
-    };
-    Ok((block.into(), checkpoint.routed_experts(block)?))
 }
 
 pub(crate) fn token_count() -> RangedU64ValueParser<usize> {

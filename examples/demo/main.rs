@@ -1,11 +1,11 @@
-//! Runs a checkpoint's block through a declared layer, and compares it with the model's own output.
+//! Runs a checkpoint's block through a declaration of it, and compares it with the model's own output.
 //!
 //! From the repository's root: `cargo run --example demo`
 
 use std::{error::Error, fs};
 
 use half::bf16;
-use nibble_moe::{Checkpoint, DType, Device, Layer, Route, Tensor};
+use nibble_moe::{Block, Checkpoint, DType, Device, Tensor};
 use safetensors::SafeTensors;
 
 const MODEL: &str = "tests/fixtures/mxfp4_gpt_oss";
@@ -13,15 +13,15 @@ const MODEL: &str = "tests/fixtures/mxfp4_gpt_oss";
 fn main() -> Result<(), Box<dyn Error>> {
     let declarations = nibble_moe::parse(include_str!("gpt_oss.moe"))?;
     let spec = declarations.layer("GptOss").ok_or("gpt_oss.moe does not declare `GptOss`")?;
-    // `experts.spec()` would do as well: the checkpoint implies the same declaration.
-    let experts = Checkpoint::open(MODEL)?.routed_experts("model.layers.0.mlp")?;
+    // `weights.spec()` would do as well: the checkpoint implies the same declaration.
+    let weights = Checkpoint::open(MODEL)?.block("model.layers.0.mlp")?;
 
     let device = Device::cuda(0).unwrap_or_else(|why| {
-        println!("No GPU, so the CPU device computes the layer: {why}");
+        println!("No GPU, so the CPU device computes the block: {why}");
         Device::cpu()
     });
-    let layer =
-        Layer::builder(spec.clone(), experts.shape()).tensors(experts.tensors()).build(&device)?;
+    let block =
+        Block::builder(spec.clone(), weights.shape()).tensors(weights.tensors()).build(&device)?;
 
     let file = fs::read(format!("{MODEL}/expected.safetensors"))?;
     let file = SafeTensors::deserialize(&file)?;
@@ -30,10 +30,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         Ok(Tensor::from_bytes(dtype, view.shape(), view.data().to_vec())?)
     };
     let x = load("hidden_states", DType::Bf16)?.to(&device)?;
-    let logits = experts.router_logits(&x)?.to(&device)?;
-    let output: Vec<bf16> = layer.call(&x, Route::logits(&logits)).run()?.to_vec()?;
+    let output: Vec<bf16> = block.call(&x).run()?.to_vec()?;
 
-    let expected: Vec<f32> = load("routed_output", DType::F32)?.to_vec()?;
+    let expected: Vec<f32> = load("output", DType::F32)?.to_vec()?;
     let miss: f32 = output.iter().zip(&expected).map(|(y, e)| (y.to_f32() - e).powi(2)).sum();
     let error = (miss / expected.iter().map(|e| e * e).sum::<f32>()).sqrt();
     println!("Ran {} tokens of {MODEL} on {device}.", x.shape()[0]);

@@ -11,9 +11,19 @@ use tempfile::TempDir;
 pub enum Encoding {
     F32,
     /// A group of 0 is a whole row.
-    Gptq { group: usize, act_order: bool, v2: bool },
-    Awq { group: usize },
-    Packed { group: usize, zero_points: bool, act_order: bool },
+    Gptq {
+        group: usize,
+        act_order: bool,
+        v2: bool,
+    },
+    Awq {
+        group: usize,
+    },
+    Packed {
+        group: usize,
+        zero_points: bool,
+        act_order: bool,
+    },
     PackedFp8Rows,
     ModelOptNvFp4,
     ModelOptFp8,
@@ -37,7 +47,9 @@ impl Encoding {
                 size(group),
                 if v2 { "_v2" } else { "" }
             ),
-            Self::Awq { group } => format!(r#"{{"quant_method": "awq", "bits": 4, "group_size": {group}}}"#),
+            Self::Awq { group } => {
+                format!(r#"{{"quant_method": "awq", "bits": 4, "group_size": {group}}}"#)
+            }
             Self::Packed { group, zero_points, act_order } => packed(
                 "pack-quantized",
                 format!(
@@ -80,7 +92,13 @@ impl Export {
         Self { random: fastrand::Rng::with_seed(6), tensors: BTreeMap::new() }
     }
 
-    pub fn add<T: bytemuck::Pod>(&mut self, name: &str, dtype: Dtype, shape: &[usize], items: &[T]) {
+    pub fn add<T: bytemuck::Pod>(
+        &mut self,
+        name: &str,
+        dtype: Dtype,
+        shape: &[usize],
+        items: &[T],
+    ) {
         self.tensors.insert(name.into(), (dtype, shape.into(), bytemuck::cast_slice(items).into()));
     }
 
@@ -101,7 +119,12 @@ impl Export {
     }
 
     /// Writes a module, and gives its weights, which are about 1/√K.
-    pub fn matrix(&mut self, module: &str, size @ [n, k]: [usize; 2], encoding: Encoding) -> Vec<f32> {
+    pub fn matrix(
+        &mut self,
+        module: &str,
+        size @ [n, k]: [usize; 2],
+        encoding: Encoding,
+    ) -> Vec<f32> {
         let (name, unit) = (|suffix: &str| format!("{module}.{suffix}"), (k as f32).sqrt().recip());
         let (mut random, one) = (self.random.fork(), unit * (0.7 + self.random.f32() / 2.0));
         let fp8 = table(size, |_, _| random.u8(0x20..0x40) | random.u8(..2) << 7);
@@ -145,7 +168,14 @@ impl Export {
         }
     }
 
-    fn int4(&mut self, module: &str, size @ [n, k]: [usize; 2], encoding: Encoding, group: usize, act_order: bool) -> Vec<f32> {
+    fn int4(
+        &mut self,
+        module: &str,
+        size @ [n, k]: [usize; 2],
+        encoding: Encoding,
+        group: usize,
+        act_order: bool,
+    ) -> Vec<f32> {
         let (name, groups) = (|suffix: &str| format!("{module}.{suffix}"), k.div_ceil(group));
         let symmetric = matches!(encoding, Encoding::Packed { zero_points: false, .. });
         let random = &mut self.random;
@@ -163,7 +193,8 @@ impl Export {
         if act_order {
             random.shuffle(&mut index);
         }
-        let (q, z) = (|r: usize, c: usize| codes[r * k + c], |r: usize, g: usize| zeros[r * groups + g]);
+        let (q, z) =
+            (|r: usize, c: usize| codes[r * k + c], |r: usize, g: usize| zeros[r * groups + g]);
         let mut words = |suffix, shape: [usize; 2], item: &dyn Fn(usize, usize) -> u32| {
             self.add(&name(suffix), Dtype::I32, &shape, &table(shape, item));
         };
@@ -171,7 +202,9 @@ impl Export {
             Encoding::Gptq { v2, .. } => {
                 let less = if v2 { 0 } else { 0x1111_1111 };
                 words("qweight", [k / 8, n], &|w, r| word(|i| q(r, 8 * w + i)));
-                words("qzeros", [groups, n / 8], &|g, w| word(|i| z(8 * w + i, g)).wrapping_sub(less));
+                words("qzeros", [groups, n / 8], &|g, w| {
+                    word(|i| z(8 * w + i, g)).wrapping_sub(less)
+                });
                 self.add(&name("g_idx"), Dtype::I32, &[k], &index);
             }
             Encoding::Awq { .. } => {
@@ -203,7 +236,11 @@ impl Export {
     }
 
     /// The checkpoint, with the folder that must outlive it.
-    pub fn finish(&self, settings: &str, encoding: Encoding) -> Result<(TempDir, Checkpoint), Failed> {
+    pub fn finish(
+        &self,
+        settings: &str,
+        encoding: Encoding,
+    ) -> Result<(TempDir, Checkpoint), Failed> {
         let folder = TempDir::new()?;
         let views = self.tensors.iter().map(|(name, (dtype, shape, data))| {
             (name, TensorView::new(*dtype, shape.clone(), data).expect("the sizes agree"))

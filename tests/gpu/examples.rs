@@ -19,7 +19,8 @@ pub fn tests() -> Vec<Test> {
     let tutorial = (layers::Experts::spec(), shape.unwrap());
     let tests = examples::all().into_iter().chain([tutorial]).map(|(spec, shape)| {
         Test::new(format!("examples::{}", spec.name()), move |device| {
-            let verification = Verifier::new(spec.clone(), &shape).max_tokens(MAX_TOKENS).run(device)?;
+            let verification =
+                Verifier::new(spec.clone(), &shape).max_tokens(MAX_TOKENS).run(device)?;
             if verification.passed() { Ok(()) } else { Err(verification.to_string().into()) }
         })
     });

@@ -7,11 +7,13 @@ mod blocks;
 mod casts;
 #[path = "../support/device.rs"]
 mod device;
+mod examples;
 mod layers;
 mod linears;
 mod load;
 mod outputs;
 mod patterns;
+mod random;
 mod repeatability;
 mod rig;
 mod routing;
@@ -48,6 +50,8 @@ fn main() -> ExitCode {
         layers::tests(),
         load::tests(),
         repeatability::tests(),
+        random::tests(),
+        examples::tests(),
         casts::tests(),
         linears::tests(),
         outputs::tests(),

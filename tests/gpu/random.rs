@@ -55,7 +55,9 @@ fn verify(case: &Case, device: &Device) -> Outcome {
     let shown = case.to_string();
     thread::spawn(move || {
         if done.recv_timeout(HANG) == Err(RecvTimeoutError::Timeout) {
-            eprintln!("{shown}has not finished after {HANG:?}; this test's later seeds were not run");
+            eprintln!(
+                "{shown}has not finished after {HANG:?}; this test's later seeds were not run"
+            );
             process::abort();
         }
     });

@@ -14,6 +14,8 @@ use crate::{
 };
 
 const SCALE_TYPES: &[Dtype] = &[Dtype::F32, Dtype::F8_E8M0, Dtype::U8, Dtype::BF16, Dtype::F16];
+/// DeepSeek-V4, whose tensor is called `scale`, has no other.
+const V4_BLOCK: Span = Span::Tile(128, 128);
 
 #[derive(Debug)]
 pub(super) struct Fp8 {
@@ -37,6 +39,7 @@ impl Fp8 {
         let scale = module.tensor(name)?;
         match self.block {
             Some(block) => with_scales(module, weight, scale, block, wanted),
+            None if name == "scale" => with_scales(module, weight, scale, V4_BLOCK, wanted),
             None if name == "weight_scale" => with_one_scale(module, weight, wanted),
             None => Err(Error::Checkpoint(format!(
                 "{scale}, as for FP8 in blocks, but config.json has no `weight_block_size`"

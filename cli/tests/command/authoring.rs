@@ -78,9 +78,13 @@ fn explain_shows_each_range_and_does_without_nvrtc(scratch: &Scratch) {
     scratch.write("a.moe", format!("pub {tiled}"));
     let said = scratch.succeeds(&format!("NIBBLE_MOE_NVRTC=absent explain a.moe {SHAPE}"));
     assert_eq!(row(&said, "down.scale"), ["down.scale", "F8_E8M0", "[4,", "128,", "2]"]);
-    for part in ["tokens 7..=9", tile, "Registers and spills are not shown", "pip install"] {
+    let reasons = ["      declared", "bound by latency"];
+    let parts = ["tokens 7..=9", tile, "Registers and spills are not shown", "pip install"];
+    for part in parts.into_iter().chain(reasons) {
         assert!(said.contains(part), "no `{part}` in:\n{said}");
     }
+    assert_eq!(row(&said, "reading routes")[2], "early");
+    assert_eq!(row(&said, "summing")[1], "waits");
 }
 
 fn explain_shows_registers_and_spills(scratch: &Scratch) {

@@ -2,6 +2,7 @@
 
 mod authoring;
 mod declarations;
+mod inspect;
 mod run;
 mod setup;
 mod timing;
@@ -22,6 +23,7 @@ fn main() {
     let groups = [
         ("run", run::TESTS, false),
         ("gpu::run", run::GPU_TESTS, absent),
+        ("inspect", inspect::TESTS, false),
         ("authoring", authoring::TESTS, false),
         ("declarations", declarations::TESTS, false),
         ("gpu::declarations", declarations::GPU_TESTS, absent),

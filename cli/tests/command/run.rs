@@ -24,7 +24,7 @@ impl Scratch {
         symlink(folder, self.path(fixture)).unwrap();
     }
 
-    fn tensor(&self, file: &str, name: &str) -> Stored {
+    pub fn tensor(&self, file: &str, name: &str) -> Stored {
         TensorFile::open(&self.path(file)).unwrap().tensor(name).unwrap()
     }
 
@@ -60,7 +60,7 @@ fn matches_the_models(scratch: &Scratch, option: &str, device: &str) {
         };
         let (ids, expected_ids) = pair("topk_ids");
         assert_eq!(ids.data, expected_ids.data, "{fixture}");
-        for (name, bound) in [("topk_weights", 1e-5), ("routed_output", 0.01)] {
+        for (name, bound) in [("topk_weights", 1e-5), ("routed_output", 0.01), ("output", 0.01)] {
             let (actual, expected) = pair(name);
             let error = relative_error(&actual, &expected);
             assert!(error < bound, "{fixture}: `{name}` is off by {error}");
@@ -117,7 +117,7 @@ fn several_blocks_are_listed(scratch: &Scratch) {
     let blocks = "\n  model.language_model.layers.0.mlp\n  mtp.layers.0.mlp";
     scratch.fails(line, &["--block", blocks]);
     scratch.fails(&format!("{line} --block mlp"), &["`mlp`", blocks]);
-    scratch.fails(&format!("{line} --block mtp.layers.0.mlp"), &["BF16", "not supported"]);
+    scratch.succeeds(&format!("{line} --block mtp.layers.0.mlp --device cpu"));
 }
 
 fn bad_input_is_named_and_an_older_output_stays(scratch: &Scratch) {
@@ -127,12 +127,7 @@ fn bad_input_is_named_and_an_older_output_stays(scratch: &Scratch) {
     for (name, dtype, shape, part) in [
         ("x", Dtype::BF16, &[2, 128][..], "no tensor `hidden_states`"),
         ("hidden_states", Dtype::F32, &[1, 128], "F32 [1, 128], but must be BF16"),
-        (
-            "hidden_states",
-            Dtype::BF16,
-            &[4, 64],
-            "[4, 64], but the router needs BF16 [tokens, 128]",
-        ),
+        ("hidden_states", Dtype::BF16, &[4, 64], "[4, 64], but must be [tokens, 128]"),
         ("hidden_states", Dtype::BF16, &[1, 2, 128], "[1, 2, 128]"),
     ] {
         scratch.save("x", name, dtype, shape, &[0; 512]);

@@ -16,7 +16,7 @@ fn mistakes_are_named_before_a_gpu_is_needed(scratch: &Scratch) {
     scratch.link("mxfp4_gpt_oss");
     let cases: [(&str, &[&str]); 11] = [
         ("a.moe", &["a.moe", "needs --shape"]),
-        ("absent", &["absent does not exist"]),
+        ("absent", &["cannot read absent"]),
         ("mxfp4_gpt_oss --shape 128,64,4,2", &["takes no --shape"]),
         ("mxfp4_gpt_oss --block model.layers.9.mlp", &["model.layers.9.mlp"]),
         ("a.moe --shape 128,64,4,2 --block model", &["--block", "--shape"]),

@@ -33,16 +33,6 @@ pub struct Format {
 }
 
 impl Format {
-    /// The weights per scale of a 4-bit format with scales along its rows.
-    pub fn transitional_block(&self) -> usize {
-        self.scale.map_or(16, |scale| scale.per.extent(16)[1])
-    }
-
-    /// The scale type of a 4-bit format with scales along its rows.
-    pub fn transitional_scale(&self) -> ScaleType {
-        self.scale.map_or(ScaleType::Bf16, |scale| scale.of_type)
-    }
-
     /// Whether there is a `group_index` tensor.
     pub fn has_group_index(&self) -> bool {
         self.scale.is_some_and(|scale| scale.act_order)

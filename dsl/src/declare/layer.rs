@@ -116,6 +116,7 @@ fn read(
         pdl: pdl?,
         block: None,
     };
+    check_tiles_fit(&definition, fields)?;
     let Definition { bias, epilogue, routing, tiling, pdl, .. } = definition.clone();
     let (order, output, epilogue) = (order?, output?, Some(epilogue));
     Ok((Written { first, down, order, bias, epilogue, routing, tiling, output, pdl }, definition))
@@ -184,6 +185,17 @@ fn check_tiles(tiles: Vec<Tile>, role: Role, fields: &Fields) -> Parsed<Vec<Tile
         return Err(fields.refuse(&["tiling"], message, "remove that tile, or its `gemm`"));
     }
     Ok(tiles)
+}
+
+/// A tile that fits some layer may still be too large for this one's format or output.
+fn check_tiles_fit(definition: &Definition, fields: &Fields) -> Parsed<()> {
+    for (number, tile) in (1..).zip(&definition.tiling) {
+        let Err(problem) = tile.check_in(definition).map_err(|it| it.to_string()) else { continue };
+        let (problem, way_out) = problem.rsplit_once("; ").unwrap_or((&problem, "change it"));
+        let message = format!("tile {number} does not suit `{}`: {problem}", definition.name);
+        return Err(fields.refuse(&["tiling", "weights"], message, way_out));
+    }
+    Ok(())
 }
 
 fn order(cursor: &mut Cursor) -> Parsed<GateUpOrder> {

@@ -32,7 +32,7 @@ fn assert_found(archs: &[Arch], kernel: &str, changes: &[(&str, &str)], report: 
 fn too_few_registers_spill() {
     let changes = [
         ("(THREADS, 1)", "(1024, 2)"),
-        ("SLOTS_IN_FLIGHT = TOP_K < 8 ? TOP_K : 8;", "SLOTS_IN_FLIGHT = 16;"),
+        ("TOP_K < 16 / sizeof(OutputValue) ? TOP_K : 16 / sizeof(OutputValue);", "16;"),
         ("TOP_K = 4;", "TOP_K = 16;"),
     ];
     assert_found(&[Arch::Sm80, Arch::Sm90a, Arch::Sm100], "sum", &changes, "bytes spill");

@@ -96,11 +96,6 @@ impl Tensor {
         })
     }
 
-    /// [`Self::host_pieces`], all computed at once.
-    pub(crate) fn pieces(&self) -> Result<Vec<Bytes>> {
-        Ok(self.host_pieces()?.iter().map(Piece::bytes).collect())
-    }
-
     /// Its present contents, dense: one piece, or one for each index of the first axis. Host memory
     /// of our own is shared rather than copied.
     pub(crate) fn host_pieces(&self) -> Result<Vec<Piece>> {

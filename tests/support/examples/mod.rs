@@ -8,7 +8,8 @@ include!("block.rs");
 
 /// Each `pub` item, in order, with sizes that suit it.
 pub fn all() -> Vec<(Spec, Shape)> {
-    let routed = Shape::builder().hidden(512).intermediate(256).experts(12).top_k(3).build().unwrap();
+    let routed =
+        Shape::builder().hidden(512).intermediate(256).experts(12).top_k(3).build().unwrap();
     vec![
         (TrtMxInt4::spec(), routed.clone()),
         (Nemotron::spec(), routed.clone()),
