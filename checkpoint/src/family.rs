@@ -38,7 +38,7 @@ pub(crate) enum SharedWidth {
 #[derive(Debug, Clone, Copy)]
 enum Activation {
     SwiGlu,
-    /// Clamped at `swiglu_limit`. Configs do not hold the other two numbers.
+    /// Clamped at `swiglu_limit`. Configs seldom hold `swiglu_alpha`, and never beta.
     Clamped {
         alpha: f32,
         beta: f32,
@@ -198,6 +198,11 @@ impl Family {
                 let limit = limit.or(default_limit).filter(|&limit| limit > 0.0);
                 // The largest FP32 stands for `Infinity`, which the language has no literal for.
                 let limit = limit.ok_or_else(|| node.must_be("a positive number"))?.min(f32::MAX);
+                let node = config.get("swiglu_alpha");
+                let alpha = node.clone().optional(Node::number)?.map_or(alpha, |it| it as f32);
+                if !alpha.is_finite() {
+                    return Err(node.must_be("a finite number"));
+                }
                 format!("ClampedSwiGlu {{ alpha: {alpha:?}, beta: {beta:?}, limit: {limit:?} }}")
             }
         })

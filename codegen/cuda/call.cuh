@@ -82,6 +82,6 @@ struct Call {
 
   // What a dense expert's result is weighted by.
   DEVICE float gate_of(u32 token) const {
-    return logits ? sigmoid(load_produced(static_cast<const float*>(logits) + u64(token) * logit_stride)) : 1.0f;
+    return logits ? fast_sigmoid(load_produced(static_cast<const float*>(logits) + u64(token) * logit_stride)) : 1.0f;
   }
 };

@@ -42,20 +42,30 @@ class Results : TileValues {
     return reinterpret_cast<ResultValue*>(rows_in(chunk / RESULT_ROW_CHUNKS)) + token * row_stride() + 8 * in_row;
   }
 
+  // A lane with no result loads something too, which saves a branch.
+  template <class T>
+  DEVICE const T* readable(bool is_result, const T* target) const { return is_result ? target : reinterpret_cast<const T*>(call.packed); }
+
   // In FP32 the 8 lanes with one token's channels fill a sector as they are.
   template <int WIDTH>
   DEVICE void write_values(const Sums<WIDTH>& sums) const {
     const u32 own_token = lane_index() % 4 * 2;
+    const TokenFactors<WIDTH> factors(call, tile);
 #pragma unroll
     for (u32 first = 0; first < WIDTH; first += 8) {
       float values[MATRICES][2];
-      evaluate<WIDTH>(values, sums, first);
+      evaluate<WIDTH>(values, sums, factors, first);
+      // Value i is of matrix i / 2, and of the lane's token i % 2.
+      auto is_result = [&](u32 i) { return exists(i / 2) & (own_token + first + i % 2 < tile.count()); };
+      auto target = [&](u32 i) {
+        return reinterpret_cast<float*>(place_of(i / 2, own_token)) + (first + i % 2) * row_stride() + lane_index() / 4;
+      };
+      if (WRITES_OUTPUT && call.accumulates()) {
 #pragma unroll
-      for (u32 i = 0; i < 2 * MATRICES; ++i) {
-        const u32 matrix = i / 2, step = first + i % 2;
-        if (!exists(matrix) || own_token + step >= tile.count()) continue;
-        put_value(place_of(matrix, own_token) + step * row_stride() + lane_index() / 4, values[matrix][i % 2], call.accumulates());
+        for (u32 i = 0; i < 2 * MATRICES; ++i) values[i / 2][i % 2] += load_produced(readable(is_result(i), target(i)));
       }
+#pragma unroll
+      for (u32 i = 0; i < 2 * MATRICES; ++i) store_if(is_result(i), target(i), values[i / 2][i % 2]);
     }
   }
 
@@ -69,6 +79,7 @@ class Results : TileValues {
     const SharedAddress transposed = scratch + lane % 8 / 2 * SCRATCH_MATRIX_BYTES + (lane / 8 * 2 + lane % 2) * 16;
     ResultValue* place = place_of(matrix, lane / 4) + step * row_stride();
     const int tokens_left = exists(matrix) ? tile.count() - step - lane / 4 : 0;
+    const TokenFactors<WIDTH> factors(call, tile);
 
 #pragma unroll
     for (int first = 0; first < WIDTH; first += TOKENS_AT_ONCE) {
@@ -76,7 +87,7 @@ class Results : TileValues {
 #pragma unroll
       for (u32 group = 0; group < 4 / MATRICES && first + 8 * group < WIDTH; ++group) {
         float values[MATRICES][2];
-        evaluate<WIDTH>(values, sums, first + 8 * group);
+        evaluate<WIDTH>(values, sums, factors, first + 8 * group);
 #pragma unroll
         for (u32 i = 0; i < MATRICES; ++i) {
           store_shared(scratch + (group * MATRICES + i) * SCRATCH_MATRIX_BYTES + lane * 4, round_pair(values[i][0], values[i][1]));
@@ -85,19 +96,19 @@ class Results : TileValues {
       __syncwarp();
       Chunk<Value> chunk;
       load_matrices_transposed(chunk.words, transposed);
-      if (first < tokens_left) put_chunk(reinterpret_cast<Value*>(place + first * row_stride()), chunk);
+      put_chunk(first < tokens_left, reinterpret_cast<Value*>(place + first * row_stride()), chunk);
     }
   }
 
-  DEVICE void put_chunk(Value* target, Chunk<Value> chunk) const {
+  DEVICE void put_chunk(bool is_result, Value* target, Chunk<Value> chunk) const {
     if (WRITES_OUTPUT && call.accumulates()) {
       Chunk<Value> earlier;
-      earlier.load(target);
+      earlier.load(readable(is_result, target));
       float totals[8];
 #pragma unroll
       for (u32 i = 0; i < 8; ++i) totals[i] = earlier[i] + chunk[i];
       chunk = Chunk<Value>::of(totals);
     }
-    chunk.store(target);
+    store_if(is_result, reinterpret_cast<u32*>(target), chunk.words);
   }
 };

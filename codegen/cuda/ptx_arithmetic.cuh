@@ -101,6 +101,19 @@ DEVICE float approximate_reciprocal(float x) {
   return reciprocal;
 }
 
+// The exact forms of these two call a subroutine, and any call serialises a kernel's wgmmas.
+DEVICE float approximate_quotient(float dividend, float divisor) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(dividend), "f"(divisor));
+  return quotient;
+}
+
+DEVICE float approximate_root(float x) {
+  float root;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
+}
+
 // Written in C++, the product would be hoisted out of loops and held in two registers.
 DEVICE const u8* offset_by_chunks(const u8* base, u32 chunks) {
   const u8* address;

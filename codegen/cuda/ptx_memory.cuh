@@ -66,6 +66,20 @@ DEVICE uint4 load_produced(const uint4* source) {
   return words;
 }
 
+// A branch around each of an epilogue's many stores would take ptxas ten times as long to compile, so
+// these two are predicated.
+DEVICE void store_if(bool wanted, float* target, float value) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted st.global.f32 [%0], %1; }" ::"l"(target), "f"(value),
+               "r"(u32(wanted))
+               : "memory");
+}
+
+DEVICE void store_if(bool wanted, u32* target, const u32 (&words)[4]) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; @wanted st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(u32(wanted))
+               : "memory");
+}
+
 // For packed constants. Volatile, so that the load is issued here and not just before its use.
 DEVICE u32 load_constant(const u8* source) {
   u32 word;
@@ -104,10 +118,18 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
 }
 
+// Adds a zero that ptxas cannot see through. Where a bulk copy's address is the same in every lane,
+// ptxas 13.0 works it out in uniform registers, and loses the high half of `base + (x << n)`.
+DEVICE const u8* as_lanes_own(const u8* address) {
+  u32 lower_lanes;
+  asm("mov.u32 %0, %%lanemask_lt;" : "=r"(lower_lanes));
+  return address + (lower_lanes >> 31);
+}
+
 // Bulk copies: both addresses and the size are multiples of 16.
 DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedAddress barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-               "l"(source), "r"(bytes), "r"(barrier)
+               "l"(as_lanes_own(source)), "r"(bytes), "r"(barrier)
                : "memory");
 }
 
@@ -115,12 +137,12 @@ DEVICE void bulk_load(SharedAddress target, const u8* source, u32 bytes, SharedA
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
           target),
-      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+      "l"(as_lanes_own(source)), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
 
 DEVICE void bulk_store(u8* target, SharedAddress source, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(as_lanes_own(target)), "r"(source), "r"(bytes)
                : "memory");
 }
 
@@ -129,7 +151,7 @@ DEVICE void wait_until_bulk_stores_have_read() { asm volatile("cp.async.bulk.wai
 DEVICE void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(as_lanes_own(source)), "r"(bytes) : "memory");
 }
 
 // Four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.

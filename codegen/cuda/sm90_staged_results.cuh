@@ -36,10 +36,11 @@ class Results : TileValues {
     const u32 chunk = chunk_of(lane_index() / 8 % MATRICES), token = lane_index() % 8;
     const SharedAddress target = buffer() + chunk / RESULT_ROW_CHUNKS * BUFFER_PANEL_BYTES + token * RESULT_ROW_BYTES +
                                  swizzled_chunk<RESULT_ROW_BYTES>(chunk % RESULT_ROW_CHUNKS, token) * 16;
+    const TokenFactors<WIDTH> factors(call, tile);
 #pragma unroll
     for (u32 first = 0; first < WIDTH; first += 8) {
       float values[MATRICES][2];
-      evaluate<WIDTH>(values, sums, first);
+      evaluate<WIDTH>(values, sums, factors, first);
       Pair matrices[MATRICES];
 #pragma unroll
       for (u32 i = 0; i < MATRICES; ++i) matrices[i] = round_pair(values[i][0], values[i][1]);

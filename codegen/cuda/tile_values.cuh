@@ -12,6 +12,9 @@ constexpr u32 RESULT_ROW_CHUNKS = Matrix::IS_LAST ? WARPGROUP_SLABS * SLAB_CHUNK
 constexpr u32 RESULT_ROW_BYTES = RESULT_ROW_CHUNKS * 8 * sizeof(ResultValue);
 constexpr u32 RESULT_PANELS = ceil_div(Matrix::SLABS * SLAB_CHUNKS, RESULT_ROW_CHUNKS);
 
+constexpr bool WEIGHTS_SUMS = WEIGHTS_INPUT && Matrix::IS_FIRST;
+constexpr bool GATES_RESULTS = !IS_ROUTED && !Matrix::IS_FIRST;
+
 class TileValues {
  public:
   // Made before the main loop, which hides the latency of these loads.
@@ -35,14 +38,30 @@ class TileValues {
     return (Matrix::IS_LAST ? call.partials : call.intermediate) + tile.place_in(panel, RESULT_PANELS) * RESULT_ROW_BYTES;
   }
 
+  // Lane l holds the factors of tokens l, l + 32, ...: the routing weight of an input, or the gate
+  // of a dense expert's result.
+  template <int WIDTH>
+  struct TokenFactors {
+    float own[ceil_div(WIDTH, 32)];
+
+    DEVICE TokenFactors(const Call& call, const Tile& tile) {
+#pragma unroll
+      for (u32 i = 0; i < ceil_div(WIDTH, 32); ++i) {
+        const u32 row = tile.first_row() + min(32 * i + lane_index(), tile.count() - 1);
+        own[i] = WEIGHTS_SUMS ? load_produced(call.weight_of_row + row) : GATES_RESULTS ? call.gate_of(row) : 1.0f;
+      }
+    }
+
+    DEVICE float of(u32 first, u32 column) const { return __shfl_sync(ALL_LANES, own[first / 32], first % 32 + lane_index() % 4 * 2 + column); }
+  };
+
   // Lane 4g + t gets channel g of each matrix, for tokens `first` + 2t and the next.
   template <int WIDTH>
-  DEVICE void evaluate(float (&values)[MATRICES][2], const Sums<WIDTH>& sums, u32 first) const {
+  DEVICE void evaluate(float (&values)[MATRICES][2], const Sums<WIDTH>& sums, const TokenFactors<WIDTH>& factors, u32 first) const {
 #pragma unroll
     for (u32 column = 0; column < 2; ++column) {
-      const u32 row = tile.first_row() + min(first + lane_index() % 4 * 2 + column, tile.count() - 1);
-      const float input_weight = WEIGHTS_INPUT && Matrix::IS_FIRST ? load_produced(call.weight_of_row + row) : 1.0f;
-      const float gate = !IS_ROUTED && !Matrix::IS_FIRST ? call.gate_of(row) : 1.0f;
+      const float input_weight = WEIGHTS_SUMS ? factors.of(first, column) : 1.0f;
+      const float gate = GATES_RESULTS ? factors.of(first, column) : 1.0f;
 #pragma unroll
       for (u32 i = 0; i < MATRICES; ++i) {
         const u32 slab = i / RESULTS_PER_PAIR;

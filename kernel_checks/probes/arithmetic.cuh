@@ -35,6 +35,8 @@ DEVICE void probe(Thread& thread) {
     RECORD_FLOAT(max_or_nan(x, y));
     RECORD_APPROXIMATE(approximate_exp2(x));
     RECORD_APPROXIMATE(approximate_reciprocal(x));
+    RECORD_APPROXIMATE(approximate_quotient(x, y));
+    RECORD_APPROXIMATE(approximate_root(x));
     const u64 offset = u64(offset_by_chunks(thread.memory.input, a)) - u64(thread.memory.input);
     RECORD(u32(offset));
     RECORD(u32(offset >> 32));

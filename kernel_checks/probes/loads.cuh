@@ -15,6 +15,15 @@ DEVICE void probe(Thread& thread) {
   const uint4 four = load_produced(reinterpret_cast<const uint4*>(source));
   const u32 words[] = {two.x, two.y, four.x, four.y, four.z, four.w};
   RECORD_EACH(words);
+  float* own = reinterpret_cast<float*>(thread.memory.scratch) + thread.index;
+  store_if(true, own, 1.5f);
+  store_if(thread.index % 2, own, 2.5f);
+  RECORD_FLOAT(load_produced(own));
+  u32* chunk = reinterpret_cast<u32*>(thread.memory.scratch) + THREADS + 4 * thread.index;
+  const u32 ones[] = {1, 1, 1, 1};
+  store_if(true, chunk, ones);
+  store_if(thread.index % 2, chunk, {two.x, two.y, four.z, four.w});
+  for (u32 i = 0; i < 4; ++i) RECORD(load_produced(chunk + i));
 
   const SharedAddress shared = dynamic_shared_memory();
   RECORD(shared % 1024);

@@ -19,7 +19,7 @@ struct alignas(16) uint4 {
 
 // <cmath> takes longer to compile than most kernels.
 extern "C" {
-float erff(float), exp2f(float), expf(float), fabsf(float), log1pf(float), logf(float), sqrtf(float), tanhf(float);
+float copysignf(float, float), erff(float), exp2f(float), expf(float), fabsf(float), log1pf(float), logf(float), sqrtf(float), tanhf(float);
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), scalbnf(float, int);
 }
 inline bool isfinite(float value) { return __builtin_isfinite(value); }

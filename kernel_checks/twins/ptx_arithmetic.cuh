@@ -70,4 +70,6 @@ DEVICE float min_or_nan(float a, float b) {
 DEVICE float max_or_nan(float a, float b) { return -min_or_nan(-a, -b); }
 DEVICE float approximate_exp2(float x) { return flush_subnormal(exp2f(x)); }
 DEVICE float approximate_reciprocal(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
+DEVICE float approximate_quotient(float dividend, float divisor) { return dividend / divisor; }
+DEVICE float approximate_root(float x) { return sqrtf(x); }
 DEVICE const u8* offset_by_chunks(const u8* base, u32 chunks) { return base + u64(chunks) * 16; }

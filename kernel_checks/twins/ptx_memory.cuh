@@ -68,3 +68,12 @@ DEVICE void store_matrices_transposed(SharedAddress row, const Pair (&matrices)[
 }
 
 using model::bulk_store, model::commit_bulk_stores, model::commit_copies, model::load_matrices;
+DEVICE const u8* as_lanes_own(const u8* address) { return address; }
+
+DEVICE void store_if(bool wanted, float* target, float value) {
+  if (wanted) *target = value;
+}
+
+DEVICE void store_if(bool wanted, u32* target, const u32 (&words)[4]) {
+  if (wanted) *reinterpret_cast<uint4*>(target) = {words[0], words[1], words[2], words[3]};
+}

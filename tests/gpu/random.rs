@@ -23,7 +23,7 @@ const MOST_TESTS: u64 = 32;
 /// Where a test goes on from, in a process that follows a failure.
 const RESUME: &str = "NIBBLE_MOE_TEST_RESUME_AT";
 /// Far longer than it takes to compile a case's kernels.
-const HANG: Duration = Duration::from_secs(60);
+const HANG: Duration = Duration::from_secs(180);
 
 pub fn tests() -> Vec<Test> {
     let seeds = declarations::seeds(16);

@@ -3,7 +3,7 @@
 use super::writer::Writer;
 use crate::spec::{BinaryOp, Comparison, Condition, Expr, Function, IndexExpr, IndexOp, UnaryOp};
 
-/// Which forms of `exp` and `sigmoid` to call; see `functions.cuh`.
+/// Which forms of the functions and of division to use; see `functions.cuh`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Accuracy {
     Fast,
@@ -35,19 +35,21 @@ struct Printer<'a> {
 
 impl Printer<'_> {
     fn value(&self, expr: &Expr) -> String {
+        let fast = self.accuracy == Accuracy::Fast;
         match expr {
             Expr::Constant(value) => float(*value),
             Expr::Input(index) => self.inputs[*index].clone(),
             Expr::Binding(index) => format!("v{index}"),
             Expr::Unary(op, operand) => {
-                let fast = self.accuracy == Accuracy::Fast;
                 let name = match op {
                     UnaryOp::Neg => return format!("-{}", self.operand(operand)),
                     UnaryOp::Abs => "fabsf",
                     UnaryOp::Exp if fast => "fast_exp",
                     UnaryOp::Exp => "expf",
                     UnaryOp::Log => "logf",
+                    UnaryOp::Sqrt if fast => "approximate_root",
                     UnaryOp::Sqrt => "sqrtf",
+                    UnaryOp::Tanh if fast => "fast_tanh",
                     UnaryOp::Tanh => "tanhf",
                     UnaryOp::Erf => "erff",
                     UnaryOp::Sigmoid if fast => "fast_sigmoid",
@@ -63,6 +65,12 @@ impl Printer<'_> {
                     BinaryOp::Add => infix("+"),
                     BinaryOp::Sub => infix("-"),
                     BinaryOp::Mul => infix("*"),
+                    BinaryOp::Div if fast => match **right {
+                        Expr::Constant(divisor) if divisor.recip().is_normal() => {
+                            format!("{} * (1.0f / {})", self.operand(left), float(divisor))
+                        }
+                        _ => call("approximate_quotient"),
+                    },
                     BinaryOp::Div => infix("/"),
                     BinaryOp::Min => call("min_or_nan"),
                     BinaryOp::Max => call("max_or_nan"),

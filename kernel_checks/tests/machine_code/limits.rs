@@ -5,8 +5,8 @@ use nibble_moe_codegen::{Facts, Kernel};
 /// Each limit that it passes, by the assembler's log.
 pub fn exceeded(kernel: &Kernel, log: &str, facts: &Facts) -> Vec<String> {
     let number_before = |unit: &str| {
-        let (before, _) = log.split_once(unit)?;
-        Some(before.rsplit(' ').next()?.parse::<u32>().unwrap())
+        log.match_indices(unit)
+            .find_map(|(at, _)| log[..at].rsplit(' ').next()?.parse::<u32>().ok())
     };
     // A warp takes its registers in units of 8 for each thread.
     let registers = number_before(" registers").unwrap().next_multiple_of(8) * kernel.threads;

@@ -1,5 +1,6 @@
 //! Checks on what NVRTC makes of the shipped variants. They need NVRTC and nvdisasm, but no GPU.
 
+mod bulk;
 mod dependency;
 mod limits;
 mod listing;
@@ -44,6 +45,7 @@ fn faults(kernel: &Kernel, arch: Arch) -> Vec<String> {
     add("slow", compiled.performance_faults().map(String::from).collect());
     add("cannot be launched", limits::exceeded(kernel, &compiled.log, Facts::of(arch)));
     add("overwrites a wgmma's register", Vec::from_iter(wgmma::overwrites(&listing)));
+    add("may lose half of its address", bulk::uniform_addresses(&listing));
     if kernel.waits {
         add("writes before the wait", Vec::from_iter(dependency::early_writes(&listing)));
         add("may load before the wait", dependency::implicit_read_only_loads(&compiled.ptx));

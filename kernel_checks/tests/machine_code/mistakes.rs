@@ -47,9 +47,15 @@ fn sums_read_in_flight_serialise_the_wgmmas() {
 fn one_group_per_iteration_is_overwritten_across_the_back_edge() {
     let changes = [
         ("TILE_K = 256;", "TILE_K = 64;"),
-        ("static_assert(STAGE_UNITS * GROUPS_PER_UNIT >= 2);", ""),
+        ("static_assert(STAGE_UNITS / SPLIT_K * GROUPS_PER_UNIT >= 2);", ""),
     ];
     assert_found(&[Arch::Sm90a], "down_128x32", &changes, "overwrites a wgmma's register");
+}
+
+#[test]
+fn a_bulk_copy_with_a_uniform_address_is_suspect() {
+    let changes = [("address + (lower_lanes >> 31);", "address;")];
+    assert_found(&[Arch::Sm90a], "down_128x32", &changes, "may lose half of its address");
 }
 
 #[test]
