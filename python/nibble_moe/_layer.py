@@ -36,6 +36,7 @@ class Layer:
         pdl: Whether kernels overlap by programmatic dependent launch. It changes no result.
         tuning: A file from `nibble-moe tune` to take schedules from. Whatever in it does not
             apply to this layer and GPU is passed over with a `RuntimeWarning`.
+        like: An architecture, such as "sm_120", whose kernels and schedules this GPU runs.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Layer:
         device: torch.device | str | None = None,
         pdl: bool = True,
         tuning: str | os.PathLike[str] | None = None,
+        like: str | None = None,
     ) -> None:
         if not isinstance(declaration, str):
             raise TypeError(f"`declaration` must be a str, not {type(declaration).__name__}")
@@ -82,6 +84,7 @@ class Layer:
             "top_k": self._top_k,
             "local_experts": _bounds(local_experts, held, self._experts),
             "max_tokens": self._max_tokens,
+            "like": like,
             "pdl": bool(pdl),
             "tuning": None if tuning is None else os.fsdecode(tuning),
         }

@@ -27,6 +27,7 @@ struct Options {
     top_k: usize,
     local_experts: (usize, usize),
     max_tokens: usize,
+    like: Option<String>,
     pdl: bool,
     tuning: Option<PathBuf>,
 }
@@ -59,7 +60,10 @@ impl Layer {
             let tensors: Vec<_> = tensors.collect::<PyResult<_>>()?;
             check_types(&spec, &shape, &tensors)?;
 
-            let device = tensor::device(options.ordinal)?;
+            let mut device = tensor::device(options.ordinal)?;
+            if let Some(arch) = options.like {
+                device = arch.parse().and_then(|arch| device.like(arch)).map_err(exception)?;
+            }
             let mut builder = nibble_moe::Layer::builder(spec, &shape);
             if let Some(file) = options.tuning {
                 builder = builder.tuning(file);

@@ -239,6 +239,7 @@ def test_a_wrong_weight_is_named(name, change, kind):
         ({"max_tokens": -1}, ValueError, "`max_tokens` is -1"),
         ({"experts": 16}, ValueError, "8 of 16 experts; say which with `local_experts`"),
         ({"local_experts": range(8, 16)}, ValueError, "below `experts`, which is 8"),
+        ({"like": "sm_120"}, ValueError, "only a GPU can be like sm_120"),
         ({"device": "meta"}, ValueError, "`device` must be"),
         ({"declaration": "pub layer L { weights: Nvfp4 as Bf16 }"}, ValueError, "Nvfp4"),
         ({"declaration": ""}, ValueError, "no `pub layer`"),
