@@ -7,7 +7,10 @@ pub use checkpoint::{Checkpoint, RoutedExperts, Weights};
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use moe::__private;
-pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};
+pub use nibble_moe_codegen::{
+    Activations, Arch, BlockFormat, DType, Emitted, ScaleLayout, Shape, ShapeBuilder, Spec,
+    TensorSpec,
+};
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
 pub use nibble_moe_runtime::{
     Block, Builder, Call, Device, Element, Error, Graph, Layer, Linear, Progress, Result, Route,

@@ -16,7 +16,7 @@ fn source(text: &str) -> String {
 fn the_examples_mean_the_same_in_a_file_as_in_the_macro() {
     let folder = tempfile::tempdir().unwrap();
     let mut from_files = Vec::new();
-    for name in ["layers", "variant", "block"] {
+    for name in ["layers", "variant", "block", "quantized"] {
         let text = fs::read_to_string(format!("tests/support/examples/{name}.rs")).unwrap();
         let body = text.strip_prefix("nibble_moe::moe! {").and_then(|it| it.strip_suffix("}\n"));
         let path = folder.path().join(name).with_extension("moe");
@@ -30,7 +30,11 @@ fn the_examples_mean_the_same_in_a_file_as_in_the_macro() {
 #[test]
 fn the_examples_have_kernels() {
     for (spec, shape) in examples::all() {
-        assert!(spec.emit(&shape, Arch::Sm90a).unwrap().cuda().contains("wgmma"), "{}", spec.name());
+        assert!(
+            spec.emit(&shape, Arch::Sm90a).unwrap().cuda().contains("wgmma"),
+            "{}",
+            spec.name()
+        );
     }
 }
 

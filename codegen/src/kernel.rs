@@ -21,6 +21,7 @@ macro_rules! headers {
 
 /// The device code that generated files include.
 pub const HEADERS: &[Header] = headers![
+    "block_format.cuh",
     "call.cuh",
     "cast_groups.cuh",
     "cast_scaling.cuh",

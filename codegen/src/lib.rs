@@ -30,4 +30,4 @@ pub use packing::Packing;
 pub use plan::{BandReport, MAX_TOKENS, Plan};
 pub use schedule::candidates::{candidates, check_tiles};
 pub use shape::{Shape, ShapeBuilder};
-pub use spec::{Spec, TensorSpec};
+pub use spec::{Activations, BlockFormat, ScaleLayout, Spec, TensorSpec};

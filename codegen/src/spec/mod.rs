@@ -1,5 +1,6 @@
 //! The one statement of what a layer computes.
 
+mod activations;
 mod block;
 mod expr;
 mod format;
@@ -13,6 +14,7 @@ mod tiling;
 
 use std::sync::Arc;
 
+pub use activations::{Activations, BlockFormat, Quantization, ScaleLayout};
 pub use block::{Block, Part, Role, Shared};
 pub use expr::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
 pub use format::{BlockScale, Element, Format, GlobalScale, Precision, ScaleType, Span};
@@ -81,6 +83,11 @@ pub struct Definition {
     pub routing: Option<Routing>,
     /// Tiles that do not overlap.
     pub tiling: Vec<Tile>,
+    /// How both products' inputs are quantized, if they are. Only for `Routed`.
+    pub activations: Option<Quantization>,
+    /// What a token crosses between ranks as, if not in the layer's precision. Not `MxFp4`, and
+    /// `NvFp4` only where the activations are, with input scales per layer.
+    pub dispatch: Option<BlockFormat>,
     /// How far its kernels overlap.
     pub pdl: Pdl,
     /// In a block, what surrounds these experts. The name is then the block's.
@@ -146,6 +153,8 @@ impl Definition {
             epilogue: Epilogue::identity(),
             routing: None,
             tiling: Vec::new(),
+            activations: None,
+            dispatch: None,
             pdl: Pdl::default(),
             block: None,
         }

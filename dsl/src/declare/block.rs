@@ -15,7 +15,7 @@ const SHARED_FIELDS: &[&str] =
 const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "bias"];
 
 pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
-    let (fields, name) = (item.fields(FIELDS, &[])?, &item.name.text);
+    let (fields, name) = (item.fields(FIELDS)?, &item.name.text);
     let experts =
         fields.required("experts", "MyLayer", None, |cursor| layer::reference(cursor, name, names));
     let part = |fields: &Fields, suffix: &str, kind| {

@@ -13,7 +13,7 @@ const FIELDS: &[&str] = &["element", "scale", "global", "act_order"];
 const SPAN_STEP: u64 = 16;
 
 pub fn item(item: &Item) -> Parsed<Format> {
-    read(&item.fields(FIELDS, &[])?, None)
+    read(&item.fields(FIELDS)?, None)
 }
 
 pub fn reference(cursor: &mut Cursor, names: &Names) -> Parsed<Format> {

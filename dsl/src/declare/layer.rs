@@ -2,10 +2,11 @@
 //! fields: a `linear`, and the parts of a block.
 
 use nibble_moe_codegen::spec::{
-    Definition, Epilogue, GateUpOrder, Gemm, Kind, Pdl, Precision, Routing, Tile,
+    BlockFormat, Definition, Epilogue, GateUpOrder, Gemm, Kind, Pdl, Precision, Quantization,
+    Routing, Tile,
 };
 
-use super::{epilogue, matrix, pdl, routing, tiling};
+use super::{activations, epilogue, matrix, pdl, routing, tiling};
 use crate::{
     report::Parsed,
     scope::Names,
@@ -13,11 +14,21 @@ use crate::{
 };
 
 const FIELDS: &[&str] = &[
-    "weights", "scales", "storage", "gate_up", "bias", "epilogue", "routing", "tiling", "down",
-    "output", "pdl",
+    "weights",
+    "scales",
+    "storage",
+    "gate_up",
+    "bias",
+    "epilogue",
+    "routing",
+    "tiling",
+    "down",
+    "output",
+    "pdl",
+    "activations",
+    "dispatch",
 ];
 const LINEAR_FIELDS: &[&str] = &["weights", "scales", "storage", "bias", "output", "tiling", "pdl"];
-const UNSUPPORTED: &[&str] = &["activations", "dispatch"];
 
 /// The fields as they are written. An override starts from these, since in a [`Definition`] the
 /// values that one field implies for another cannot be told from those that were given.
@@ -32,6 +43,8 @@ pub struct Written {
     tiling: Vec<Tile>,
     output: Option<Output>,
     pdl: Pdl,
+    activations: Option<activations::Written<Quantization>>,
+    dispatch: Option<activations::Written<BlockFormat>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,8 +64,8 @@ pub struct Role<'a> {
 
 pub fn item(item: &Item, names: &Names) -> Parsed<(Written, Definition)> {
     let (kind, fields) = match item.kind {
-        syntax::Kind::Linear => (Kind::Linear, item.fields(LINEAR_FIELDS, &[])?),
-        _ => (Kind::Routed, item.fields(FIELDS, UNSUPPORTED)?),
+        syntax::Kind::Linear => (Kind::Linear, item.fields(LINEAR_FIELDS)?),
+        _ => (Kind::Routed, item.fields(FIELDS)?),
     };
     read(&fields, &Written::default(), Role { name: &item.name.text, kind, within: None }, names)
 }
@@ -94,10 +107,19 @@ fn read(
     });
     let output = fields.or("output", base.output, |cursor| output(cursor).map(Some));
     let pdl = fields.or("pdl", base.pdl, |cursor| pdl::read(cursor, base.pdl));
+    let activations = fields
+        .or("activations", base.activations, |cursor| activations::quantization(cursor).map(Some));
+    let dispatch =
+        fields.or("dispatch", base.dispatch, |cursor| activations::payload(cursor).map(Some));
 
     let (first, precision) = first?;
     let rows = order.and_then(|order| row_order(order, &epilogue.clone()?, &first, fields));
     let f32_output = output.and_then(|output| is_f32(output, precision, fields));
+    let quantization =
+        activations.and_then(|it| activations::resolve("activations", it, precision, fields));
+    let payload = dispatch
+        .and_then(|it| activations::resolve("dispatch", it, precision, fields))
+        .and_then(|payload| activations::check_payload(payload, quantization?, fields));
     // A mistake that the second matrix would inherit is reported for the first alone.
     let gate_up = first.resolve(precision, fields)?;
     let (down, down_fields) = down?;
@@ -113,12 +135,28 @@ fn read(
         epilogue: epilogue?,
         routing: routing?,
         tiling: tiling?,
+        activations: quantization?,
+        dispatch: payload?,
         pdl: pdl?,
         block: None,
     };
     let Definition { bias, epilogue, routing, tiling, pdl, .. } = definition.clone();
     let (order, output, epilogue) = (order?, output?, Some(epilogue));
-    Ok((Written { first, down, order, bias, epilogue, routing, tiling, output, pdl }, definition))
+    let (activations, dispatch) = (activations?, dispatch?);
+    let written = Written {
+        first,
+        down,
+        order,
+        bias,
+        epilogue,
+        routing,
+        tiling,
+        output,
+        pdl,
+        activations,
+        dispatch,
+    };
+    Ok((written, definition))
 }
 
 /// The first matrix, which decides the precision unless a block's experts already have.

@@ -1,6 +1,7 @@
 //! What each kind of item means. In each file, `item` reads a declaration, and `reference` reads
 //! a use of one: its name, and any overrides of its fields.
 
+mod activations;
 pub mod block;
 pub mod epilogue;
 pub mod format;

@@ -13,7 +13,7 @@ const FIELDS: &[&str] =
     &["score", "selection_bias", "groups", "normalize", "scale", "apply_weights"];
 
 pub fn item(item: &Item) -> Parsed<Routing> {
-    read(&item.fields(FIELDS, &[])?, None)
+    read(&item.fields(FIELDS)?, None)
 }
 
 pub fn reference(cursor: &mut Cursor, names: &Names) -> Parsed<Routing> {

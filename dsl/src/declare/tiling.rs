@@ -118,8 +118,7 @@ fn shared(one: &Tile, other: &Tile) -> String {
 fn tile<'a>(cursor: &mut Cursor<'a>) -> Parsed<(Tile, Fields<'a>)> {
     let span = cursor.span();
     cursor.expect("Tile")?;
-    let fields =
-        Fields::parse(cursor.group("{")?, ("a tile", span), &[LAUNCHES, KNOBS].concat(), &[]);
+    let fields = Fields::parse(cursor.group("{")?, ("a tile", span), &[LAUNCHES, KNOBS].concat());
     let arch = fields.optional("arch", arch);
     let batch = fields.or("batch", 1..=OPEN_END, batch);
     let gemm = fields.optional("gemm", |cursor| {

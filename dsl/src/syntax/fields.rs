@@ -15,13 +15,8 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// Reads the inside of the braces. The `unsupported` fields are reserved, and refused.
-    pub fn parse(
-        mut body: Cursor<'a>,
-        (owner, span): (&str, Span),
-        known: &[&str],
-        unsupported: &[&str],
-    ) -> Self {
+    /// Reads the inside of the braces.
+    pub fn parse(mut body: Cursor<'a>, (owner, span): (&str, Span), known: &[&str]) -> Self {
         let report = body.report;
         let mut fields = Self {
             owner: (owner.into(), span),
@@ -43,7 +38,7 @@ impl<'a> Fields<'a> {
                 }
                 report.error(last.span, format!("expected `,` after the value of `{name}`"));
             }
-            fields.add(name, field, known, unsupported);
+            fields.add(name, field, known);
         }
         fields
     }
@@ -51,24 +46,21 @@ impl<'a> Fields<'a> {
     /// Reads the braces that are the value of the field `owner`.
     pub fn braces(cursor: &mut Cursor<'a>, owner: &str, known: &[&str]) -> Parsed<Self> {
         let span = cursor.span();
-        Ok(Self::parse(cursor.group("{")?, (owner, span), known, &[]))
+        Ok(Self::parse(cursor.group("{")?, (owner, span), known))
     }
 
     /// Reads the braces that may follow an item's name to override its fields.
     pub fn overrides(cursor: &mut Cursor<'a>, name: &Token, known: &[&str]) -> Self {
         let body = cursor.group_if("{").unwrap_or_else(|| cursor.take(0));
-        Self::parse(body, (&format!("`{name}`"), name.span), known, &[])
+        Self::parse(body, (&format!("`{name}`"), name.span), known)
     }
 
-    fn add(&mut self, name: &'a Token, value: Cursor<'a>, known: &[&str], unsupported: &[&str]) {
+    fn add(&mut self, name: &'a Token, value: Cursor<'a>, known: &[&str]) {
         if let Some((first, _)) = self.given.iter().find(|(first, _)| first.is(&name.text)) {
             let mistake = Mistake::new(name.span, format!("`{name}` is given more than once"));
             self.report.add(mistake.related(first.span, "first given here").help("remove one"));
         } else if known.contains(&name.text.as_str()) {
             self.given.push((name, value));
-        } else if unsupported.contains(&name.text.as_str()) {
-            let message = format!("the field `{name}` is not supported yet");
-            self.report.help(name.span, message, "remove it");
         } else {
             let message = format!("{} has no field `{name}`", self.owner.0);
             let meant = self.report.unknown(name.span, message, &name.text, known);

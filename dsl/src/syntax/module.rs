@@ -74,10 +74,10 @@ pub struct Item<'a> {
 
 impl<'a> Item<'a> {
     /// The fields of an item that has nothing else.
-    pub fn fields(&self, known: &[&str], unsupported: &[&str]) -> Parsed<Fields<'a>> {
+    pub fn fields(&self, known: &[&str]) -> Parsed<Fields<'a>> {
         let owner = format!("{} `{}`", self.kind.keyword(), self.name);
         let body = { self.rest }.group("{")?;
-        Ok(Fields::parse(body, (&owner, self.name.span), known, unsupported))
+        Ok(Fields::parse(body, (&owner, self.name.span), known))
     }
 }
 

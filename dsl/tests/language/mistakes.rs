@@ -220,18 +220,3 @@ fn blocks() {
     let errors = lines.trim().lines().map(|line| the_only(&format!("{}\n{experts}", line.trim())));
     insta::assert_snapshot!(errors.collect::<Vec<_>>().join("\n\n"));
 }
-
-#[test]
-fn quantized_activations_are_not_supported_yet() {
-    let text = "pub layer GlmW4A4 {
-        weights: NvFp4 { global: Divisor } as Bf16,
-        activations: NvFp4 { input_scale: PerLayer },
-        dispatch: NvFp4,
-        epilogue: SwiGlu,
-        routing: DeepSeekV3 { scale: 2.5, groups: { count: 8, keep: 4, best: 2 } },
-        output: F32,
-        pdl: { load_early: [weights], trigger: AfterWait },
-    }";
-    let refused = ["activations", "dispatch"];
-    assert_eq!(headlines(text), refused.map(|it| format!("the field `{it}` is not supported yet")));
-}

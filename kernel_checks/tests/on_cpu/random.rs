@@ -32,7 +32,9 @@ fn random_declarations_on_both_main_loops() {
         assert!(fits(&MAIN_LOOPS[0]), "{case}");
         for arch in MAIN_LOOPS.into_iter().filter(fits) {
             layer.arch = arch;
-            layer.check(&batch, route, seed).unwrap_or_else(|problem| panic!("{case}\n{arch}: {problem}"));
+            layer
+                .check(&batch, route, seed)
+                .unwrap_or_else(|problem| panic!("{case}\n{arch}: {problem}"));
         }
     }
 }

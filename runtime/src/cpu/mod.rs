@@ -1,6 +1,7 @@
 //! The CPU device. It evaluates a `Spec` on the tensors as they were handed in, and shares no code
 //! with packing or emitting, because it is the oracle that kernels are compared with.
 
+pub(crate) mod block_format;
 pub(crate) mod decode;
 mod experts;
 mod faults;

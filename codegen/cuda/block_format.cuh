@@ -1,0 +1,108 @@
+// Quantizes activations to NVFP4, MXFP8 and MXFP4, and reads them back. It knows nothing of a layer.
+//
+// A lane holds 8 consecutive values of a row, so a block is 2 or 4 neighbouring lanes. Arithmetic is
+// IEEE FP32, and rounding is to the nearest even code and saturates. A block that holds a NaN or an
+// infinity gets a NaN scale, which no product can hide.
+#pragma once
+#include "types.cuh"
+
+enum class BlockFormat : u32 { NvFp4, MxFp8, MxFp4 };
+enum class ScaleLayout : u32 { Linear, Swizzled128x4, Swizzled8x4 };
+
+// `stride` is the bytes from one row to the next, or in a swizzled layout the padded scales of a row.
+DEVICE u64 scale_offset(ScaleLayout layout, u32 row, u32 column, u32 stride) {
+  if (layout == ScaleLayout::Swizzled128x4) {
+    return u64(row / 128 * 128) * stride + column / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4;
+  }
+  if (layout == ScaleLayout::Swizzled8x4) return u64(row / 8 * 8) * stride + column / 4 * 32 + row % 8 * 4 + column % 4;
+  return u64(row) * stride + column;
+}
+
+DEVICE float two_to_the(int exponent) { return __uint_as_float(u32(exponent + 127) << 23); }
+
+// A sign, an exponent and a mantissa, with subnormals and no infinity.
+template <u32 EXPONENT_BITS, u32 MANTISSA_BITS, int LARGEST_VALUE>
+struct SmallFloat {
+  static constexpr u32 BITS = 1 + EXPONENT_BITS + MANTISSA_BITS, SIGN = 1 << (BITS - 1);
+  static constexpr int BIAS = (1 << (EXPONENT_BITS - 1)) - 1;
+  static constexpr float LARGEST = LARGEST_VALUE;
+
+  // Adding a power of two whose last bit is worth one step of this format rounds to a whole number
+  // of steps, and leaves that number in the sum's low bits.
+  DEVICE static u32 encode(float value) {
+    constexpr u32 LEAST_FIELD = 128 - BIAS;
+    const float magnitude = fminf(fabsf(value), LARGEST);
+    const u32 field = max(__float_as_uint(magnitude) >> 23, LEAST_FIELD);
+    const u32 shifter = (field + 23 - MANTISSA_BITS) << 23;
+    const u32 steps = __float_as_uint(magnitude + __uint_as_float(shifter)) - shifter;
+    return (steps + ((field - LEAST_FIELD) << MANTISSA_BITS)) | (__float_as_uint(value) >> 31) * SIGN;
+  }
+
+  // Placed at the bottom of FP32's exponent, subnormal codes are subnormal floats, so one multiply
+  // serves all. Bits above the code are ignored.
+  DEVICE static float decode(u32 code) {
+    const u32 magnitude = code & (SIGN - 1);
+    if (BITS == 8 && magnitude == SIGN - 1) return __uint_as_float(0x7FFFFFFF);
+    return __uint_as_float((code & SIGN) << (32 - BITS) | magnitude << (23 - MANTISSA_BITS)) * two_to_the(127 - BIAS);
+  }
+};
+
+using E2m1 = SmallFloat<2, 1, 6>;
+using E4m3 = SmallFloat<4, 3, 448>;
+
+// 2^(byte - 127), of which the least is a subnormal.
+DEVICE float decode_ue8m0(u32 byte) { return __uint_as_float(byte == 0xFF ? 0x7FFFFFFF : max(byte << 23, 1u << 22)); }
+
+// One lane's 8 values, and the scale of their block.
+template <BlockFormat FORMAT>
+struct Quantized {
+  using Element = Choose<FORMAT == BlockFormat::MxFp8, E4m3, E2m1>;
+  static constexpr bool IS_NVFP4 = FORMAT == BlockFormat::NvFp4;
+  static constexpr u32 BLOCK = IS_NVFP4 ? 16 : 32, BLOCK_LANES = BLOCK / 8;
+  static constexpr u32 BYTES = Element::BITS, WORDS = BYTES / 4;
+
+  u32 codes[WORDS];  // as memory holds them: the first value is in the lowest bits
+  u32 scale;
+
+  // The whole warp must take part; lanes past the end of a row bring zeros. `encode_scale` is
+  // NVFP4's G, the reciprocal of ModelOpt's input scale.
+  DEVICE static Quantized of(const float (&values)[8], float encode_scale) {
+    // Magnitudes order as their bits do, and this way a NaN wins.
+    u32 largest = 0;
+#pragma unroll
+    for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
+#pragma unroll
+    for (u32 flip = 1; flip < BLOCK_LANES; flip *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
+
+    Quantized result = {{}, IS_NVFP4 ? 0x7Fu : 0xFFu};
+    if (largest >= 0x7F800000) return result;
+    const float ideal = __uint_as_float(largest) * (1.0f / Element::LARGEST);
+    float factor;
+    if constexpr (IS_NVFP4) {
+      result.scale = E4m3::encode(encode_scale * ideal);
+      factor = result.scale == 0 ? 0.0f : 1.0f / (E4m3::decode(result.scale) * (1.0f / encode_scale));
+    } else {
+      result.scale = (__float_as_uint(ideal) + 0x7FFFFF) >> 23;  // rounds up, so that nothing clips
+      factor = decode_ue8m0(254 - result.scale);
+    }
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) result.codes[i * Element::BITS / 32] |= Element::encode(values[i] * factor) << i * Element::BITS % 32;
+    return result;
+  }
+
+  // Each code times the block's scale. For NVFP4 that is still G times the value.
+  DEVICE void decode(float (&values)[8]) const {
+    const float factor = IS_NVFP4 ? E4m3::decode(scale) : decode_ue8m0(scale);
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) values[i] = Element::decode(codes[i * Element::BITS / 32] >> i * Element::BITS % 32) * factor;
+  }
+
+  // `row` is aligned to 8 bytes, and this lane has its values from 8 * `chunk` on.
+  DEVICE void store_codes(u8* row, u32 chunk) const {
+    if constexpr (WORDS == 1) {
+      reinterpret_cast<u32*>(row)[chunk] = codes[0];
+    } else {
+      reinterpret_cast<uint2*>(row)[chunk] = {codes[0], codes[1]};
+    }
+  }
+};

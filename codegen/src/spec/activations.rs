@@ -1,0 +1,192 @@
+//! Quantized activations: what the two products read, and what crosses between ranks.
+
+use std::{fmt, str::FromStr};
+
+use super::{Definition, Gemm, GlobalScale, Kind, Spec};
+use crate::{DType, Error};
+
+/// A format of activations, in blocks along each row that share a one-byte scale.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BlockFormat {
+    /// E2M1 with an E4M3 scale per 16, under one FP32 scale.
+    NvFp4,
+    /// E4M3 with a power of two per 32.
+    MxFp8,
+    /// E2M1 with a power of two per 32.
+    MxFp4,
+}
+
+impl BlockFormat {
+    /// The values that share a scale.
+    pub fn block(self) -> usize {
+        if self == Self::NvFp4 { 16 } else { 32 }
+    }
+
+    /// The bytes that the codes of a row take.
+    pub fn code_bytes(self, width: usize) -> usize {
+        if self == Self::MxFp8 { width } else { width.div_ceil(2) }
+    }
+
+    /// The scales of a row, whose last block may be partial.
+    pub fn scales(self, width: usize) -> usize {
+        width.div_ceil(self.block())
+    }
+
+    /// The type of a tensor of codes. Plain `U8` will also do.
+    pub fn code_dtype(self) -> DType {
+        if self == Self::MxFp8 { DType::F8E4M3 } else { DType::U8 }
+    }
+
+    /// The type of a tensor of scales. Plain `U8` will also do.
+    pub fn scale_dtype(self) -> DType {
+        if self == Self::NvFp4 { DType::F8E4M3 } else { DType::F8E8M0 }
+    }
+}
+
+/// Where the block scales of quantized activations lie. The names are the language's layouts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ScaleLayout {
+    /// A row per token.
+    #[default]
+    Linear,
+    /// Tiles of 128 tokens by 4 scales.
+    Swizzled128x4,
+    /// Tiles of 8 tokens by 4 scales.
+    Swizzled8x4,
+}
+
+impl ScaleLayout {
+    /// The shape of a tensor with so many scales for each token, padding included.
+    pub fn shape(self, tokens: usize, scales: usize) -> [usize; 2] {
+        let [rows, columns] = match self {
+            Self::Linear => [1, 1],
+            Self::Swizzled128x4 => [128, 4],
+            Self::Swizzled8x4 => [8, 4],
+        };
+        [tokens.next_multiple_of(rows), scales.next_multiple_of(columns)]
+    }
+}
+
+/// What a host may ask the routed experts' activations to be. As text it is `bf16`, `mxfp8` or
+/// `nvfp4`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activations {
+    /// The layer's own 16-bit type, which is BF16 unless it is declared `as F16`.
+    #[default]
+    Bf16,
+    /// [`BlockFormat::MxFp8`].
+    MxFp8,
+    /// [`BlockFormat::NvFp4`], which needs calibrated input scales.
+    NvFp4,
+}
+
+impl fmt::Display for Activations {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Bf16 => "bf16",
+            Self::MxFp8 => "mxfp8",
+            Self::NvFp4 => "nvfp4",
+        })
+    }
+}
+
+impl FromStr for Activations {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut modes = [Self::Bf16, Self::MxFp8, Self::NvFp4].into_iter();
+        modes.find(|mode| text.eq_ignore_ascii_case(&mode.to_string())).ok_or_else(|| {
+            Error::Usage(format!("unknown activations {text:?}; use bf16, mxfp8 or nvfp4"))
+        })
+    }
+}
+
+/// How the input of each product is quantized, once it is rounded to the layer's precision. A
+/// product reads each code times its block's scale, rounded to that precision, and NVFP4's input
+/// scale applies to the FP32 sum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Quantization {
+    /// Not `MxFp4`.
+    pub format: BlockFormat,
+    /// Whether each expert has input scales of its own. Only for `NvFp4`.
+    pub per_expert: bool,
+}
+
+impl Quantization {
+    /// With the defaults of the language.
+    pub fn of(format: BlockFormat) -> Self {
+        Self { format, per_expert: false }
+    }
+}
+
+impl Definition {
+    /// The format in which the layer takes input that is already quantized, if there is one.
+    pub fn quantized_input(&self) -> Option<BlockFormat> {
+        self.dispatch.or(self.activations.filter(|it| !it.per_expert).map(|it| it.format))
+    }
+
+    /// Whether it has `input_scale` tensors.
+    pub fn has_input_scales(&self) -> bool {
+        self.activations.is_some_and(|it| it.format == BlockFormat::NvFp4)
+    }
+
+    /// Whether those have an expert axis.
+    pub fn has_input_scales_per_expert(&self) -> bool {
+        self.activations.is_some_and(|it| it.per_expert)
+    }
+
+    /// The name of a product's input scale. Gate and up share theirs, as they share their input.
+    pub fn input_scale_name(&self, gemm: Gemm) -> &'static str {
+        match gemm {
+            Gemm::GateUp if self.epilogue.gated => "gate_up.input_scale",
+            Gemm::GateUp => "up.input_scale",
+            Gemm::Down => "down.input_scale",
+        }
+    }
+
+    /// An input scale is stored as its matrix's global scale is.
+    pub fn input_scale_convention(&self, gemm: Gemm) -> GlobalScale {
+        self.matrix(gemm).format.global.unwrap_or(GlobalScale::Multiplier)
+    }
+}
+
+impl Spec {
+    /// What its routed experts' activations are.
+    pub fn activations(&self) -> Activations {
+        match self.0.activations.map(|it| it.format) {
+            None => Activations::Bf16,
+            Some(BlockFormat::NvFp4) => Activations::NvFp4,
+            Some(_) => Activations::MxFp8,
+        }
+    }
+
+    /// The same layer or block with these activations, whatever it declares. A `dispatch` that is
+    /// declared in the activations' format changes with them. NVFP4's input scales are per layer,
+    /// unless they are declared per expert.
+    pub fn with_activations(&self, activations: Activations) -> Result<Self, Error> {
+        if activations == self.activations() {
+            return Ok(self.clone());
+        }
+        if self.0.kind != Kind::Routed {
+            return Err(Error::Usage(format!(
+                "`{}` has no routed experts, so its activations cannot be {activations}; use bf16",
+                self.name()
+            )));
+        }
+        let format = match activations {
+            Activations::Bf16 => None,
+            Activations::MxFp8 => Some(BlockFormat::MxFp8),
+            Activations::NvFp4 => Some(BlockFormat::NvFp4),
+        };
+        let declared = self.0.activations.map(|it| it.format);
+        let dispatch = match self.0.dispatch {
+            Some(payload) if Some(payload) == declared => format,
+            other => other,
+        };
+        let activations = format.map(Quantization::of);
+        Ok(Definition { activations, dispatch, ..(*self.0).clone() }.into_spec())
+    }
+}
