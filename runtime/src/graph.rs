@@ -1,11 +1,9 @@
 //! Launches that are captured once and replayed.
 
-use std::{fmt, ptr};
+use std::{fmt, ptr, sync::Arc};
 
 use crate::{
-    Device, Error, Result, Stream, Tensor,
-    cuda::GraphExec,
-    layer::{Job, hold_weights},
+    Device, Error, Result, Stream, Tensor, cuda::GraphExec, layer::hold_weights, work::Work,
 };
 
 /// Launches captured by [`Stream::capture`], which replay as one CUDA graph.
@@ -16,21 +14,22 @@ pub struct Graph {
     device: Device,
     /// `None` on the CPU, and if nothing was launched.
     exec: Option<GraphExec>,
-    jobs: Vec<Job>,
+    jobs: Vec<Arc<dyn Work>>,
     /// Each memory once, in the order of locking that every graph shares.
     workspaces: Vec<Tensor>,
 }
 
 impl Graph {
-    pub(crate) fn new(device: Device, jobs: Vec<Job>) -> Result<Self> {
+    pub(crate) fn new(device: Device, jobs: Vec<Arc<dyn Work>>) -> Result<Self> {
         let exec = device.0.filter(|_| !jobs.is_empty()).map(|context| {
             let current = context.enter()?;
             GraphExec::capture(&current, |queue| {
-                jobs.iter().try_for_each(|job| job.enqueue(&current, queue))
+                jobs.iter().try_for_each(|job| job.queue(&current, queue))
             })
         });
         let exec = exec.transpose()?;
-        let mut workspaces: Vec<_> = jobs.iter().map(|job| job.workspace.clone()).collect();
+        let mut workspaces: Vec<_> =
+            jobs.iter().flat_map(|job| job.workspaces()).flatten().cloned().collect();
         let memory = |workspace: &Tensor| workspace.gpu().map(ptr::from_ref);
         workspaces.sort_by_key(memory);
         workspaces.dedup_by_key(|workspace| memory(workspace));
@@ -52,7 +51,7 @@ impl Graph {
         }
         let _weights = hold_weights();
         let Some(queue) = &stream.queue else {
-            return self.jobs.iter().try_for_each(Job::evaluate);
+            return self.jobs.iter().try_for_each(|job| job.run());
         };
         let Some(exec) = &self.exec else { return Ok(()) };
         let current = queue.context.enter()?;

@@ -20,6 +20,7 @@ mod stream;
 mod tensor;
 mod tuning;
 pub mod verify;
+mod work;
 mod workspace;
 
 pub use arrange::{arrange, interleave_scales};

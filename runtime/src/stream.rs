@@ -5,13 +5,13 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use crate::{Device, Error, Graph, Result, cuda::Queue, layer::Job, lock};
+use crate::{Device, Error, Graph, Result, cuda::Queue, lock, work::Work};
 
 /// An ordered queue of work on a device. On the CPU, work is done before its launch returns.
 pub struct Stream {
     pub(crate) queue: Option<Arc<Queue>>,
     /// The launches so far, during a capture.
-    captured: Mutex<Option<Vec<Job>>>,
+    captured: Mutex<Option<Vec<Arc<dyn Work>>>>,
 }
 
 impl Stream {
@@ -59,7 +59,7 @@ impl Stream {
         Graph::new(self.device(), capture.end())
     }
 
-    pub(crate) fn captured(&self) -> MutexGuard<'_, Option<Vec<Job>>> {
+    pub(crate) fn captured(&self) -> MutexGuard<'_, Option<Vec<Arc<dyn Work>>>> {
         lock(&self.captured)
     }
 }
@@ -79,7 +79,7 @@ impl<'a> Capture<'a> {
         Ok(Self(stream))
     }
 
-    fn end(self) -> Vec<Job> {
+    fn end(self) -> Vec<Arc<dyn Work>> {
         self.0.captured().as_mut().map(mem::take).unwrap_or_default()
     }
 }

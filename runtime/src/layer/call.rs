@@ -127,9 +127,13 @@ impl<'a, T> Call<'a, T> {
         workspace: &mut Workspace,
         stream: &Stream,
     ) -> Result<()> {
+        self.job(out, workspace).submit(stream)
+    }
+
+    /// The call with its buffers, not yet checked.
+    pub(crate) fn job(self, out: &Tensor, workspace: &Workspace) -> Job {
         let (layer, input, output) = (self.layer.clone(), self.x.clone(), out.clone());
         Job { layer, input, output, workspace: workspace.0.clone(), options: self.options }
-            .submit(stream)
     }
 
     /// Runs the call after all queued work, with an output, workspace and stream of its own, and

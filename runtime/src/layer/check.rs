@@ -56,7 +56,7 @@ impl Prepared {
 }
 
 impl Job {
-    pub(super) fn check(&self, stream: &Stream) -> Result<()> {
+    pub(crate) fn check(&self, stream: &Stream) -> Result<()> {
         let (layer, options) = (&*self.layer, &self.options);
         let Prepared { spec, shape, device, .. } = layer;
         if stream.device() != *device {

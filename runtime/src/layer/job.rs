@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Prepared, hold_weights};
-use crate::{Result, Stream, Tensor};
+use super::Prepared;
+use crate::{
+    Result, Stream, Tensor,
+    cuda::{Current, Queue},
+    work::{self, Work},
+};
 
 /// Holds a share of everything that it uses, so that a graph can keep it. Making one only counts
 /// references.
@@ -39,20 +43,25 @@ impl Job {
         if self.tokens() == 0 {
             return Ok(());
         }
-        if let Some(captured) = &mut *stream.captured() {
-            captured.push(self);
-            return Ok(());
-        }
-        let _weights = hold_weights();
-        let Some(queue) = &stream.queue else { return self.evaluate() };
-        let current = queue.context.enter()?;
-        let _claim =
-            self.workspace.gpu().map(|memory| memory.claim(&current, queue)).transpose()?;
-        self.enqueue(&current, queue)
+        work::submit(self, stream)
     }
 
     pub(super) fn tokens(&self) -> usize {
         self.input.shape()[0]
+    }
+}
+
+impl Work for Job {
+    fn run(&self) -> Result<()> {
+        self.evaluate()
+    }
+
+    fn queue(&self, current: &Current, queue: &Queue) -> Result<()> {
+        self.enqueue(current, queue)
+    }
+
+    fn workspaces(&self) -> [Option<&Tensor>; 2] {
+        [Some(&self.workspace), None]
     }
 }
 
