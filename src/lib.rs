@@ -1,8 +1,10 @@
 //! Declare a quantized Mixture-of-Experts layer and run it on generated CUDA kernels.
 
+mod bundler;
 mod checkpoint;
 mod moe;
 
+pub use bundler::Bundler;
 pub use checkpoint::{Checkpoint, RoutedExperts, Weights};
 pub use half::{bf16, f16};
 #[doc(hidden)]
@@ -12,6 +14,7 @@ pub use nibble_moe_codegen::{
     TensorSpec,
 };
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
+pub use nibble_moe_runtime::bundle::Bundle;
 pub use nibble_moe_runtime::{
     Block, Builder, Call, Device, Element, Error, Graph, Layer, Linear, Progress, Result, Route,
     Schedule, Stream, Tensor, Tuner, TuningReport, Verification, Verifier, Workspace, arrange,

@@ -56,7 +56,8 @@ impl Shard {
         Ok(())
     }
 
-    pub(crate) fn local_experts(self, experts: usize) -> Result<Range<usize>> {
+    /// The ids of this rank's experts.
+    pub fn local_experts(self, experts: usize) -> Result<Range<usize>> {
         if self.expert.count > experts {
             return Err(Error::Shape(format!(
                 "{experts} experts cannot be split over {} ranks; use at most {experts}",

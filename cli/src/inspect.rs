@@ -13,7 +13,8 @@ use serde_json::{Map, Value, json};
 /// List a checkpoint's MoE blocks, or print one's declaration. Reads headers only.
 #[derive(clap::Args)]
 pub(crate) struct Inspect {
-    /// A Hugging Face model folder, or the name of a model in the Hugging Face cache.
+    /// A Hugging Face model folder, or the name of a model in the Hugging Face cache. Of a bundle,
+    /// it lists the contents.
     checkpoint: PathBuf,
     /// Print this block's declaration, as .moe text.
     #[arg(long, value_name = "PREFIX")]
@@ -31,6 +32,10 @@ type Found = (String, Result<Description, Error>);
 
 impl Inspect {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
+        let is_plain = self.block.is_none() && self.linear.is_none() && !self.json;
+        if is_plain && nibble_moe_runtime::bundle::is_bundle(&self.checkpoint) {
+            return Ok(writeln!(out, "{}", nibble_moe::Bundle::open(&self.checkpoint)?)?);
+        }
         let (checkpoint, options) = (Checkpoint::open(&self.checkpoint)?, Options::default());
         let (blocks, linears) = match (&self.block, &self.linear) {
             (Some(block), _) => (vec![checkpoint.choose_block(Some(block), &options)?], vec![]),

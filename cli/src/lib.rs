@@ -5,6 +5,7 @@
 mod bench;
 mod cache;
 mod check;
+mod compile;
 mod declared;
 mod device;
 mod doctor;
@@ -33,6 +34,7 @@ enum Command {
     Check(check::Check),
     Explain(explain::Explain),
     Emit(emit::Emit),
+    Compile(compile::Compile),
     Verify(verify::Verify),
     Tune(tune::Tune),
     Bench(bench::Bench),
@@ -64,6 +66,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Check(check) => check.execute(out),
         Command::Explain(explain) => explain.execute(out),
         Command::Emit(emit) => emit.execute(out),
+        Command::Compile(compile) => compile.execute(out),
         Command::Verify(verify) => verify.execute(out),
         Command::Tune(tune) => tune.execute(out),
         Command::Bench(bench) => bench.execute(out),

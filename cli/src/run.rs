@@ -11,7 +11,9 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use nibble_moe::{Block, Builder, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights};
+use nibble_moe::{
+    Block, Builder, Bundle, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights,
+};
 use nibble_moe_checkpoint::TensorFile;
 
 use crate::{declared::parse_shape, device::DeviceChoice, inspect::sizes};
@@ -43,6 +45,9 @@ pub(crate) struct Run {
     /// A file from `tune` to take schedules from.
     #[arg(long, value_name = "TUNING.toml")]
     tuning: Option<PathBuf>,
+    /// A file from `compile` to take the kernels from, so that NVRTC is not needed.
+    #[arg(long, value_name = "BUNDLE")]
+    bundle: Option<PathBuf>,
     /// Run one rank's part of each expert's width. Ranks count from 0.
     #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
     tensor_parallel: (usize, usize),
@@ -143,6 +148,7 @@ impl Run {
             ("input", &self.input),
             ("declaration", &self.declaration),
             ("tuning file", &self.tuning),
+            ("bundle", &self.bundle),
         ];
         for (what, source) in sources {
             if let Some(source) = source.as_deref().filter(|source| is_output(source)) {
@@ -172,6 +178,10 @@ impl Run {
             let mut builder = start(weights.spec(), weights.shape()).tensors(weights.tensors());
             if let Some(file) = &self.tuning {
                 builder = builder.tuning(file);
+            }
+            if let Some(file) = &self.bundle {
+                // SAFETY: whoever names a bundle on the command line chooses the code that runs.
+                builder = unsafe { builder.bundle(&Bundle::open(file)?) };
             }
             builder.max_tokens(tokens.clamp(1, MAX_TOKENS)).build(&device).map(|it| (device, it))
         })?;

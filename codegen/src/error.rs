@@ -38,6 +38,9 @@ pub enum Error {
     /// A tuning file cannot be read or written.
     #[error("{0}")]
     Tuning(String),
+    /// A bundle cannot be made, read or written, or lacks kernels that cannot be compiled either.
+    #[error("{0}")]
+    Bundle(String),
     /// There are no kernels for an architecture.
     #[error("{0}")]
     Arch(String),

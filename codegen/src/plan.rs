@@ -192,6 +192,17 @@ impl Plan {
         }
     }
 
+    /// The same kernels, with their grids sized for another card's SMs. No block waits for
+    /// another, so a schedule is correct on any number of them.
+    pub fn on_sms(mut self, spec: &Spec, shape: &Shape, target: Target) -> Self {
+        let emitter = CallEmitter { layer: &Emitter::new(Definition::of(spec), shape), target };
+        for index in 0..self.bands.len() {
+            let schedule = self.bands[index].schedule;
+            self.bands[index].steps = self.add_steps(&emitter, &schedule);
+        }
+        self
+    }
+
     /// The kernels that the launches index.
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels

@@ -1,4 +1,7 @@
-use nibble_moe_codegen::Spec;
+use nibble_moe_codegen::{
+    Spec,
+    spec::{Definition, Origin, Text},
+};
 
 /// The layers, linears and blocks that a file or string declares.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -16,6 +19,16 @@ impl Declarations {
     /// The layer, linear or block of this name, whether or not it is `pub`.
     pub fn layer(&self, name: &str) -> Option<&Spec> {
         self.public.iter().chain(&self.private).find(|spec| spec.name() == name)
+    }
+
+    /// Has each spec remember the texts that it was read from.
+    pub(crate) fn read_from(mut self, texts: Vec<Text>) -> Self {
+        let origin = Origin(texts.into());
+        for spec in self.public.iter_mut().chain(&mut self.private) {
+            let origin = origin.clone();
+            *spec = Definition { origin, ..Definition::of(spec).clone() }.into_spec();
+        }
+        self
     }
 
     pub(crate) fn push(&mut self, spec: Spec, public: bool) {

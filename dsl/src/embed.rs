@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use nibble_moe_codegen::Spec;
+use nibble_moe_codegen::{Spec, spec::Text};
 use proc_macro2::{Group, Ident, Span, TokenStream, TokenTree};
 
 use crate::{
@@ -149,7 +149,10 @@ impl Embedded {
         let declarations = self.declarations.get_or_init(|| {
             let imports = self.imports.iter().map(|text| Arc::new(Scope::of_checked_text(text)));
             let imports: Vec<_> = imports.collect();
+            let own = Text { text: self.text.into(), imports: (0..imports.len()).collect() };
+            let texts = self.imports.iter().map(|&it| Text { text: it.into(), imports: vec![] });
             scope::with_checked_text(self.text, |module| scope::resolve(module, &imports).1)
+                .read_from(texts.chain([own]).collect())
         });
         declarations.layer(name).expect("the macro makes a type only for its own layers").clone()
     }

@@ -18,4 +18,4 @@ mod text;
 pub use declarations::Declarations;
 pub use error::ParseError;
 pub use nibble_moe_codegen::Spec;
-pub use text::{parse, parse_file};
+pub use text::{parse, parse_file, parse_origin};

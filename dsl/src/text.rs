@@ -10,6 +10,8 @@ use std::{
     thread,
 };
 
+use nibble_moe_codegen::spec::Text;
+
 use crate::{
     Declarations, ParseError, error, limits,
     report::{Parsed, Report, Reported, Span},
@@ -33,6 +35,32 @@ pub fn parse_file(path: impl AsRef<Path>) -> Result<Declarations, ParseError> {
     on_own_thread(|| Loader { files, ..Loader::default() }.finish(&text, Some(path)))
 }
 
+/// Reads the texts that a spec remembers. It opens no file.
+pub fn parse_origin(texts: &[Text]) -> Result<Declarations, ParseError> {
+    on_own_thread(|| {
+        let (mut scopes, mut last) = (Vec::new(), Declarations::default());
+        for Text { text, imports } in texts {
+            if text.len() > limits::BYTES {
+                return Err(ParseError::plain(&too_long()));
+            }
+            let imports: Option<Vec<_>> =
+                imports.iter().map(|&index| scopes.get(index).cloned()).collect();
+            let imports =
+                imports.ok_or_else(|| ParseError::plain("a text imports one that is missing"))?;
+            let report = Report::default();
+            let read = syntax::lex(text, &report)
+                .map(|tokens| scope::resolve(&Module::parse(&tokens, &report), &imports));
+            let messages = error::render(report, "<bundle>", text);
+            let (Ok((scope, declarations)), []) = (read, &messages[..]) else {
+                return Err(ParseError::new(messages));
+            };
+            scopes.push(Arc::new(scope));
+            last = declarations;
+        }
+        Ok(last.read_from(texts.into()))
+    })
+}
+
 /// proc-macro2 keeps all text that a thread has lexed until that thread ends, and clearing it
 /// would break the spans of any other user. So each parse gets a thread, and no span leaves it.
 fn on_own_thread(
@@ -48,10 +76,15 @@ fn on_own_thread(
     })
 }
 
+/// A file's items, and its place among the texts.
+type Imported = (Arc<Scope>, usize);
+
 #[derive(Default)]
 struct Loader {
     /// Each file is read once. `None` marks those that are still being read.
-    files: BTreeMap<PathBuf, Option<Arc<Scope>>>,
+    files: BTreeMap<PathBuf, Option<Imported>>,
+    /// Each follows those that it imports.
+    texts: Vec<Text>,
     messages: Vec<String>,
 }
 
@@ -59,7 +92,7 @@ impl Loader {
     fn finish(mut self, text: &str, path: Option<&Path>) -> Result<Declarations, ParseError> {
         let (_, declarations) = self.load(text, path);
         if self.messages.is_empty() {
-            Ok(declarations)
+            Ok(declarations.read_from(self.texts))
         } else {
             Err(ParseError::new(self.messages))
         }
@@ -68,20 +101,25 @@ impl Loader {
     fn load(&mut self, text: &str, path: Option<&Path>) -> (Scope, Declarations) {
         // A lone CR would not end a `//` comment, which would silently swallow the next lines.
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        let report = Report::default();
+        let (report, mut places) = (Report::default(), Vec::new());
         let loaded = syntax::lex(&text, &report).map(|tokens| {
             let module = Module::parse(&tokens, &report);
             let imports = module.uses.iter().map(|import| {
-                self.import(import, path, &report).unwrap_or_else(|_| Arc::new(Scope::unreadable()))
+                let Ok((scope, place)) = self.import(import, path, &report) else {
+                    return Arc::new(Scope::unreadable());
+                };
+                places.push(place);
+                scope
             });
             scope::resolve(&module, &imports.collect::<Vec<_>>())
         });
         let origin = path.map_or("<string>".into(), Path::to_string_lossy);
         self.messages.extend(error::render(report, &origin, &text));
+        self.texts.push(Text { text, imports: places });
         loaded.unwrap_or_else(|Reported| (Scope::unreadable(), Declarations::default()))
     }
 
-    fn import(&mut self, import: &Use, from: Option<&Path>, report: &Report) -> Parsed<Arc<Scope>> {
+    fn import(&mut self, import: &Use, from: Option<&Path>, report: &Report) -> Parsed<Imported> {
         match (import, from.and_then(Path::parent)) {
             (Use::File { name, span }, Some(folder)) => {
                 self.file(&folder.join(name), *span, report)
@@ -99,10 +137,10 @@ impl Loader {
         }
     }
 
-    fn file(&mut self, path: &Path, span: Span, report: &Report) -> Parsed<Arc<Scope>> {
+    fn file(&mut self, path: &Path, span: Span, report: &Report) -> Parsed<Imported> {
         let identity = identity(path);
         match self.files.get(&identity) {
-            Some(Some(scope)) => return Ok(Arc::clone(scope)),
+            Some(Some(imported)) => return Ok(imported.clone()),
             Some(None) => {
                 return Err(report.help(
                     span,
@@ -118,9 +156,9 @@ impl Loader {
         }
         let text = read(path).map_err(|problem| report.error(span, problem))?;
         self.files.insert(identity.clone(), None);
-        let scope = Arc::new(self.load(&text, Some(path)).0);
-        self.files.insert(identity, Some(Arc::clone(&scope)));
-        Ok(scope)
+        let imported = (Arc::new(self.load(&text, Some(path)).0), self.texts.len() - 1);
+        self.files.insert(identity, Some(imported.clone()));
+        Ok(imported)
     }
 }
 

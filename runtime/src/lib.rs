@@ -3,6 +3,7 @@
 //! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
 
 mod arrange;
+pub mod bundle;
 mod cpu;
 mod cuda;
 mod device;

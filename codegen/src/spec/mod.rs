@@ -5,6 +5,7 @@ mod block;
 mod expr;
 mod format;
 mod layout;
+mod origin;
 mod pdl;
 mod routing;
 mod sizes;
@@ -19,6 +20,7 @@ pub use block::{Block, Part, Role, Shared};
 pub use expr::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
 pub use format::{BlockScale, Element, Format, GlobalScale, Precision, ScaleType, Span};
 pub use layout::{IndexExpr, IndexOp, Layout};
+pub use origin::{Origin, Text};
 pub use pdl::{Pdl, Trigger};
 pub use routing::{ApplyWeights, Groups, Routing, Score};
 pub use storage::Storage;
@@ -63,6 +65,8 @@ impl Spec {
 pub struct Definition {
     /// A Rust identifier.
     pub name: String,
+    /// Where it was declared.
+    pub origin: Origin,
     /// Which matrices there are, and which tokens they see.
     pub kind: Kind,
     /// The type after `as`.
@@ -143,6 +147,7 @@ impl Definition {
     pub fn linear(name: &str, matrix: Matrix, precision: Precision) -> Self {
         Self {
             name: name.into(),
+            origin: Origin::default(),
             kind: Kind::Linear,
             precision,
             f32_output: false,

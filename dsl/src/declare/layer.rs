@@ -125,6 +125,7 @@ fn read(
     let (down, down_fields) = down?;
     let definition = Definition {
         name: role.name.into(),
+        origin: Default::default(),
         kind: role.kind,
         precision,
         gate_up,

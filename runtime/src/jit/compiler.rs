@@ -61,10 +61,16 @@ impl<'a> Unit<'a> {
     pub fn of(kernel: &'a Kernel) -> Self {
         Self { name: &kernel.name, source: &kernel.source, headers: kernel.headers().collect() }
     }
+
+    fn digest(&self, settings: &[&str]) -> Key {
+        let headers = self.headers.iter().flat_map(|&(name, text)| [name, text]);
+        let parts = settings.iter().copied().chain([self.name, self.source]).chain(headers);
+        digest(parts.map(str::as_bytes))
+    }
 }
 
 /// A digest of everything that decides a cubin.
-pub(super) type Key = [u8; 32];
+pub(crate) type Key = [u8; 32];
 
 impl Compiler {
     /// The first NVRTC in the documented search order. It stays loaded.
@@ -180,14 +186,17 @@ impl Compiler {
     pub(super) fn key(&self, unit: &Unit<'_>, arch: Machine) -> Key {
         let release = format!("{:?} {}", self.nvrtc.version, self.nvrtc.file_size);
         let options = self.options(arch).join(" ");
-        let headers = unit.headers.iter().flat_map(|&(name, text)| [name, text]);
-        let parts = [&release, &options, unit.name, unit.source].into_iter().chain(headers);
-        digest(parts.map(str::as_bytes))
+        unit.digest(&[&release, &options])
     }
 }
 
+/// A digest of what a kernel does on an architecture, whichever NVRTC compiles it.
+pub(crate) fn source_key(kernel: &Kernel, arch: Arch) -> Key {
+    Unit::of(kernel).digest(&[Facts::of(arch).name])
+}
+
 /// Hashes each part with its length, so that no byte can pass for its neighbour's.
-pub(super) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Key {
+pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Key {
     let mut hasher = Sha256::new();
     for part in parts {
         hasher.update((part.len() as u64).to_le_bytes());

@@ -15,7 +15,7 @@ use nibble_moe_codegen::Kernel;
 
 use super::{
     Compiler,
-    compiler::{Key, Unit},
+    compiler::{Key, Unit, digest},
     disk::DiskCache,
     machine::{Capability, Machine},
     registry::{Registry, Shared},
@@ -64,6 +64,26 @@ pub(crate) fn load_as(
             unsafe { Module::load(&current, &image, unit.name, threads, shared_bytes) }
         })
     })
+}
+
+/// The modules of kernels that were compiled elsewhere, in the same order.
+///
+/// # Safety
+/// Each cubin is whole, and is what NVRTC made of its kernel.
+pub(crate) unsafe fn load_cubins(
+    context: &'static Context,
+    cubins: &[(&Kernel, &[u8])],
+) -> Result<Vec<Shared<Module>>> {
+    let current = context.enter()?;
+    let load = |&(Kernel { name, threads, shared_bytes, .. }, cubin): &(&Kernel, &[u8])| {
+        MODULES.get((context.ordinal, digest([cubin]), *threads, *shared_bytes), || {
+            // The driver reads the ELF structures in place, and a fresh allocation is aligned.
+            let image = cubin.to_vec();
+            // SAFETY: by the caller's terms.
+            unsafe { Module::load(&current, &image, name, *threads, *shared_bytes) }
+        })
+    };
+    cubins.iter().map(load).collect()
 }
 
 /// Maps items in order, and starts no more after a failure. The threads are our own because the

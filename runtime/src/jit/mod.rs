@@ -10,8 +10,9 @@ mod registry;
 mod search;
 
 pub use compiler::{Compiled, Compiler, kernels_compiled};
+pub(crate) use compiler::{Key, digest, source_key};
 pub use folder::{CacheEntry, CacheFolder};
-pub(crate) use load::{load, load_as, map_on_all_cores};
+pub(crate) use load::{load, load_as, load_cubins, map_on_all_cores};
 pub(crate) use machine::Machine;
 pub(crate) use registry::Shared;
 pub use search::add_site_packages;

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Device, Error, Result, Tensor,
+    bundle::{Bundle, Request},
     cpu::CpuLayer,
     tuning::{Gpu, Tuned, TuningFile},
 };
@@ -42,6 +43,7 @@ struct Settings {
     max_tokens: usize,
     pdl: bool,
     tuning: Option<PathBuf>,
+    bundle: Option<Bundle>,
 }
 
 impl<T> Clone for Builder<T> {
@@ -71,6 +73,7 @@ impl<T> Builder<T> {
             max_tokens: DEFAULT_MAX_TOKENS,
             pdl: true,
             tuning: None,
+            bundle: None,
         };
         Self { settings, keyword, wrap }
     }
@@ -107,6 +110,20 @@ impl<T> Builder<T> {
         self
     }
 
+    /// Takes the kernels from a bundle, and so needs no NVRTC. The bundle's tuning file applies
+    /// unless another is named. The CPU runs no kernels, and ignores it.
+    ///
+    /// If the bundle lacks them they are compiled, and a warning goes to `tracing`. With no NVRTC
+    /// either, the build fails and says what the bundle holds.
+    ///
+    /// # Safety
+    /// A bundle is machine code, and its checksum detects damage but not forgery. It must be as
+    /// `Bundler` or `nibble-moe compile` made it.
+    pub unsafe fn bundle(mut self, bundle: &Bundle) -> Self {
+        self.settings.bundle = Some(bundle.clone());
+        self
+    }
+
     /// Checks the tensors, compiles what no cache holds and packs the weights. It waits for work
     /// that is queued on the device.
     pub fn build(self, device: &Device) -> Result<T> {
@@ -137,7 +154,7 @@ pub(crate) fn own_shape(spec: &Spec, shape: &Shape) -> Result<Shape> {
 
 impl Settings {
     fn build(self, device: &Device) -> Result<Arc<Prepared>> {
-        let Self { spec, shape, tensors, max_tokens, pdl, tuning } = self;
+        let Self { spec, shape, tensors, max_tokens, pdl, tuning, bundle } = self;
         // A block's latent rows are gathered from the workspace as the host's are from its input.
         let latent = if spec.is_block() { shape.latent() } else { 1 };
         let most = MAX_TOKENS.min((CallAddresses::MAX_SPAN / latent as u64) as usize);
@@ -155,14 +172,17 @@ impl Settings {
         let engines: Vec<_> = if let Some(context) = device.0 {
             let card = Gpu::of(context)?;
             let tiles = drafts.iter().map(|Draft { spec, shape, .. }| {
-                let file = tuning.as_ref();
+                let file = tuning.as_ref().or_else(|| bundle.as_ref()?.tuning());
                 let tuned = file.map_or_else(Tuned::default, |file| file.tuned(card, spec, shape));
                 tuning_warnings.extend(tuned.warnings);
                 tuned.tiles
             });
             let tiles: Vec<_> = tiles.collect();
             let stages;
-            (stages, build_times) = gpu::build(context, &drafts, &tiles, max_tokens)?;
+            let warnings = &mut tuning_warnings;
+            let request = (bundle.as_ref())
+                .map(|bundle| Request { bundle, spec: &spec, shape: &shape, max_tokens, warnings });
+            (stages, build_times) = gpu::build(context, &drafts, &tiles, max_tokens, request)?;
             stages.into_iter().map(Engine::Gpu).collect()
         } else {
             let on_cpu = |draft: &Draft| {

@@ -10,6 +10,7 @@ use nibble_moe_codegen::{Packing, Plan, Shape, Spec, Target, spec::Tile};
 use super::{pack::pack, tensors::Draft};
 use crate::{
     Result, Schedule, Tensor,
+    bundle::{self, Request},
     cuda::{Context, Module},
     jit::{self, Shared},
 };
@@ -56,17 +57,20 @@ pub(super) fn build(
     drafts: &[Draft],
     tuned: &[Vec<Tile>],
     max_tokens: usize,
+    bundled: Option<Request>,
 ) -> Result<(Vec<GpuStage>, BuildTimes)> {
     let (started, target) = (Instant::now(), context.target()?);
     let plans = drafts.iter().zip(tuned).map(|(draft, tiles)| {
         Plan::new(&draft.spec, &draft.shape, target, max_tokens, tiles).map_err(|e| draft.blame(e))
     });
-    let plans: Vec<_> = plans.collect::<Result<_>>()?;
+    let mut plans: Vec<_> = plans.collect::<Result<_>>()?;
     let packings = Vec::from_iter(drafts.iter().map(|it| Packing::new(&it.spec, &it.shape)));
-    // The plans' kernels take longest to compile, so they start first.
-    let sources =
-        plans.iter().flat_map(Plan::kernels).chain(packings.iter().flat_map(Packing::kernels));
-    let mut modules = jit::load(context, &Vec::from_iter(sources))?.into_iter();
+    let parts = Vec::from_iter(drafts.iter().map(|it| (&it.spec, &it.shape)));
+    let modules = match bundled {
+        Some(request) => request.load(context, &parts, &mut plans, &packings)?,
+        None => jit::load(context, &bundle::kernels(&plans, &packings))?,
+    };
+    let mut modules = modules.into_iter();
     let mut take = |count| Vec::from_iter(modules.by_ref().take(count));
     let kernels = plans.into_iter().map(|plan| {
         let modules = take(plan.kernels().len());

@@ -26,7 +26,7 @@ pub(crate) struct Prepared {
     pub(super) chains: Chains,
     /// One, unless it is a block.
     pub stages: Vec<Stage>,
-    /// What the tuning file offered that did not apply.
+    /// What the tuning file or the bundle offered that did not apply.
     pub tuning_warnings: Vec<String>,
     pub build_times: BuildTimes,
 }

@@ -15,7 +15,7 @@ use crate::{Result, Schedule, cuda::Context};
 const REACH: f64 = 1.5;
 
 /// The card that a layer is tuned or built for.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Gpu<'a> {
     pub name: &'a str,
     pub target: Target,
@@ -109,6 +109,13 @@ impl Entry {
             },
             buckets: Vec::new(),
         }
+    }
+
+    /// Its card, taken to have its architecture's shared memory.
+    pub fn gpu(&self) -> Option<Gpu<'_>> {
+        let Card { name, arch, sm_count } = &self.gpu;
+        let reference = Target::reference(arch.parse().ok()?);
+        Some(Gpu { name, target: Target { sm_count: *sm_count, ..reference } })
     }
 
     pub fn has_key_of(&self, other: &Self) -> bool {

@@ -21,6 +21,7 @@ const HEADING: &str = "# Schedules for nibble-moe, written by `nibble-moe tune`.
 
 pub(crate) struct TuningFile {
     path: PathBuf,
+    pub text: String,
     contents: Contents,
 }
 
@@ -40,9 +41,19 @@ struct Versioned {
 
 impl TuningFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let contents = read(path).and_then(|text| Contents::parse(&text));
+        Self::parse(path, read(path).map_err(|problem| failure("read", path, problem))?)
+    }
+
+    /// `path` is what messages call it.
+    pub fn parse(path: &Path, text: String) -> Result<Self> {
+        let contents = check_size(text.len()).and_then(|()| Contents::parse(&text));
         let contents = contents.map_err(|problem| failure("read", path, problem))?;
-        Ok(Self { path: path.into(), contents })
+        Ok(Self { path: path.into(), text, contents })
+    }
+
+    /// The card of each entry whose architecture this release knows.
+    pub fn gpus(&self) -> impl Iterator<Item = Gpu<'_>> {
+        self.contents.entries.iter().filter_map(Entry::gpu)
     }
 
     /// What it chooses for a layer. The warnings are logged too.

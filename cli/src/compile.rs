@@ -1,0 +1,163 @@
+//! `nibble-moe compile`
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use indicatif::HumanBytes;
+use nibble_moe::{Arch, Bundle, Bundler, Shape, Spec};
+use nibble_moe_checkpoint::{Checkpoint, Description, Options, Rank, Scope, Shard};
+use rayon::prelude::*;
+
+use crate::declared::{self, Sizes, Widths};
+
+const MOST_RANKS: u64 = 1024;
+
+/// Compile kernels into a bundle, which a host loads with no NVRTC. Needs no GPU.
+#[derive(clap::Args)]
+pub(crate) struct Compile {
+    /// Declarations, of which every `pub` item is used, or a Hugging Face model, of which every
+    /// MoE block is.
+    #[arg(value_name = "FILE.moe|CHECKPOINT", required_unless_present = "from")]
+    source: Option<PathBuf>,
+    /// Start from all that this bundle was made for, by this release or an earlier one.
+    #[arg(long, value_name = "BUNDLE")]
+    from: Option<PathBuf>,
+    /// An architecture such as sm_90a, or with a card's number of SMs, sm_89:58. May be repeated.
+    #[arg(long, value_name = "ARCH[:SMS]", value_delimiter = ',', value_parser = parse_card)]
+    #[arg(required_unless_present = "from")]
+    arch: Vec<(Arch, Option<u32>)>,
+    /// For declarations: hidden size, intermediate size, experts and top-k. A linear maps H values
+    /// to I. May be repeated.
+    #[arg(long, value_name = "H,I,E,K", requires = "source")]
+    shape: Vec<Sizes>,
+    #[command(flatten)]
+    widths: Widths,
+    /// For a checkpoint: also one matrix, such as lm_head. May be repeated.
+    #[arg(long, value_name = "MODULE", requires = "source", conflicts_with = "shape")]
+    linear: Vec<String>,
+    /// For a checkpoint: each of this many parts of an expert's width.
+    #[arg(long, value_name = "RANKS", requires = "source", conflicts_with = "shape")]
+    #[arg(value_parser = ranks())]
+    tensor_parallel: Option<usize>,
+    /// Each of this many ranges of the experts.
+    #[arg(long, value_name = "RANKS", requires = "source", value_parser = ranks())]
+    expert_parallel: Option<usize>,
+    /// The most tokens in one call. By default, 8192.
+    #[arg(long, value_name = "COUNT")]
+    max_tokens: Option<usize>,
+    /// A file from `tune`, to keep in the bundle with the kernels that it chooses.
+    #[arg(long, value_name = "TUNING.toml")]
+    tuning: Option<PathBuf>,
+    /// Where to write. An existing file is replaced only if it is a bundle.
+    #[arg(long, value_name = "BUNDLE")]
+    out: PathBuf,
+}
+
+impl Compile {
+    pub fn execute(self, out: &mut impl Write) -> Result<()> {
+        let shown = self.out.display();
+        let is_taken = fs::metadata(&self.out).is_ok_and(|it| !it.is_file() || it.len() > 0);
+        ensure!(
+            !is_taken || nibble_moe_runtime::bundle::is_bundle(&self.out),
+            "--out would replace {shown}, which is not a bundle; name another"
+        );
+        let mut bundler = match &self.from {
+            Some(old) => Bundler::from_bundle(&Bundle::open(old)?)?,
+            None => Bundler::new(),
+        };
+        let items = match &self.source {
+            Some(model) if self.shape.is_empty() => self.of_checkpoint(model)?,
+            Some(file) => self.of_declarations(file)?,
+            None => Vec::new(),
+        };
+        for (spec, shape) in items {
+            bundler = bundler.item(spec, &shape);
+        }
+        for &(arch, sm_count) in &self.arch {
+            bundler = match sm_count {
+                Some(count) => bundler.card(arch, count),
+                None => bundler.arch(arch),
+            };
+        }
+        let bundler = self.max_tokens.into_iter().fold(bundler, Bundler::max_tokens);
+        let bundle = self.tuning.iter().fold(bundler, Bundler::tuning).compile()?;
+        bundle.save(&self.out)?;
+        let size = HumanBytes(bundle.as_bytes().len() as u64);
+        Ok(writeln!(out, "wrote {size} to {shown}: {bundle}")?)
+    }
+
+    fn shards(&self) -> impl Iterator<Item = Shard> + use<> {
+        let ranks = |count: Option<usize>| {
+            let count = count.unwrap_or(1);
+            (0..count).map(move |index| Rank { index, count })
+        };
+        let experts = ranks(self.expert_parallel);
+        ranks(self.tensor_parallel)
+            .flat_map(move |tensor| experts.clone().map(move |expert| Shard { tensor, expert }))
+    }
+
+    fn of_declarations(&self, file: &Path) -> Result<Vec<(Spec, Shape)>> {
+        ensure!(
+            !file.is_dir(),
+            "{} is a folder, and a checkpoint takes no --shape",
+            file.display()
+        );
+        let mut items = Vec::new();
+        for &sizes in &self.shape {
+            for (spec, shape) in declared::read(file, sizes, &self.widths)? {
+                if spec.is_linear() {
+                    items.push((spec, shape));
+                    continue;
+                }
+                for shard in self.shards() {
+                    let local = shard.local_experts(shape.experts())?;
+                    items.push((spec.clone(), shape.to_builder().local_experts(local).build()?));
+                }
+            }
+        }
+        Ok(items)
+    }
+
+    /// Reads headers only.
+    fn of_checkpoint(&self, model: &Path) -> Result<Vec<(Spec, Shape)>> {
+        let shown = model.display();
+        ensure!(!model.is_file(), "{shown} is not a checkpoint's folder, so it needs --shape");
+        let checkpoint = Checkpoint::open(model)?;
+        let describe = |name: &str, scope, shard| {
+            let options = Options { shard, ..Options::default() };
+            let Description { spec, shape, .. } = checkpoint.describe(name, scope, &options)?;
+            Ok((spec, shape))
+        };
+        let blocks = checkpoint.blocks(&Options::default())?;
+        let whole = blocks.par_iter().map(|name| describe(name, Scope::Block, Shard::default()));
+        let whole: Vec<_> = whole.collect::<Result<_>>()?;
+        // A model's blocks are nearly all alike, and then so are their shards.
+        let mut items = Vec::new();
+        for (index, name) in blocks.iter().enumerate() {
+            if !whole[..index].contains(&whole[index]) {
+                for shard in self.shards() {
+                    items.push(describe(name, Scope::Block, shard)?);
+                }
+            }
+        }
+        for module in &self.linear {
+            items.push(describe(module, Scope::Linear, Shard::default())?);
+        }
+        Ok(items)
+    }
+}
+
+fn ranks() -> RangedU64ValueParser<usize> {
+    (1..=MOST_RANKS).into()
+}
+
+fn parse_card(text: &str) -> Result<(Arch, Option<u32>)> {
+    let Some((arch, sms)) = text.split_once(':') else { return Ok((text.parse()?, None)) };
+    let sms = sms.parse().context("expected a number of SMs after the colon, as in sm_89:58")?;
+    Ok((arch.parse()?, Some(sms)))
+}

@@ -1,0 +1,154 @@
+//! What a bundle was made from, as TOML. Every later release must read it.
+
+use std::fmt;
+
+use nibble_moe_codegen::{Shape, Target, spec::Text};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// More than any card has. Plans take time in proportion.
+const MOST_SMS: u32 = 4096;
+/// A message counts the rest.
+const SHAPES_SHOWN: usize = 4;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Manifest {
+    pub release: String,
+    pub nvrtc: [u32; 2],
+    pub max_tokens: usize,
+    /// The text of a tuning file.
+    pub tuning: Option<String>,
+    #[serde(rename = "card")]
+    pub cards: Vec<Card>,
+    #[serde(rename = "item")]
+    pub items: Vec<Item>,
+}
+
+/// The architecture is a string, so that one of a later release is only passed over.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Card {
+    pub arch: String,
+    pub sm_count: u32,
+}
+
+/// A layer, a linear or a block.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Item {
+    pub name: String,
+    /// What the host asked for, which may differ from what the sources declare.
+    pub activations: String,
+    #[serde(rename = "source")]
+    pub sources: Vec<Source>,
+    #[serde(rename = "shape")]
+    pub shapes: Vec<Sizes>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Source {
+    text: String,
+    imports: Vec<usize>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Sizes {
+    hidden: usize,
+    intermediate: usize,
+    experts: usize,
+    top_k: usize,
+    local_experts: [usize; 2],
+    shared: Option<usize>,
+    latent: Option<usize>,
+}
+
+impl Manifest {
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        toml::from_slice(bytes).map_err(|error| {
+            format!("this release does not understand its manifest: {:.300}", error.message())
+        })
+    }
+
+    pub fn describe_cards(&self) -> String {
+        let cards = self.cards.iter().map(|it| format!("{} with {} SMs", it.arch, it.sm_count));
+        cards.collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn describe_items(&self) -> impl Iterator<Item = String> {
+        self.items.iter().map(|Item { name, activations, shapes, .. }| {
+            let mut shown = Vec::from_iter(shapes.iter().take(SHAPES_SHOWN).map(Sizes::to_string));
+            if shapes.len() > SHAPES_SHOWN {
+                shown.push(format!("{} more", shapes.len() - SHAPES_SHOWN));
+            }
+            format!("`{name}` with {activations} activations at {}", shown.join(" and "))
+        })
+    }
+}
+
+impl Card {
+    pub fn of(target: Target) -> Self {
+        Self { arch: target.arch.to_string(), sm_count: target.sm_count }
+    }
+
+    pub fn target(&self) -> Result<Target> {
+        let sm_count = self.sm_count;
+        if !(1..=MOST_SMS).contains(&sm_count) {
+            return Err(Error::Bundle(format!(
+                "a card of {} has {sm_count} SMs, but must have 1 to {MOST_SMS}",
+                self.arch
+            )));
+        }
+        Ok(Target { sm_count, ..Target::reference(self.arch.parse()?) })
+    }
+}
+
+impl Source {
+    pub fn of(Text { text, imports }: &Text) -> Self {
+        Self { text: text.clone(), imports: imports.clone() }
+    }
+
+    pub fn text(&self) -> Text {
+        Text { text: self.text.clone(), imports: self.imports.clone() }
+    }
+}
+
+impl Sizes {
+    pub fn of(shape: &Shape) -> Self {
+        let (hidden, intermediate) = (shape.hidden(), shape.intermediate());
+        Self {
+            hidden,
+            intermediate,
+            experts: shape.experts(),
+            top_k: shape.top_k(),
+            local_experts: [shape.local_experts().start, shape.local_experts().end],
+            shared: Some(shape.shared()).filter(|&shared| shared != intermediate),
+            latent: Some(shape.latent()).filter(|&latent| latent != hidden),
+        }
+    }
+
+    pub fn shape(&self) -> Result<Shape> {
+        let Self { hidden, intermediate, experts, top_k, local_experts: [first, end], .. } = *self;
+        let shape = Shape::builder().hidden(hidden).intermediate(intermediate).experts(experts);
+        let shape = shape.top_k(top_k).local_experts(first..end);
+        let shape = self.shared.into_iter().fold(shape, |shape, width| shape.shared(width));
+        shape.latent(self.latent.unwrap_or(hidden)).build()
+    }
+}
+
+/// As `--shape` takes them.
+impl fmt::Display for Sizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { hidden, intermediate, experts, top_k, local_experts: [first, end], .. } = *self;
+        write!(f, "{hidden},{intermediate},{experts},{top_k}")?;
+        let notes = [
+            self.shared.map(|width| format!("shared {width}")),
+            self.latent.map(|width| format!("latent {width}")),
+            ((first, end) != (0, experts)).then(|| format!("experts {first}..{end}")),
+        ];
+        notes.into_iter().flatten().try_for_each(|note| write!(f, " ({note})"))
+    }
+}

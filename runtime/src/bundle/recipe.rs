@@ -1,0 +1,171 @@
+//! Making a bundle. It needs NVRTC, and no GPU.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use nibble_moe_codegen::{
+    Arch, Kernel, Packing, Plan, Shape, Spec, Target,
+    spec::{Definition, Text, Tile},
+};
+
+use super::{
+    Bundle, container,
+    manifest::{Card, Item, Manifest, Sizes, Source},
+};
+use crate::{
+    Compiler, Error, Result,
+    jit::{self, Key, source_key},
+    layer::{DEFAULT_MAX_TOKENS, own_shape},
+    tuning::{Gpu, TuningFile},
+};
+
+/// What a bundle is made from. `nibble_moe::Bundler` fills it in.
+#[derive(Debug, Clone)]
+pub struct Recipe {
+    /// Each spec is what its origin declares, apart from its activations.
+    pub items: Vec<(Spec, Shape)>,
+    /// The cards that schedules are chosen for.
+    pub cards: Vec<Target>,
+    /// The most tokens in one call.
+    pub max_tokens: usize,
+    /// A tuning file, in place of that of the bundle that is being rebuilt.
+    pub tuning: Option<PathBuf>,
+    rebuilt: Option<Bundle>,
+}
+
+impl Default for Recipe {
+    fn default() -> Self {
+        let (items, cards) = Default::default();
+        Self { items, cards, max_tokens: DEFAULT_MAX_TOKENS, tuning: None, rebuilt: None }
+    }
+}
+
+/// Kernels to compile, each once.
+type Wanted = BTreeMap<Key, (Arch, Kernel)>;
+
+impl Recipe {
+    /// What a bundle of any release was made from. `declare` reads the item of a name from texts.
+    pub fn of(bundle: &Bundle, declare: impl Fn(&[Text], &str) -> Result<Spec>) -> Result<Self> {
+        let Manifest { max_tokens, cards, items: listed, .. } = &bundle.0.manifest;
+        let mut items = Vec::new();
+        for Item { name, activations, sources, shapes } in listed {
+            let spec = declare(&Vec::from_iter(sources.iter().map(Source::text)), name)?;
+            let spec = spec.with_activations(activations.parse()?)?;
+            for sizes in shapes {
+                items.push((spec.clone(), sizes.shape()?));
+            }
+        }
+        let cards = cards.iter().map(Card::target).collect::<Result<_>>()?;
+        let rebuilt = Some(bundle.clone());
+        Ok(Self { items, cards, max_tokens: *max_tokens, tuning: None, rebuilt })
+    }
+
+    /// Plans everything, so that a mistake costs no compilation, and then compiles on all cores.
+    pub fn compile(&self) -> Result<Bundle> {
+        let refused = |problem| Error::Bundle(format!("cannot make a bundle: {problem}"));
+        if self.items.is_empty() || self.cards.is_empty() {
+            let problem = "it needs at least one declaration and one architecture";
+            return Err(refused(problem.into()));
+        }
+        let named = self.tuning.as_deref().map(TuningFile::open).transpose()?;
+        let tuning = named.as_ref().or_else(|| self.rebuilt.as_ref()?.tuning());
+        let cards = distinct(self.cards.iter().copied());
+        let tuned_gpus = distinct(tuning.into_iter().flat_map(TuningFile::gpus))
+            .into_iter()
+            .filter(|gpu| cards.iter().any(|card| card.arch == gpu.target.arch));
+        let tuned_gpus: Vec<_> = tuned_gpus.collect();
+        if tuning.is_some() && tuned_gpus.is_empty() {
+            tracing::warn!("the tuning file has no entry for any of the bundle's architectures");
+        }
+        for target in cards.iter().chain(tuned_gpus.iter().map(|gpu| &gpu.target)) {
+            Card::of(*target).target()?;
+        }
+
+        let (mut wanted, mut items) = (Wanted::new(), Vec::<(&Spec, Item)>::new());
+        for (spec, shape) in &self.items {
+            let shape = own_shape(spec, shape)?;
+            if list(&mut items, spec, &shape) {
+                self.plan(spec, &shape, &cards, tuning.map(|it| (it, &*tuned_gpus)), &mut wanted)
+                    .map_err(|error| {
+                    refused(format!("`{}` at {}: {error}", spec.name(), Sizes::of(&shape)))
+                })?;
+            }
+        }
+
+        let compiler = Compiler::find()?;
+        for arch in distinct(cards.iter().map(|card| card.arch)) {
+            compiler.note(arch).inspect(|note| tracing::warn!("{note}"));
+        }
+        let cubins = jit::map_on_all_cores(&Vec::from_iter(wanted), |(key, (arch, kernel))| {
+            Ok((*key, compiler.compile_cached(kernel, *arch)?.cubin))
+        })?;
+        let manifest = Manifest {
+            release: env!("CARGO_PKG_VERSION").into(),
+            nvrtc: compiler.version().into(),
+            max_tokens: self.max_tokens,
+            tuning: tuning.map(|file| file.text.clone()),
+            cards: cards.into_iter().map(Card::of).collect(),
+            items: items.into_iter().map(|(_, item)| item).collect(),
+        };
+        let manifest = toml::to_string(&manifest).map_err(|error| refused(error.to_string()))?;
+        Bundle::from_bytes(
+            container::pack(&manifest, &cubins.into_iter().collect()).map_err(refused)?,
+        )
+    }
+
+    /// Adds what building this on any of the cards would compile.
+    fn plan(
+        &self,
+        spec: &Spec,
+        shape: &Shape,
+        cards: &[Target],
+        tuning: Option<(&TuningFile, &[Gpu])>,
+        wanted: &mut Wanted,
+    ) -> Result<()> {
+        spec.tensors(shape)?;
+        let mut add = |spec: &Spec, shape: &Shape| {
+            let mut schedules: Vec<(Target, Vec<Tile>)> =
+                cards.iter().map(|&card| (card, Vec::new())).collect();
+            if let Some((file, gpus)) = tuning {
+                schedules
+                    .extend(gpus.iter().map(|&it| (it.target, file.tuned(it, spec, shape).tiles)));
+            }
+            let packing = Packing::new(spec, shape);
+            for (target, tiles) in schedules {
+                let plan = Plan::new(spec, shape, target, self.max_tokens, &tiles)?;
+                for kernel in plan.kernels().iter().chain(packing.kernels()) {
+                    wanted.insert(source_key(kernel, target.arch), (target.arch, kernel.clone()));
+                }
+            }
+            Ok(())
+        };
+        // However many terms a block's router turns out to need, they share their kernels.
+        let parts = Definition::of(spec).parts(shape)?;
+        if parts.is_empty() {
+            return add(spec, shape);
+        }
+        parts.iter().try_for_each(|it| add(&it.spec, &it.shape).map_err(|error| it.blame(error)))
+    }
+}
+
+/// Lists a spec at a shape. False if it is listed already.
+fn list<'a>(items: &mut Vec<(&'a Spec, Item)>, spec: &'a Spec, shape: &Shape) -> bool {
+    let place = items.iter().position(|(known, _)| *known == spec).unwrap_or_else(|| {
+        let sources = Definition::of(spec).origin.0.iter().map(Source::of).collect();
+        let (name, activations) = (spec.name().into(), spec.activations().to_string());
+        items.push((spec, Item { name, activations, sources, shapes: Vec::new() }));
+        items.len() - 1
+    });
+    let (shapes, sizes) = (&mut items[place].1.shapes, Sizes::of(shape));
+    let is_new = !shapes.contains(&sizes);
+    shapes.extend(is_new.then_some(sizes));
+    is_new
+}
+
+fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
+    items.fold(Vec::new(), |mut kept, item| {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+        kept
+    })
+}
