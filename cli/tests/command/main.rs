@@ -1,6 +1,7 @@
 //! The command, through its real binary.
 
 mod authoring;
+mod bundles;
 mod declarations;
 mod run;
 mod setup;
@@ -23,6 +24,8 @@ fn main() {
         ("run", run::TESTS, false),
         ("gpu::run", run::GPU_TESTS, absent),
         ("authoring", authoring::TESTS, false),
+        ("bundles", bundles::TESTS, false),
+        ("gpu::bundles", bundles::GPU_TESTS, absent),
         ("declarations", declarations::TESTS, false),
         ("gpu::declarations", declarations::GPU_TESTS, absent),
         ("setup", setup::TESTS, false),

@@ -67,7 +67,7 @@ Status cuModuleGetFunction(void** function, void* module) { return answer(functi
 
 Status cuDeviceGetAttribute(int* value, Attribute attribute, int device) {
   const int card = cards[device];
-  if (attribute == SM_COUNT) return answer(value, 40);
+  if (attribute == SM_COUNT) return answer(value, atoi(getenv("MOCK_SMS") ?: "40"));
   if (attribute == MAJOR) return answer(value, card / 10);
   if (attribute == MINOR) return answer(value, card % 10);
   if (attribute == SHARED_PER_SM && !is_shy) return answer(value, shared_bytes_per_sm(card));
@@ -92,7 +92,8 @@ Status cuFuncSetAttribute(void*, int attribute, int value) {
 
 Status cuLaunchKernelEx(const LaunchConfig* config, int* function) {
   const bool overlaps = config->attribute_count > 0;
-  fprintf(stderr, "mock %d launches %s\n", current(), overlaps ? "early" : "in order");
+  fprintf(stderr, "mock %d launches %s, %u blocks of %u\n", current(), overlaps ? "early" : "in order",
+          config->grid[0], config->block[0]);
   return function != contexts.back() || (overlaps && current() < 90) ? INVALID_VALUE : OK;
 }
 

@@ -24,17 +24,17 @@ impl Scratch {
         symlink(folder, self.path(fixture)).unwrap();
     }
 
-    fn tensor(&self, file: &str, name: &str) -> Stored {
+    pub fn tensor(&self, file: &str, name: &str) -> Stored {
         TensorFile::open(&self.path(file)).unwrap().tensor(name).unwrap()
     }
 
-    fn save(&self, file: &str, name: &str, dtype: Dtype, shape: &[usize], data: &[u8]) {
+    pub fn save(&self, file: &str, name: &str, dtype: Dtype, shape: &[usize], data: &[u8]) {
         let view = TensorView::new(dtype, shape.into(), data).unwrap();
         self.write(file, safetensors::serialize([(name, view)], None).unwrap());
     }
 }
 
-fn relative_error(actual: &Stored, expected: &Stored) -> f32 {
+pub fn relative_error(actual: &Stored, expected: &Stored) -> f32 {
     let values = |stored: &Stored| bytemuck::pod_collect_to_vec::<u8, f32>(&stored.data);
     let (actual, expected) = (values(actual), values(expected));
     let miss: f32 = actual.iter().zip(&expected).map(|(a, e)| (a - e).powi(2)).sum();

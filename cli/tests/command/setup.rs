@@ -27,8 +27,8 @@ const SHAPE: &str = "--shape 128,64,4,2";
 /// The mock runs no kernel, so a layer that gets this far was loaded and launched.
 const LAUNCHED: &str = "its result is wrong";
 
-/// All that a command prints, which fails, with the mock driver and a cache of its own.
-fn mocked(scratch: &Scratch, line: &str) -> String {
+/// Commands find it with `LD_LIBRARY_PATH=.`.
+pub fn install_mock(scratch: &Scratch) {
     if !scratch.path("libcuda.so").exists() {
         scratch.write("driver.cpp", include_str!("mock_driver.cpp"));
         let mut compiler = Command::new("c++");
@@ -36,6 +36,11 @@ fn mocked(scratch: &Scratch, line: &str) -> String {
         assert!(compiler.current_dir(scratch.path("")).status().unwrap().success());
         symlink("libcuda.so", scratch.path("libcuda.so.1")).unwrap();
     }
+}
+
+/// All that a command prints, which fails, with the mock driver and a cache of its own.
+fn mocked(scratch: &Scratch, line: &str) -> String {
+    install_mock(scratch);
     let line = format!("LD_LIBRARY_PATH=. NIBBLE_MOE_CACHE=cache {line}");
     let (status, stdout, stderr) = scratch.command(&line);
     assert_eq!(status, Some(1), "{line}\n{stdout}{stderr}");
@@ -43,7 +48,7 @@ fn mocked(scratch: &Scratch, line: &str) -> String {
 }
 
 #[track_caller]
-fn assert_says(text: &str, parts: &[&str]) {
+pub fn assert_says(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "`{part}` is not in:\n{text}");
     }

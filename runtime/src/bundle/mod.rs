@@ -49,8 +49,7 @@ impl Bundle {
         let bytes = bytes.map_err(unreadable)?;
         let (manifest, cubins) = container::unpack(&bytes).map_err(unreadable)?;
         let manifest = Manifest::parse(&manifest).map_err(unreadable)?;
-        let name = format!("of {label}");
-        let tuning = manifest.tuning.clone().map(|text| TuningFile::parse(name.as_ref(), text));
+        let tuning = manifest.tuning.clone().map(|text| TuningFile::parse(label.as_ref(), text));
         let tuning = tuning.transpose()?;
         Ok(Self(Arc::new(Contents { label, bytes, manifest, tuning, cubins })))
     }
