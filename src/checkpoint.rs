@@ -5,7 +5,7 @@ use std::{fmt, path::Path, sync::Arc};
 use nibble_moe_checkpoint::{Description, Loaded, Options, Rank, Scope, Stored, TensorView};
 use nibble_moe_runtime::computed_tensor;
 
-use crate::{Error, Result, Shape, Spec, Tensor};
+use crate::{Activations, Error, Result, Shape, Spec, Tensor};
 
 /// A Hugging Face model, and how to read it. Clones share its files.
 ///
@@ -57,6 +57,13 @@ impl Checkpoint {
     /// formats must be those of the tensors.
     pub fn declaration(mut self, spec: Spec) -> Self {
         self.options.declaration = Some(spec);
+        self
+    }
+
+    /// Quantizes the routed experts' activations so, whatever a declaration says. Without either
+    /// they stay 16-bit, however the model was exported. NVFP4 needs calibrated input scales.
+    pub fn activations(mut self, activations: Activations) -> Self {
+        self.options.activations = Some(activations);
         self
     }
 

@@ -2,6 +2,8 @@
 //!
 //! Paths are relative to the repository's root, so that the binary also runs on another machine.
 
+#[path = "checkpoints/activations.rs"]
+mod activations;
 #[path = "support/device.rs"]
 mod device;
 #[path = "checkpoints/fixture.rs"]
@@ -64,6 +66,7 @@ fn main() {
             );
         }
     }
+    trials.extend(activations::trials(&gpu, no_gpu));
     let large = move || real_size::loads_and_runs(&gpu?);
     trials.push(Trial::test("gpu::a_block_of_real_size", large).with_ignored_flag(no_gpu));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();

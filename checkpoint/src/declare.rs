@@ -5,7 +5,7 @@
 use std::fmt;
 
 use nibble_moe_codegen::{
-    Spec,
+    Activations, Spec,
     spec::{self, Definition, Element, Format, GateUpOrder, GlobalScale, ScaleType, Span},
 };
 
@@ -85,12 +85,16 @@ pub(crate) fn block(
     family: &Family,
     config: &Config,
     scope: Scope,
+    activations: Activations,
 ) -> Result<String> {
     let (name, epilogue) = (family.name, format!("epilogue: {}", family.epilogue(config)?));
     let mlp_fields = |mlp: &Mlp, precision| {
         [storage_fields(mlp.samples(), mlp.order, precision), vec![epilogue.clone()]].concat()
     };
     let mut fields = mlp_fields(&survey.experts, true);
+    if activations != Activations::Bf16 {
+        fields.push(format!("activations: {activations:?}"));
+    }
     fields.push(format!("routing: {}", family.routing(config, survey.token_table.is_some())?));
     let layer = format!("layer {name}Experts {}\n", braces(&fields, 0));
     let note = match survey.token_table {

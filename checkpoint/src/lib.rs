@@ -13,6 +13,7 @@ mod family;
 mod file;
 mod folder;
 mod grid;
+mod input_scales;
 mod json;
 mod locate;
 mod matrix;
@@ -39,7 +40,7 @@ use exporters::Exporters;
 use family::Family;
 use folder::Folder;
 use names::Names;
-use nibble_moe_codegen::{Error, Shape, Spec};
+use nibble_moe_codegen::{Activations, Error, Shape, Spec};
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -70,6 +71,8 @@ pub struct Options {
     pub shard: Shard,
     /// In place of the family's.
     pub declaration: Option<Spec>,
+    /// In place of the declaration's, or of BF16.
+    pub activations: Option<Activations>,
     /// Roles, with names in place of the family's.
     pub names: Vec<(String, String)>,
     /// In place of the configuration's.

@@ -1,7 +1,7 @@
 //! From a survey to a declaration, a shape and tensors.
 
 use nibble_moe_codegen::{
-    Shape, Spec,
+    Activations, Shape, Spec,
     spec::{Block, Definition, GateUpOrder, Kind},
 };
 
@@ -9,6 +9,7 @@ use crate::{
     Checkpoint, Error, Options, Result, Scope, Stored, TensorView,
     declare::{self, FormatText},
     exporters::stored_size,
+    input_scales,
     matrix::{Matrix, Wanted},
     mlp::Mlp,
     shard::{Shard, Split},
@@ -79,7 +80,15 @@ impl Checkpoint {
             }
             let prefix = if scope == Scope::Block { "experts." } else { "" };
             let leads = options.shard.overall().index == 0;
-            (description, Sources::of_block(survey, prefix, routed, shared, leads)?)
+            let mut sources = Sources::of_block(survey, prefix, routed, shared, leads)?;
+            let (names, definition) = (self.names(options)?, Definition::of(&description.spec));
+            let experts = self.folder.module(name).child(names.experts);
+            for (own, scales) in
+                input_scales::read(&experts, &names, definition, &description.shape)?
+            {
+                sources.add_plain(format!("{prefix}{own}"), scales);
+            }
+            (description, sources)
         };
         let listed = description.spec.tensors(&description.shape)?;
         Ok(Loaded { tensors: sources.views(&listed, options.progress.clone())?, description })
@@ -117,7 +126,8 @@ impl Checkpoint {
 
         let (declaration, spec, methods) = match authority {
             Authority::Family(family) => {
-                let text = declare::block(&survey, family, &self.config, scope)?;
+                let activations = options.activations.unwrap_or_default();
+                let text = declare::block(&survey, family, &self.config, scope, activations)?;
                 let routing = family.routing(&self.config, survey.token_table.is_some())?;
                 let spec = declare::parse(&text)?;
                 (Some(text), spec, Some([family.epilogue(&self.config)?, routing]))
@@ -127,7 +137,9 @@ impl Checkpoint {
                 if let (Some(block), None) = (&mut definition.block, &shared) {
                     block.shared = None;
                 }
-                (None, definition.into_spec(), None)
+                let spec = definition.into_spec();
+                let activations = options.activations.unwrap_or(spec.activations());
+                (None, spec.with_activations(activations)?, None)
             }
         };
         spec.tensors(&shape).map_err(unsuitable_sizes)?;
@@ -144,6 +156,11 @@ impl Checkpoint {
         if options.shard != Shard::default() {
             return Err(Error::Usage(format!(
                 "`{name}` is a linear, which is not split; load it whole"
+            )));
+        }
+        if let Some(activations) = options.activations.filter(|&it| it != Activations::Bf16) {
+            return Err(Error::Usage(format!(
+                "`{name}` is a linear, whose activations cannot be {activations}; use bf16"
             )));
         }
         let module = self.folder.module(name);

@@ -95,6 +95,10 @@ impl Sources {
         Ok(sources)
     }
 
+    pub fn add_plain(&mut self, name: String, tensor: Stored) {
+        self.plain.push((name, tensor));
+    }
+
     pub fn add_whole(&mut self, prefix: &str, matrix: Matrix, adds_bias: bool) {
         let (part, prefix) = (matrix.whole(), prefix.into());
         let part = Box::new(move |_| part.clone());

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nibble_moe::{
-    Block, Builder, Bundle, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights,
+    Activations, Block, Builder, Bundle, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights,
 };
 use nibble_moe_checkpoint::TensorFile;
 
@@ -42,6 +42,9 @@ pub(crate) struct Run {
     output: PathBuf,
     #[command(flatten)]
     device: DeviceChoice,
+    /// The routed experts' activations: bf16, mxfp8 or nvfp4. Without it bf16, or as --declaration says.
+    #[arg(long, value_name = "MODE")]
+    activations: Option<Activations>,
     /// A file from `tune` to take schedules from.
     #[arg(long, value_name = "TUNING.toml")]
     tuning: Option<PathBuf>,
@@ -116,6 +119,9 @@ impl Run {
             .expert_parallel(expert.0, expert.1);
         if let Some(file) = &self.declaration {
             checkpoint = checkpoint.declaration(self.declared(file)?);
+        }
+        if let Some(activations) = self.activations {
+            checkpoint = checkpoint.activations(activations);
         }
         if let Some(shape) = &self.shape {
             checkpoint = checkpoint.sizes(shape);

@@ -51,6 +51,12 @@ DEVICE u16 load_produced(const u16* source) {
   return half;
 }
 
+DEVICE u8 load_produced(const u8* source) {
+  u32 byte;
+  asm volatile("ld.global.cg.u8 %0, [%1];" : "=r"(byte) : "l"(source) : "memory");
+  return byte;
+}
+
 DEVICE uint2 load_produced(const uint2* source) {
   uint2 words;
   asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(source) : "memory");

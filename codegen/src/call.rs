@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    DType,
+    DType, ScaleLayout,
     problem::{Arena, Problem, SLAB_ROWS, UNIT_COLUMNS},
     schedule::{PerGemm, Schedule},
 };
@@ -18,6 +18,8 @@ pub struct CallAddresses {
     pub workspace: u64,
     pub input: u64,
     pub input_stride: u64,
+    /// With these the input is codes, in rows that are aligned to 8 bytes.
+    pub input_scales: Option<ScaleAddresses>,
     pub output: u64,
     pub output_stride: u64,
     pub route: RouteAddresses,
@@ -52,6 +54,7 @@ impl CallAddresses {
             workspace: 0,
             input: 0,
             input_stride: 0,
+            input_scales: None,
             output: 0,
             output_stride: 0,
             route,
@@ -59,6 +62,16 @@ impl CallAddresses {
             unsummed: false,
         }
     }
+}
+
+/// The block scales of quantized activations, at any alignment.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct ScaleAddresses {
+    pub address: u64,
+    /// From one row to the next, or in a swizzled layout the padded scales of a row.
+    pub stride: u64,
+    pub layout: ScaleLayout,
 }
 
 /// Where a call's routing comes from. Ids and weights are dense.
@@ -106,6 +119,7 @@ pub(crate) struct WorkspaceLayout {
     tile_lists: [u64; 2],
     intermediate: u64,
     partials: u64,
+    quantized_input: u64,
     partial_slabs: u32,
     pub bytes: u64,
 }
@@ -130,6 +144,8 @@ impl WorkspaceLayout {
             tile_lists: [arena.take(list_bytes), arena.take(list_bytes)],
             intermediate: arena.take(rows * u64::from(intermediate_channels) * 2),
             partials: arena.take(slots * u64::from(partial_channels) * partial_bytes),
+            quantized_input: arena
+                .take(u64::from(tokens * problem.input_rows) * u64::from(problem.hidden) * 2),
             partial_slabs: down.slabs,
             bytes: arena.end,
         }
@@ -225,6 +241,40 @@ impl CallArguments {
             arguments.partial_panels = layout.partial_slabs.div_ceil(second.warpgroup_slabs());
         }
         arguments
+    }
+
+    /// For the kernels that follow the one with [`QuantizeArguments`], and read what it wrote.
+    pub fn on_quantized_input(self, quantize: &QuantizeArguments, problem: &Problem) -> Self {
+        Self { input: quantize.quantized_input, input_stride: problem.hidden, ..self }
+    }
+
+    /// For the kernels that take each row of that input for a token.
+    pub fn by_input_rows(self, problem: &Problem) -> Self {
+        Self { tokens: self.tokens * problem.input_rows.max(1), ..self }
+    }
+}
+
+/// `QuantizeCall` in `quantize_row.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct QuantizeArguments {
+    call: CallArguments,
+    quantized_input: u64,
+    input_scales: u64,
+    input_scale_stride: u32,
+    input_scale_layout: u32,
+}
+
+impl QuantizeArguments {
+    pub fn new(call: &CallAddresses, layout: &WorkspaceLayout, arguments: CallArguments) -> Self {
+        let scales = call.input_scales;
+        Self {
+            call: arguments,
+            quantized_input: call.workspace + layout.quantized_input,
+            input_scales: scales.map_or(0, |it| it.address),
+            input_scale_stride: scales.map_or(0, |it| it.stride as u32),
+            input_scale_layout: scales.map_or(0, |it| it.layout as u32),
+        }
     }
 }
 

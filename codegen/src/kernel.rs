@@ -36,6 +36,7 @@ pub const HEADERS: &[Header] = headers![
     "host_scales.cuh",
     "output.cuh",
     "pack.cuh",
+    "pack_input_scales.cuh",
     "pack_scales.cuh",
     "packed.cuh",
     "precision.cuh",
@@ -43,6 +44,10 @@ pub const HEADERS: &[Header] = headers![
     "ptx_memory.cuh",
     "ptx_mma.cuh",
     "ptx_sync.cuh",
+    "quantize_input.cuh",
+    "quantize_intermediate.cuh",
+    "quantize_row.cuh",
+    "quantizer.cuh",
     "ring.cuh",
     "share.cuh",
     "slot_gemm.cuh",
@@ -87,7 +92,7 @@ impl Kernel {
     }
 }
 
-const WORDS: usize = 24;
+const WORDS: usize = 28;
 
 /// A kernel's one parameter, a struct passed by value.
 #[derive(Debug, Clone, Copy)]

@@ -12,6 +12,7 @@ use crate::spec::{Definition, Gemm, Kind, Pdl};
 enum Buffer {
     PackedWeights,
     Input,
+    QuantizedInput,
     Logits,
     Routes,
     SortedRows,
@@ -25,6 +26,7 @@ impl Buffer {
         match self {
             PackedWeights => "the packed weights",
             Input => "the input",
+            QuantizedInput => "the quantized input",
             Logits => "the logits",
             Routes => "the ids and weights",
             SortedRows => "the sorted rows and tiles",
@@ -39,10 +41,19 @@ impl Buffer {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
     TopK,
+    QuantizeInput,
     Sort,
     TiledGemm(Gemm),
     SlotGemm(Gemm),
+    QuantizeIntermediate { is_tiled: bool },
     Sum,
+}
+
+impl Step {
+    /// Whether it reads the first GEMM's input, or says which row of it each slot has.
+    pub fn takes_input_rows(self) -> bool {
+        matches!(self, Self::Sort | Self::TiledGemm(Gemm::GateUp) | Self::SlotGemm(Gemm::GateUp))
+    }
 }
 
 struct Phase {
@@ -67,11 +78,16 @@ pub struct Gate {
 pub(crate) struct Order {
     kind: Kind,
     pdl: Pdl,
+    quantizes: bool,
 }
 
 impl Order {
     pub fn of(definition: &Definition) -> Self {
-        Self { kind: definition.kind, pdl: definition.pdl }
+        Self {
+            kind: definition.kind,
+            pdl: definition.pdl,
+            quantizes: definition.activations.is_some(),
+        }
     }
 
     fn phases(self, step: Step) -> Vec<Phase> {
@@ -87,11 +103,19 @@ impl Order {
             (Gemm::GateUp, Kind::Routed | Kind::Dense) => &[Intermediate],
             _ => &[Output],
         };
-        let operand = |gemm| if gemm == Gemm::GateUp { Input } else { Intermediate };
+        let input = if self.quantizes { QuantizedInput } else { Input };
+        let operand = |gemm| if gemm == Gemm::GateUp { input } else { Intermediate };
         match step {
             Step::TopK => vec![
                 phase("loading_biases", &[PackedWeights], &[]),
                 phase("routing", &[Logits], &[Routes]),
+            ],
+            Step::QuantizeInput => {
+                vec![phase("quantizing", &[Input, Routes, PackedWeights], &[QuantizedInput])]
+            }
+            Step::QuantizeIntermediate { is_tiled } => vec![
+                phase("reading_routes", &[if is_tiled { SortedRows } else { Routes }], &[]),
+                phase("quantizing", &[Intermediate, PackedWeights], &[Intermediate]),
             ],
             Step::Sort => vec![phase("sorting", &[Routes], &[SortedRows])],
             Step::TiledGemm(gemm) => vec![
@@ -103,7 +127,7 @@ impl Order {
             ],
             Step::SlotGemm(gemm) => {
                 let beside_weights = match gemm {
-                    Gemm::GateUp if is_routed => &[Input][..],
+                    Gemm::GateUp if is_routed => &[input][..],
                     Gemm::Down if !is_routed => &[Logits],
                     _ => &[],
                 };
@@ -126,7 +150,12 @@ impl Order {
     /// `None` for a step that can come first, behind any kernel of the host's.
     fn predecessor(self, step: Step) -> Option<Step> {
         match step {
-            Step::TopK | Step::Sort | Step::SlotGemm(Gemm::GateUp) => None,
+            Step::TopK | Step::QuantizeInput | Step::Sort | Step::SlotGemm(Gemm::GateUp) => None,
+            Step::QuantizeIntermediate { is_tiled: true } => Some(Step::TiledGemm(Gemm::GateUp)),
+            Step::QuantizeIntermediate { is_tiled: false } => Some(Step::SlotGemm(Gemm::GateUp)),
+            Step::TiledGemm(Gemm::Down) | Step::SlotGemm(Gemm::Down) if self.quantizes => {
+                Some(Step::QuantizeIntermediate { is_tiled: matches!(step, Step::TiledGemm(_)) })
+            }
             Step::TiledGemm(Gemm::GateUp) => (self.kind == Kind::Routed).then_some(Step::Sort),
             Step::TiledGemm(Gemm::Down) => Some(Step::TiledGemm(Gemm::GateUp)),
             Step::SlotGemm(Gemm::Down) => Some(Step::SlotGemm(Gemm::GateUp)),
@@ -176,7 +205,8 @@ mod tests {
     use super::*;
 
     fn early_phases(kind: Kind, load_weights_early: bool, step: Step) -> Vec<&'static str> {
-        let order = Order { kind, pdl: Pdl { load_weights_early, ..Pdl::default() } };
+        let order =
+            Order { kind, pdl: Pdl { load_weights_early, ..Pdl::default() }, quantizes: false };
         order.gates(step).into_iter().filter(|gate| !gate.waits).map(|gate| gate.phase).collect()
     }
 
@@ -184,7 +214,7 @@ mod tests {
     fn a_kernel_that_can_follow_the_host_reads_only_constants_early() {
         let early = |step| early_phases(Kind::Routed, true, step);
         assert_eq!(early(Step::TopK), ["loading_biases"]);
-        for step in [Step::Sort, Step::SlotGemm(Gemm::GateUp)] {
+        for step in [Step::QuantizeInput, Step::Sort, Step::SlotGemm(Gemm::GateUp)] {
             assert_eq!(early(step), [""; 0], "{step:?}");
         }
     }

@@ -19,6 +19,7 @@ use crate::{
     emit,
     kernel::{Arguments, Kernel, Launch},
     problem::{Arena, PackedMatrix, Problem, SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
+    schedule::GEMMS,
     spec::{Definition, Element, Gemm, Kind, Precision, Projection},
 };
 
@@ -45,6 +46,10 @@ pub(crate) struct PackedLayout {
     pub units: [u64; 2],
     /// For each expert, its units' group indices and then its strips' entries; see `cast_groups.cuh`.
     pub groups: [u64; 2],
+    /// By GEMM, as the host gives them, where they are per layer.
+    input_scales: u64,
+    /// NVFP4's G, as `[expert][GEMM]`.
+    pub encode_scales: u64,
     pub bytes: u64,
 }
 
@@ -63,9 +68,15 @@ impl PackedLayout {
             biases: matrices.map(|m| arena.take(experts * bias_bytes(definition, &m))),
             units: matrices.map(|m| arena.take(experts * m.expert_bytes())),
             groups: matrices.map(|m| arena.take(experts * group_bytes(definition, &m))),
+            input_scales: arena.take(input_scale_bytes(definition)),
+            encode_scales: arena.take(experts * input_scale_bytes(definition)),
             bytes: arena.end,
         }
     }
+}
+
+fn input_scale_bytes(definition: &Definition) -> u64 {
+    if definition.has_input_scales() { 2 * 4 } else { 0 }
 }
 
 fn bias_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
@@ -107,6 +118,16 @@ struct PackArguments {
     parameter: u32,
 }
 
+/// `InputScaleCall` in `pack_input_scales.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct InputScaleArguments {
+    packed: u64,
+    input_scales: [u64; 2],
+    first_expert: u32,
+    experts: u32,
+}
+
 /// `PackStep` in `host_matrix.cuh`.
 #[derive(Clone, Copy)]
 enum Step {
@@ -134,25 +155,27 @@ pub struct Packing {
     shape: Shape,
     problem: Problem,
     layout: PackedLayout,
-    kernel: Kernel,
+    kernels: Vec<Kernel>,
 }
 
 impl Packing {
     /// For a spec and a shape that have passed [`Definition::check`].
     pub fn new(spec: &Spec, shape: &Shape) -> Self {
         let emitter = emit::Emitter::new(Definition::of(spec), shape);
+        let input_scales =
+            Definition::of(spec).has_input_scales().then(|| emitter.pack_input_scales());
         Self {
             spec: spec.clone(),
             shape: shape.clone(),
             problem: emitter.problem,
             layout: emitter.layout,
-            kernel: emitter.pack(),
+            kernels: [emitter.pack()].into_iter().chain(input_scales).collect(),
         }
     }
 
     /// The kernels that the launches index.
     pub fn kernels(&self) -> &[Kernel] {
-        std::slice::from_ref(&self.kernel)
+        &self.kernels
     }
 
     /// The size of the allocation, which must be zeroed before packing.
@@ -160,9 +183,19 @@ impl Packing {
         self.layout.bytes as usize
     }
 
-    /// Where the host copies `routing.bias`.
-    pub fn routing_bias_offset(&self) -> usize {
-        self.layout.selection_bias as usize
+    /// Where the host copies a tensor that has no part for each local expert, before it packs any.
+    pub fn offset_of(&self, name: &str) -> Option<usize> {
+        let (definition, layout) = (Definition::of(&self.spec), &self.layout);
+        let offset = match GEMMS.map(|gemm| definition.input_scale_name(gemm) == name) {
+            [false, false] => layout.selection_bias,
+            [_, is_second] => layout.input_scales + 4 * u64::from(is_second),
+        };
+        definition.is_shared_by_experts(name).then_some(offset as usize)
+    }
+
+    /// Where the first GEMM's G lies, as an FP32 value, if the layer has input scales.
+    pub fn encode_scale_offset(&self) -> usize {
+        self.layout.encode_scales as usize
     }
 
     /// The bytes to hand to [`Self::check_status`] after packing.
@@ -176,6 +209,7 @@ impl Packing {
         let mut parts = vec![
             (layout.largest_exponents, LARGEST_EXPONENT_BYTES),
             (layout.records, u64::from(layout.record_fields) * 4),
+            (layout.encode_scales, input_scale_bytes(definition)),
         ];
         for &gemm in definition.gemms() {
             let (matrix, index) = (self.problem.matrix(gemm), gemm as usize);
@@ -231,6 +265,15 @@ impl Packing {
             let global_scales = source(&format!("epilogue.{name}")).0;
             let tensors = HostTensors { global_scales, ..Zeroable::zeroed() };
             launches.push(launch(Step::CopyParameter, [tensors; 2], index, 1));
+        }
+        if definition.has_input_scales() {
+            let input_scales = GEMMS.map(|gemm| {
+                let name = definition.input_scale_name(gemm);
+                self.offset_of(name).map_or_else(|| source(name).0, |at| packed + at as u64)
+            });
+            let (first_expert, experts) = (experts.start as u32, experts.len() as u32);
+            let arguments = InputScaleArguments { packed, input_scales, first_expert, experts };
+            launches.push(Launch { kernel: 1, blocks: 1, arguments: Arguments::new(&arguments) });
         }
         launches
     }

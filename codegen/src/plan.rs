@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 
 use crate::{
     Error, Shape, Spec, Target,
-    call::{CallAddresses, CallArguments, WorkspaceLayout},
+    call::{CallAddresses, CallArguments, QuantizeArguments, WorkspaceLayout},
     emit::{CallEmitter, Emitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS},
     kernel::{Arguments, Kernel, Launch},
     order::Gate,
     problem::Problem,
-    schedule::{Chooser, GEMMS, Schedule},
+    schedule::{Chooser, GEMMS, Schedule, Slot},
     spec::{Definition, Gemm, Knobs, Tile},
 };
 
@@ -40,13 +40,31 @@ enum Grid {
     },
 }
 
+/// Which form of a call's arguments a kernel takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Parameter {
+    Call,
+    /// It writes the input that the GEMM then reads.
+    Quantize,
+    /// Each row of that input is a token to it.
+    ByInputRows,
+}
+
+/// One launch of a call.
+#[derive(Debug, Clone, Copy)]
+struct Step {
+    kernel: usize,
+    grid: Grid,
+    parameter: Parameter,
+}
+
 /// The launches for a range of token counts.
 #[derive(Debug, Clone)]
 struct Band {
     most_tokens: u32,
     schedule: Schedule,
     reasons: [&'static str; 2],
-    steps: Vec<(usize, Grid)>,
+    steps: Vec<Step>,
 }
 
 /// What a plan does for a range of token counts, for a person to read.
@@ -68,7 +86,7 @@ pub struct Plan {
     kernels: Vec<Kernel>,
     /// By kernel.
     gates: Vec<Vec<Gate>>,
-    top_k: Option<(usize, Grid)>,
+    top_k: Option<Step>,
     bands: Vec<Band>,
 }
 
@@ -92,6 +110,15 @@ impl Plan {
             return Err(Error::Shape(format!(
                 "{max_tokens} tokens need a workspace of {workspace_bytes} bytes, and the limit is \
                  {MAX_WORKSPACE_BYTES}; lower `max_tokens`"
+            )));
+        }
+        let input_values =
+            max_tokens as u64 * u64::from(plan.problem.input_rows * plan.problem.hidden);
+        if input_values > CallAddresses::MAX_SPAN {
+            return Err(Error::Shape(format!(
+                "{max_tokens} tokens have {input_values} values of quantized input, and the limit \
+                 is {}; lower `max_tokens`",
+                CallAddresses::MAX_SPAN
             )));
         }
         plan.bands.iter().try_for_each(|band| plan.check_grids(band))?;
@@ -119,7 +146,8 @@ impl Plan {
         };
         if let Some(routing) = &definition.routing {
             let grid = Grid::TokensPerBlock(TOP_K_THREADS / 32);
-            plan.top_k = Some((plan.add(emitter.top_k(routing)), grid));
+            let kernel = plan.add(emitter.top_k(routing));
+            plan.top_k = Some(Step { kernel, grid, parameter: Parameter::Call });
         }
         let chooser =
             Chooser { problem: &problem, target, declared: &definition.tiling, tuned: tuning };
@@ -139,13 +167,20 @@ impl Plan {
         })
     }
 
-    fn add_steps(&mut self, emitter: &CallEmitter, schedule: &Schedule) -> Vec<(usize, Grid)> {
+    fn add_steps(&mut self, emitter: &CallEmitter, schedule: &Schedule) -> Vec<Step> {
+        use Parameter::*;
         let (problem, sm_count) = (self.problem, emitter.target.sm_count);
+        let parameter = |gemm| if gemm == Gemm::GateUp { ByInputRows } else { Call };
         let mut steps = Vec::new();
-        match schedule {
-            Schedule::PerSlot(slots) => steps.extend(slots.iter().map(|(gemm, slot)| {
-                (emitter.slot_gemm(gemm, slot), Grid::PerToken(slot.blocks_per_token))
-            })),
+        let grid_of_rows = match schedule {
+            Schedule::PerSlot(slots) => {
+                steps.extend(slots.iter().map(|(gemm, &slot)| {
+                    let (slot, rows) = on_input_rows(slot, gemm, &problem);
+                    let grid = Grid::PerToken(slot.blocks_per_token * rows);
+                    (emitter.slot_gemm(gemm, &slot), grid, parameter(gemm))
+                }));
+                Grid::PerToken(problem.top_k)
+            }
             Schedule::Tiled(tiles) => {
                 steps.extend(tiles.iter().map(|(gemm, tiled)| {
                     let resident = tiled.resident_blocks(&problem, gemm, sm_count);
@@ -154,16 +189,29 @@ impl Plan {
                         row_tiles: problem.matrix(gemm).row_tiles(tiled.tile_rows),
                         most: if tiled.persistent { resident } else { u32::MAX },
                     };
-                    (emitter.tiled_gemm(gemm, tiled), grid)
+                    (emitter.tiled_gemm(gemm, tiled), grid, parameter(gemm))
                 }));
-                if problem.is_routed {
-                    steps.insert(0, (emitter.sort(), Grid::Sort { most: sm_count }));
-                    let blocks = (problem.hidden / 8).div_ceil(SUM_THREADS);
-                    steps.push((emitter.sum(), Grid::PerToken(blocks)));
-                }
+                let tile_tokens = tiles.first.tile_tokens;
+                Grid::Tiles { tile_tokens, row_tiles: tile_tokens, most: u32::MAX }
             }
+        };
+        let is_tiled = matches!(schedule, Schedule::Tiled(_));
+        if problem.quantizes {
+            steps.insert(1, (emitter.quantize_intermediate(is_tiled), grid_of_rows, Call));
         }
-        steps.into_iter().map(|(kernel, grid)| (self.add(kernel), grid)).collect()
+        if problem.is_routed && is_tiled {
+            steps.insert(0, (emitter.sort(), Grid::Sort { most: sm_count }, ByInputRows));
+            let blocks = (problem.hidden / 8).div_ceil(SUM_THREADS);
+            steps.push((emitter.sum(), Grid::PerToken(blocks), Call));
+        }
+        if problem.input_rows > 0 {
+            steps.insert(
+                0,
+                (emitter.quantize_input(), Grid::PerToken(problem.input_rows), Quantize),
+            );
+        }
+        let step = |(kernel, grid, parameter)| Step { kernel: self.add(kernel), grid, parameter };
+        steps.into_iter().map(step).collect()
     }
 
     /// The pieces of work in a step, and how many blocks may share them.
@@ -181,7 +229,7 @@ impl Plan {
     }
 
     fn check_grids(&self, band: &Band) -> Result<(), Error> {
-        let work = band.steps.iter().map(|&(_, grid)| self.work(grid, band.most_tokens).0);
+        let work = band.steps.iter().map(|step| self.work(step.grid, band.most_tokens).0);
         match work.max() {
             Some(tiles) if tiles > MAX_BLOCKS => Err(Error::Tiling(format!(
                 "{} tokens could need {tiles} tiles, and the limit is {MAX_BLOCKS}; \
@@ -237,7 +285,9 @@ impl Plan {
                 gemms: gemms
                     .map(|it| (it, knobs[it as usize], band.reasons[it as usize]))
                     .collect(),
-                kernels: steps.map(|&(kernel, _)| (kernel, self.gates[kernel].clone())).collect(),
+                kernels: steps
+                    .map(|&Step { kernel, .. }| (kernel, self.gates[kernel].clone()))
+                    .collect(),
             }
         })
     }
@@ -250,11 +300,34 @@ impl Plan {
         let band = self.bands.iter().find(|band| (1..=band.most_tokens).contains(&tokens));
         band.into_iter().flat_map(move |band| {
             let workspace = WorkspaceLayout::new(&self.problem, tokens);
-            let arguments = Arguments::new(&CallArguments::new(&call, &workspace, &band.schedule));
-            top_k.into_iter().chain(band.steps.iter().copied()).map(move |(kernel, grid)| {
-                let (work, most) = self.work(grid, tokens);
-                Launch { kernel, blocks: (work as u32).min(most), arguments }
-            })
+            let problem = &self.problem;
+            let given = CallArguments::new(&call, &workspace, &band.schedule);
+            let quantize = QuantizeArguments::new(&call, &workspace, given);
+            // With 16-bit activations, only input that is quantized goes through the workspace.
+            let converts = problem.quantizes || call.input_scales.is_some();
+            let plain = if converts { given.on_quantized_input(&quantize, problem) } else { given };
+            let steps = top_k.into_iter().chain(band.steps.iter().copied());
+            steps.filter(move |step| converts || step.parameter != Parameter::Quantize).map(
+                move |step| {
+                    let (work, most) = self.work(step.grid, tokens);
+                    let arguments = match step.parameter {
+                        Parameter::Call => Arguments::new(&plain),
+                        Parameter::Quantize => Arguments::new(&quantize),
+                        Parameter::ByInputRows => Arguments::new(&plain.by_input_rows(problem)),
+                    };
+                    Launch { kernel: step.kernel, blocks: (work as u32).min(most), arguments }
+                },
+            )
         })
     }
+}
+
+/// A block holds one row of input, so where each slot has its own, each has its own blocks. Also
+/// gives the rows of a token.
+fn on_input_rows(slot: Slot, gemm: Gemm, problem: &Problem) -> (Slot, u32) {
+    if gemm == Gemm::Down || problem.input_rows <= 1 {
+        return (slot, 1);
+    }
+    let blocks_per_token = problem.gate_up.row_tiles(slot.tile_rows).div_ceil(slot.teams);
+    (Slot { blocks_per_token, ..slot }, problem.input_rows)
 }

@@ -56,6 +56,10 @@ pub(crate) struct Problem {
     pub experts: u32,
     pub local_experts: u32,
     pub top_k: u32,
+    /// Whether both GEMMs' inputs are quantized.
+    pub quantizes: bool,
+    /// The rows of input that the workspace holds for a token: none, one, or one for each slot.
+    pub input_rows: u32,
 }
 
 impl Problem {
@@ -88,6 +92,11 @@ impl Problem {
             experts: if_routed(shape.experts()),
             local_experts: if_routed(shape.local_experts().len()),
             top_k: if_routed(shape.top_k()),
+            quantizes: definition.activations.is_some(),
+            input_rows: match definition.has_input_scales_per_expert() {
+                true => shape.top_k() as u32,
+                false => definition.quantized_input().is_some().into(),
+            },
         }
     }
 
@@ -109,7 +118,17 @@ impl Problem {
         let (slabs, units) = (units << u32::from(gated), slabs);
         let gate_up =
             PackedMatrix { gemm: Gemm::GateUp, gated, is_last: false, slabs, units, ..down };
-        Self { gate_up, down, is_routed: true, hidden, experts, local_experts: experts, top_k }
+        Self {
+            gate_up,
+            down,
+            is_routed: true,
+            hidden,
+            experts,
+            local_experts: experts,
+            top_k,
+            quantizes: false,
+            input_rows: 0,
+        }
     }
 
     pub fn matrix(&self, gemm: Gemm) -> &PackedMatrix {

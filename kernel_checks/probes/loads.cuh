@@ -8,6 +8,7 @@ DEVICE void record_load(Thread& thread) {
 DEVICE void probe(Thread& thread) {
   const u8* source = thread.memory.input + 16 * thread.partner();
   RECORD(load_constant(source + 4));
+  RECORD(load_produced(source + 7));
   RECORD(load_produced(reinterpret_cast<const u16*>(source + 2)));
   RECORD(load_produced(reinterpret_cast<const u32*>(source + 12)));
   RECORD_FLOAT(load_produced(reinterpret_cast<const float*>(source + 4)));

@@ -35,6 +35,7 @@ pub const VARIANTS: &[Variant] = &[
     variant!("zero_points_f16", [2048, 768, 128, 8]),
     variant!("fp8_block", [7168, 256, 256, 8]),
     variant!("lm_head", [2048, 248_320, 1, 1]),
+    variant!("glm_w4a4", [6144, 256, 256, 8]),
 ];
 
 impl Variant {

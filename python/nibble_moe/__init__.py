@@ -4,11 +4,9 @@ import importlib.util
 import os
 
 from . import _native
-from ._checkpoint import Checkpoint, Weights, load
-from ._layers import Block, Layer, Linear
-from ._options import Options
+from ._layer import Layer
 
-__all__ = ["Block", "Checkpoint", "Layer", "Linear", "Options", "Weights", "load"]
+__all__ = ["Layer"]
 __version__: str = _native.VERSION
 
 

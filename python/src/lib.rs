@@ -1,10 +1,8 @@
-//! `nibble_moe._native`, which only the package's own Python code calls. Tensors are read through
-//! torch's Python API, so nothing links to libtorch.
+//! `nibble_moe._native`, which only the package's own Python code calls. Tensors and streams
+//! arrive as integers, so nothing links to libtorch.
 
-mod checkpoint;
-mod declared;
-mod module;
-mod torch;
+mod layer;
+mod tensor;
 
 use nibble_moe::Error;
 use pyo3::{
@@ -14,14 +12,12 @@ use pyo3::{
 
 #[pymodule]
 mod _native {
-    use std::{ffi::OsString, path::PathBuf};
+    use std::path::PathBuf;
 
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::checkpoint::{Checkpoint, Weights};
-    #[pymodule_export]
-    use crate::module::Module;
+    use crate::layer::Layer;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -30,12 +26,6 @@ mod _native {
     #[pyfunction]
     fn add_site_packages(folder: PathBuf) {
         nibble_moe_runtime::add_site_packages(folder);
-    }
-
-    /// Runs the `nibble-moe` command, and returns its exit status.
-    #[pyfunction]
-    fn command(py: Python, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| nibble_moe_cli::main(arguments))
     }
 }
 

@@ -50,10 +50,15 @@ pub fn floats(tensor: &Tensor) -> Result<Vec<f32>, Failed> {
     })
 }
 
-pub fn within(name: &str, actual: &[f32], expected: &[f32], bound: f32) -> Result<(), Failed> {
+/// In the L2 norm.
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(actual.len(), expected.len());
     let miss: f32 = actual.iter().zip(expected).map(|(a, e)| (a - e).powi(2)).sum();
-    let error = (miss / expected.iter().map(|e| e * e).sum::<f32>()).sqrt();
+    (miss / expected.iter().map(|e| e * e).sum::<f32>()).sqrt()
+}
+
+pub fn within(name: &str, actual: &[f32], expected: &[f32], bound: f32) -> Result<(), Failed> {
+    let error = relative_error(actual, expected);
     if error < bound {
         return Ok(());
     }

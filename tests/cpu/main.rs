@@ -1,5 +1,6 @@
 //! The CPU device against outside references, and the error bound against right and wrong outputs.
 
+mod activations;
 mod arrange;
 mod bound;
 mod emulation;

@@ -3,6 +3,7 @@
 //! Each test runs in a process of its own, because a faulting kernel ruins its process's CUDA
 //! context and a hung one can only be stopped by ending the process.
 
+mod activations;
 mod blocks;
 mod casts;
 #[path = "../support/device.rs"]
@@ -52,6 +53,7 @@ fn main() -> ExitCode {
         linears::tests(),
         outputs::tests(),
         blocks::tests(),
+        activations::tests(),
         twins::tests(),
     ]
     .into_iter()

@@ -140,7 +140,7 @@ impl CallEmitter<'_> {
         }
     }
 
-    fn kernel(
+    pub(super) fn kernel(
         &self,
         entry: Entry,
         step: Step,
@@ -154,6 +154,12 @@ impl CallEmitter<'_> {
         };
         let kernel = self.layer.kernel(entry, |out| {
             parameters(out);
+            if definition.has_input_scales_per_expert() && step.takes_input_rows() {
+                out.lines(
+                    "\n// Each slot has an input row of its own, so here it is a token with one expert.\n\
+                     #define TOP_K 1u",
+                );
+            }
             if !has_pdl {
                 out.lines(format_args!(
                     "\n// On {arch} a kernel starts only when the previous one has finished."

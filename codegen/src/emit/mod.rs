@@ -6,12 +6,14 @@ mod expr;
 mod layer;
 mod pack;
 pub(crate) mod probe;
+mod quantize;
 mod wgmma;
 mod writer;
 
 use std::sync::Arc;
 
 pub(crate) use call::{CallEmitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS};
+pub(crate) use quantize::{QUANTIZE_THREADS, quantizer};
 use writer::Writer;
 
 use crate::{

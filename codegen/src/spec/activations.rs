@@ -1,6 +1,6 @@
 //! Quantized activations: what the two products read, and what crosses between ranks.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use super::{Definition, Gemm, GlobalScale, Kind, Spec};
 use crate::{DType, Error};
@@ -45,6 +45,7 @@ impl BlockFormat {
 }
 
 /// Where the block scales of quantized activations lie. The names are the language's layouts.
+// In the order of `ScaleLayout` in `block_format.cuh`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleLayout {
@@ -116,6 +117,10 @@ pub struct Quantization {
 }
 
 impl Quantization {
+    /// The values that an input scale may have, in either convention. Within them no factor of the
+    /// quantizer leaves FP32's range.
+    pub const INPUT_SCALES: RangeInclusive<f32> = 1e-15..=1e15;
+
     /// With the defaults of the language.
     pub fn of(format: BlockFormat) -> Self {
         Self { format, per_expert: false }
@@ -161,6 +166,12 @@ impl Spec {
             Some(BlockFormat::NvFp4) => Activations::NvFp4,
             Some(_) => Activations::MxFp8,
         }
+    }
+
+    /// The format in which it takes input that is already quantized: that of its `dispatch`, or else
+    /// of its activations, unless their input scales are per expert. A block takes none.
+    pub fn quantized_input(&self) -> Option<BlockFormat> {
+        self.0.quantized_input().filter(|_| !self.is_block())
     }
 
     /// The same layer or block with these activations, whatever it declares. A `dispatch` that is

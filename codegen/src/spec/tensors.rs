@@ -157,10 +157,26 @@ impl Definition {
                 }
             }
         }
+        for &gemm in self.gemms().iter().filter(|_| self.has_input_scales()) {
+            let scale = |shape: &[usize]| {
+                TensorSpec::new(self.input_scale_name(gemm).into(), DType::F32, shape)
+            };
+            let experts = [shape.local_experts().len()];
+            tensors.push(match self.has_input_scales_per_expert() {
+                true => scale(&experts),
+                false => TensorSpec { other_shape: Some(vec![1]), ..scale(&[]) },
+            });
+        }
         if self.routing.as_ref().is_some_and(|routing| routing.selection_bias) {
             tensors.push(TensorSpec::new("routing.bias".into(), DType::F32, &[shape.experts()]));
         }
         tensors
+    }
+
+    /// Whether one of its tensors is whole on every rank, with no part for each local expert.
+    pub fn is_shared_by_experts(&self, name: &str) -> bool {
+        name == "routing.bias"
+            || (name.ends_with(".input_scale") && !self.has_input_scales_per_expert())
     }
 
     fn one_experts_tensors(&self, projection: Projection, source: Source) -> Vec<TensorSpec> {

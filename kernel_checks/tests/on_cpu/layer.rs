@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use nibble_moe_codegen::{
-    Arch, CallAddresses, DType, Kernel, Launch, Packing, Plan, RouteAddresses, Shape, Spec, Target,
+    Arch, BlockFormat, CallAddresses, DType, Kernel, Launch, Packing, Plan, RouteAddresses,
+    ScaleAddresses, ScaleLayout, Shape, Spec, Target,
     spec::{self, Definition, Tile},
 };
 use nibble_moe_runtime::{
-    Tensor,
+    Device, Quantizer, Tensor,
     verify::{Batch, Kind, Oracle, synthetic_tensors},
 };
 
@@ -20,7 +21,6 @@ use crate::{
 
 /// So few that a persistent block gets several tiles.
 const SM_COUNT: u32 = 3;
-const ROUTING_BIAS: &str = "routing.bias";
 /// Poisoned elements after each row of the input, the output and the logits.
 const ROW_GAP: usize = 8;
 
@@ -49,6 +49,10 @@ pub struct Layer {
     /// Whose kernels its calls run.
     pub arch: Arch,
     pub output: Output,
+    /// Its calls bring their input quantized and padded, with scales in this layout.
+    pub quantized_input: Option<ScaleLayout>,
+    /// NVFP4's G for that.
+    encode_scale: Option<f32>,
     spec: Spec,
     shape: Shape,
     tuning: Vec<Tile>,
@@ -62,13 +66,21 @@ impl Layer {
     pub fn new(spec: &Spec, shape: &Shape, tuning: &[Tile]) -> Self {
         let tensors = synthetic_tensors(spec, shape, Kind::Varied, 1).unwrap();
         let mut memory = Memory::default();
-        let packed = memory.add(&pack(spec, shape, &tensors), 256, Access::Read);
+        let packed = pack(spec, shape, &tensors);
+        let encode_scale = (spec.quantized_input() == Some(BlockFormat::NvFp4)).then(|| {
+            bytemuck::pod_read_unaligned(
+                &packed[Packing::new(spec, shape).encode_scale_offset()..][..4],
+            )
+        });
+        let packed = memory.add(&packed, 256, Access::Read);
         memory.freeze();
         let oracle = Oracle::new(spec, shape, &tensors).unwrap();
         let (spec, shape, tuning) = (spec.clone(), shape.clone(), tuning.to_vec());
         Self {
             arch: Arch::Sm90a,
             output: Output::Overwrite,
+            quantized_input: None,
+            encode_scale,
             spec,
             shape,
             tuning,
@@ -80,6 +92,25 @@ impl Layer {
 
     pub fn batch(&self, tokens: usize) -> Batch {
         Batch::for_layer(&self.spec, &self.shape, Kind::Varied, tokens, 2)
+    }
+
+    /// The input's address and stride, and its scales if it is quantized.
+    fn add_input(&self, memory: &mut Memory, x: &Tensor) -> (u64, usize, Option<ScaleAddresses>) {
+        let (tokens, hidden, cpu) = (x.shape()[0], x.shape()[1], Device::cpu());
+        let Some((layout, format)) = self.quantized_input.zip(self.spec.quantized_input()) else {
+            let address = memory.add(&with_gaps(&bytes_of(x), hidden, 2), 16, Access::Read);
+            return (address, hidden + ROW_GAP, None);
+        };
+        let quantizer = Quantizer::new(format, &cpu).unwrap().scale_layout(layout);
+        let quantizer = self.encode_scale.into_iter().fold(quantizer, Quantizer::encode_scale);
+        let width = hidden + 80;
+        let shapes =
+            [[tokens, format.code_bytes(width)], layout.shape(tokens, format.scales(width))];
+        let [mut codes, mut scales] = shapes.map(|it| Tensor::zeros(&cpu, DType::U8, &it).unwrap());
+        quantizer.launch(x, &mut codes, &mut scales, &cpu.stream().unwrap()).unwrap();
+        let address = memory.add(&bytes_of(&scales), 1, Access::Read);
+        let scales = ScaleAddresses { address, stride: shapes[1][1] as u64, layout };
+        (memory.add(&bytes_of(&codes), 8, Access::Read), shapes[0][1], Some(scales))
     }
 
     /// Runs a call, checks every element, and returns the names of the kernels that ran.
@@ -107,14 +138,16 @@ impl Layer {
         let previous = (self.output == Output::Accumulate).then(|| eighths(count));
         let output =
             previous.as_ref().map_or(vec![POISON; count * dtype.size()], |it| narrow(it, dtype));
-        let input = bytes_of(&batch.input(definition.precision.dtype()));
+        let x = batch.input(definition.precision.dtype());
+        let (input, input_stride, input_scales) = self.add_input(&mut memory, &x);
         let workspace = vec![POISON; plan.workspace_bytes(batch.tokens)];
         let call = CallAddresses {
             tokens: batch.tokens as u32,
             packed: self.packed,
             workspace: memory.add(&workspace, 256, Access::Write),
-            input: memory.add(&with_gaps(&input, hidden, 2), 16, Access::Read),
-            input_stride: (hidden + ROW_GAP) as u64,
+            input,
+            input_stride: input_stride as u64,
+            input_scales,
             output: memory.add(&with_gaps(&output, width, dtype.size()), 16, Access::Write),
             output_stride: (width + ROW_GAP) as u64,
             route: add_route(&mut memory, &mut batch, route),
@@ -167,8 +200,9 @@ fn run(
 fn pack(spec: &Spec, shape: &Shape, tensors: &BTreeMap<String, Tensor>) -> Vec<u8> {
     let packing = Packing::new(spec, shape);
     let mut packed = vec![0; packing.bytes()];
-    if let Some(bias) = tensors.get(ROUTING_BIAS).map(bytes_of) {
-        packed[packing.routing_bias_offset()..][..bias.len()].copy_from_slice(&bias);
+    for (name, tensor) in tensors {
+        let (Some(offset), bytes) = (packing.offset_of(name), bytes_of(tensor)) else { continue };
+        packed[offset..][..bytes.len()].copy_from_slice(&bytes);
     }
     let is_routed = Definition::of(spec).kind == spec::Kind::Routed;
     let shapes: BTreeMap<_, _> = tensors
@@ -181,7 +215,7 @@ fn pack(spec: &Spec, shape: &Shape, tensors: &BTreeMap<String, Tensor>) -> Vec<u
         let mut memory = Memory::default();
         let address = memory.add(&packed, 256, Access::Write);
         let mut sources = BTreeMap::new();
-        for (name, tensor) in tensors.iter().filter(|(name, _)| *name != ROUTING_BIAS) {
+        for (name, tensor) in tensors.iter().filter(|(name, _)| packing.offset_of(name).is_none()) {
             let part = if is_routed {
                 bytes_of(&tensor.rows(step.clone()).unwrap())
             } else {

@@ -1,5 +1,6 @@
 //! The generated kernels, compiled for the host and run on a model of a GPU.
 
+mod activations;
 mod calls;
 mod compile;
 mod formats;

@@ -38,10 +38,11 @@ pub(crate) fn layers(spec: &Spec, shape: &Shape) -> Result<Vec<Member>> {
 }
 
 impl Member {
-    /// Its tensors but the epilogue's and the routing's, which no arrangement changes.
+    /// Its tensors but the epilogue's, the routing's and the input scales, which no arrangement changes.
     pub(crate) fn matrix_tensors(&self) -> Result<Vec<TensorSpec>> {
         let mut tensors = self.spec.tensors(&self.shape)?;
         tensors.retain(|it| !["epilogue.", "routing."].iter().any(|p| it.name().starts_with(p)));
+        tensors.retain(|it| !it.name().ends_with(".input_scale"));
         Ok(tensors)
     }
 

@@ -4,7 +4,7 @@ use nibble_moe_codegen::spec::BlockFormat;
 
 /// A sign, an exponent and a mantissa, with subnormals and no infinity.
 #[derive(Clone, Copy)]
-pub(crate) struct SmallFloat {
+struct SmallFloat {
     bits: u32,
     mantissa_bits: i32,
     least_exponent: i32,
@@ -64,7 +64,7 @@ impl Rule {
     }
 
     /// The code of a value in a block with this scale. It is monotonic in the value.
-    pub(crate) fn code_for(self, value: f32, scale: u8) -> u8 {
+    fn code_for(self, value: f32, scale: u8) -> u8 {
         let factor = match (self.format, self.scale_value(scale)) {
             (_, scale) if scale.is_nan() => return 0,
             (BlockFormat::NvFp4, 0.0) => 0.0,
@@ -83,8 +83,13 @@ impl Rule {
     }
 
     /// A code times its block's scale. For NVFP4 that is still G times the value.
-    pub(crate) fn value_of(self, code: u8, scale: u8) -> f32 {
+    fn value_of(self, code: u8, scale: u8) -> f32 {
         SmallFloat::of(self.format).decode(code) * self.scale_value(scale)
+    }
+
+    /// What a value becomes in a block with this scale.
+    pub(crate) fn round(self, value: f32, scale: u8) -> f32 {
+        self.value_of(self.code_for(value, scale), scale)
     }
 
     /// The scale of these values, which are one block.

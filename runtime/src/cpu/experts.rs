@@ -1,7 +1,7 @@
 //! The layer itself: gather, two products around the epilogue, and the weighted sum.
 
 use nibble_moe_codegen::DType;
-use nibble_moe_codegen::spec::{BinaryOp, Kind, UnaryOp};
+use nibble_moe_codegen::spec::{BinaryOp, Gemm, Kind, UnaryOp};
 use rayon::prelude::*;
 
 use super::number::{Interpreter, Number};
@@ -30,7 +30,7 @@ impl CpuLayer {
         let mut results = match self.definition().kind {
             _ if inputs.x.is_empty() => Vec::new(),
             Kind::Routed => self.routed(inputs),
-            Kind::Dense | Kind::Linear => self.expert(0, inputs.x, &[]),
+            Kind::Dense | Kind::Linear => self.expert(0, inputs.x, &[], false),
         };
         results.par_chunks_mut(width).enumerate().for_each(|(token, row)| {
             let gate_logit = inputs.gate_logits.map(|all| all[token].into());
@@ -42,7 +42,8 @@ impl CpuLayer {
         results
     }
 
-    fn routed<N: Number>(&self, &Inputs { x, ids, weights, unsummed, .. }: &Inputs) -> Vec<N> {
+    fn routed<N: Number>(&self, inputs: &Inputs) -> Vec<N> {
+        let &Inputs { x, is_quantized, ids, weights, unsummed, .. } = inputs;
         let (hidden, top_k) = (self.shape.hidden(), self.shape.top_k());
         let on_input = self.definition().weights_its_input();
         let mut totals = vec![N::Total::default(); x.len()];
@@ -52,7 +53,12 @@ impl CpuLayer {
                 let rows = slots.iter().flat_map(|slot| &x[slot / top_k * hidden..][..hidden]);
                 let factors: Vec<f32> =
                     slots.iter().filter(|_| on_input).map(|&slot| weights[slot]).collect();
-                self.expert::<N>(*expert, &rows.copied().collect::<Vec<_>>(), &factors)
+                self.expert::<N>(
+                    *expert,
+                    &rows.copied().collect::<Vec<_>>(),
+                    &factors,
+                    is_quantized,
+                )
             });
             for ((_, slots), results) in wave.iter().zip(results.collect::<Vec<_>>()) {
                 for (&slot, row) in slots.iter().zip(results.chunks_exact(hidden)) {
@@ -82,15 +88,39 @@ impl CpuLayer {
         slots.into_iter().enumerate().filter(|(_, slots)| !slots.is_empty()).collect()
     }
 
+    /// Quantizes rows of 16-bit values as a local expert's product reads them, if it does.
+    fn quantize<N: Number>(&self, gemm: Gemm, expert: usize, rows: &mut [N], width: usize) {
+        let Some(rule) = self.rule(gemm, expert) else { return };
+        let dtype = self.definition().precision.dtype();
+        rows.par_chunks_mut(width).for_each(|row| {
+            row.chunks_mut(rule.format.block()).for_each(|block| N::quantize(block, rule));
+            row.iter_mut().for_each(|value| *value = value.round_to(dtype));
+        });
+    }
+
     /// `factors` weight each token's input, unless there are none.
-    fn expert<N: Number>(&self, expert: usize, x: &[f32], factors: &[f32]) -> Vec<N> {
+    fn expert<N: Number>(
+        &self,
+        expert: usize,
+        x: &[f32],
+        factors: &[f32],
+        is_quantized: bool,
+    ) -> Vec<N> {
         let (definition, intermediate) = (self.definition(), self.shape.intermediate());
-        let (weights, expert) = (&self.experts[expert].0, self.experts[expert].1);
-        let x: Vec<N> = x.iter().map(|&value| value.into()).collect();
+        let (local, weights, expert) = (expert, &self.experts[expert].0, self.experts[expert].1);
+        let [first, second] = [Gemm::GateUp, Gemm::Down].map(|gemm| {
+            self.rule(gemm, local)
+                .filter(|_| definition.has_input_scales())
+                .map(|it| it.encode_scale)
+        });
+        let mut x: Vec<N> = x.iter().map(|&value| value.into()).collect();
+        if !is_quantized {
+            self.quantize(Gemm::GateUp, local, &mut x, self.shape.hidden());
+        }
         let x = N::operand(&x, self.shape.hidden());
         let (gate, mut h) = rayon::join(
-            || weights.gate.as_ref().map(|gate| gate.expert(expert).apply::<N>(&x, factors)),
-            || weights.up.expert(expert).apply::<N>(&x, factors),
+            || weights.gate.as_ref().map(|gate| gate.expert(expert).apply::<N>(&x, first, factors)),
+            || weights.up.expert(expert).apply::<N>(&x, first, factors),
         );
         let Some(down) = &weights.down else { return h };
 
@@ -104,7 +134,10 @@ impl CpuLayer {
             }
         });
 
-        let mut results = down.expert(expert).apply::<N>(&N::operand(&h, intermediate), &[]);
+        self.quantize(Gemm::Down, local, &mut h, intermediate);
+
+        let mut results =
+            down.expert(expert).apply::<N>(&N::operand(&h, intermediate), second, &[]);
         // A kernel may keep an expert's result in the output's type until the slots are summed.
         let dtype = definition.output_dtype();
         results.par_iter_mut().for_each(|value| *value = value.either(value.round_to(dtype)));

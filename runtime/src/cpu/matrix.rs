@@ -10,9 +10,14 @@ use super::stored::Expert;
 const ROWS_PER_TASK: usize = 64;
 
 impl Expert<'_> {
-    /// Multiplies activations by one expert's matrix, then applies its global scale, each token's
-    /// factor if there are any, and the bias. The result is `[tokens, rows]`.
-    pub(super) fn apply<N: Number>(&self, operand: &N::Operand, factors: &[f32]) -> Vec<N> {
+    /// Multiplies activations by one expert's matrix, then divides by their NVFP4 G and applies its
+    /// global scale, each token's factor and the bias, where there are any. The result is `[tokens, rows]`.
+    pub(super) fn apply<N: Number>(
+        &self,
+        operand: &N::Operand,
+        encode_scale: Option<f32>,
+        factors: &[f32],
+    ) -> Vec<N> {
         let largest_scale = self.largest_scale();
         let tasks = (0..self.of.source.rows).into_par_iter().step_by(ROWS_PER_TASK).map(|first| {
             let rows = first..self.of.source.rows.min(first + ROWS_PER_TASK);
@@ -20,7 +25,9 @@ impl Expert<'_> {
             let mut sums = N::multiply(operand, self.dequantize(rows, largest_scale));
             for (token, sums) in sums.chunks_mut(biases.len()).enumerate() {
                 for (sum, &bias) in sums.iter_mut().zip(&biases) {
-                    *sum = self.finish(*sum, factors.get(token).copied(), bias);
+                    let decoded =
+                        encode_scale.map_or(*sum, |it| sum.binary(BinaryOp::Div, it.into()));
+                    *sum = self.finish(decoded, factors.get(token).copied(), bias);
                 }
             }
             (biases.len(), sums)

@@ -6,6 +6,7 @@ pub(crate) mod decode;
 mod experts;
 mod faults;
 mod host;
+pub(crate) mod input_scales;
 mod matrix;
 pub(crate) mod number;
 mod places;
@@ -15,10 +16,11 @@ mod stored;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use nibble_moe_codegen::spec::{Definition, Kind, Projection};
+use nibble_moe_codegen::spec::{Definition, Gemm, Kind, Projection};
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use rayon::prelude::*;
 
+use block_format::Rule;
 pub(crate) use experts::join;
 pub(crate) use host::{HostTensor, narrow, widen, zeroed};
 pub(crate) use matrix::dot_products;
@@ -38,6 +40,8 @@ pub(crate) struct CpuLayer {
     /// The weights that hold each local expert, and its index among them.
     experts: Vec<(Arc<Weights>, usize)>,
     router: Option<Router>,
+    /// By GEMM: NVFP4's G for each local expert, or one for them all.
+    encode_scales: [Vec<f32>; 2],
 }
 
 /// Experts that were handed in together.
@@ -53,6 +57,8 @@ struct Weights {
 #[derive(Default, Clone, Copy)]
 pub(crate) struct Inputs<'a> {
     pub(crate) x: &'a [f32],
+    /// Whether `x` is already what the first product reads: codes times their blocks' scales.
+    pub(crate) is_quantized: bool,
     /// Only routed experts read these two.
     pub(crate) ids: &'a [i32],
     pub(crate) weights: &'a [f32],
@@ -93,7 +99,12 @@ impl CpuLayer {
             down: optional(Projection::Down)?,
             parameters: definition.epilogue.per_expert.iter().map(parameter).collect(),
         });
+        let encode_scales = |gemm| match tensors.get(definition.input_scale_name(gemm)) {
+            Some(tensor) => input_scales::encode_scales(definition, gemm, tensor),
+            None => Ok(vec![1.0]),
+        };
         Ok(Self {
+            encode_scales: [encode_scales(Gemm::GateUp)?, encode_scales(Gemm::Down)?],
             spec: spec.clone(),
             shape: shape.clone(),
             experts: (0..weights.up.experts()).map(|index| (weights.clone(), index)).collect(),
@@ -127,7 +138,22 @@ impl CpuLayer {
     pub(crate) fn with_experts(&self, first_local: usize, new: Self) -> Self {
         let mut layer = self.clone();
         layer.experts[first_local..][..new.experts.len()].clone_from_slice(&new.experts);
+        if self.definition().has_input_scales_per_expert() {
+            for (own, new) in layer.encode_scales.iter_mut().zip(&new.encode_scales) {
+                own[first_local..][..new.len()].copy_from_slice(new);
+            }
+        }
         layer
+    }
+
+    /// How a local expert's product has its input quantized, if it has.
+    pub(crate) fn rule(&self, gemm: Gemm, expert: usize) -> Option<Rule> {
+        let activations = self.definition().activations?;
+        let index = if activations.per_expert { expert } else { 0 };
+        Some(Rule {
+            format: activations.format,
+            encode_scale: self.encode_scales[gemm as usize][index],
+        })
     }
 
     fn definition(&self) -> &Definition {

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use nibble_moe_codegen::DType;
 use nibble_moe_codegen::spec::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
 
-use super::{Rows, dot_products};
+use super::{Rows, block_format::Rule, dot_products};
 
 /// Stands for one FP32 value.
 pub(crate) trait Number: Copy + Send + Sync + From<f32> {
@@ -22,6 +22,8 @@ pub(crate) trait Number: Copy + Send + Sync + From<f32> {
     fn either(self, other: Self) -> Self;
     /// To BF16, F16 or F32.
     fn round_to(self, dtype: DType) -> Self;
+    /// Replaces each value of one block by its code times the block's scale.
+    fn quantize(block: &mut [Self], rule: Rule);
     /// A bias, which a kernel that splits K may add before it sums the parts.
     fn bias(value: f32) -> Self;
 
@@ -81,6 +83,11 @@ impl Number for f32 {
             DType::F16 => f16::from_f32(self).to_f32(),
             _ => self,
         }
+    }
+
+    fn quantize(block: &mut [Self], rule: Rule) {
+        let scale = rule.scale_of(block);
+        block.iter_mut().for_each(|value| *value = rule.round(*value, scale));
     }
 
     fn bias(value: f32) -> Self {

@@ -180,8 +180,13 @@ impl Settings {
             let tiles: Vec<_> = tiles.collect();
             let stages;
             let warnings = &mut tuning_warnings;
-            let request = (bundle.as_ref())
-                .map(|bundle| Request { bundle, spec: &spec, shape: &shape, max_tokens, warnings });
+            let request = (bundle.as_ref()).map(|bundle| Request {
+                bundle,
+                spec: &spec,
+                shape: &shape,
+                max_tokens,
+                warnings,
+            });
             (stages, build_times) = gpu::build(context, &drafts, &tiles, max_tokens, request)?;
             stages.into_iter().map(Engine::Gpu).collect()
         } else {

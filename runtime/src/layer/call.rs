@@ -2,6 +2,8 @@
 
 use std::{marker::PhantomData, sync::Arc};
 
+use nibble_moe_codegen::ScaleLayout;
+
 use super::{
     Block, Layer, Prepared,
     job::{Job, Options},
@@ -53,6 +55,15 @@ impl<'a> Call<'a, Layer> {
     /// `[tokens, top_k]`.
     pub fn record_routing(self, ids: &'a mut Tensor, weights: &'a mut Tensor) -> Self {
         self.recording_choice(ids, weights)
+    }
+
+    /// Takes `x` as codes with these block scales, as a [`Quantizer`](crate::Quantizer) writes them,
+    /// in the format of [`Spec::quantized_input`](nibble_moe_codegen::Spec::quantized_input). NVFP4
+    /// must have been made with the layer's own first input scale. Rows may be padded beyond
+    /// `hidden`; the padding is not read, and the output has none.
+    pub fn input_scales(mut self, scales: &'a Tensor, layout: ScaleLayout) -> Self {
+        self.options.input_scales = Some((scales.clone(), layout));
+        self
     }
 
     /// Leaves each token's results unsummed, in a dense output of `[tokens, top_k, hidden]`. They

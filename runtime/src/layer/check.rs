@@ -8,7 +8,7 @@ use super::{
     Job, Prepared,
     job::{Options, stride},
 };
-use crate::{Error, Result, Stream, Tensor};
+use crate::{Error, Result, Stream, Tensor, quantizer::QuantizedRows};
 
 /// Kernels move the rows of the input and the output in pieces of this many bytes.
 const ROW_ALIGNMENT: usize = 16;
@@ -67,6 +67,7 @@ impl Job {
         }
         self.check_route()?;
         let tokens = layer.tokens_of(&self.input)?;
+        let quantized = self.check_quantized_input(tokens)?;
 
         use {DType::*, Spacing::*};
         let (precision, output) = (layer.precision(), layer.output());
@@ -81,7 +82,13 @@ impl Job {
         };
         let slots = options.unsummed.then_some(top_k);
         let operands = [
-            read("x", Some(&self.input), input_type, shape.hidden(), Aligned),
+            read(
+                "x",
+                quantized.is_none().then_some(&self.input),
+                input_type,
+                shape.hidden(),
+                Aligned,
+            ),
             read("logits", options.logits.as_ref(), &[F32, Bf16, F16], experts, Strided),
             read("ids", options.ids.as_ref(), &[I32], top_k, Dense),
             read("weights", options.weights.as_ref(), &[F32], top_k, Dense),
@@ -96,7 +103,10 @@ impl Job {
         operands.iter().flatten().try_for_each(|operand| operand.check(tokens))?;
         let buffers = || {
             let matrices = operands.iter().flatten().map(|it| (it.name, it.tensor, it.written));
-            matrices.chain([("workspace", &self.workspace, true)])
+            let quantized = quantized
+                .into_iter()
+                .flat_map(|it| [("x", it.codes, false), ("input_scales", it.scales, false)]);
+            quantized.chain(matrices).chain([("workspace", &self.workspace, true)])
         };
         for (index, (name, tensor, written)) in buffers().enumerate() {
             if tensor.device() != *device {
@@ -123,6 +133,24 @@ impl Job {
             )));
         }
         Ok(())
+    }
+
+    fn check_quantized_input(&self, tokens: usize) -> Result<Option<QuantizedRows<'_>>> {
+        let (rows, spec) = (self.quantized_input(), &self.layer.spec);
+        if rows.is_none() && self.options.input_scales.is_some() {
+            let reason = match Definition::of(spec).has_input_scales_per_expert() {
+                true => "each of its experts has an input scale of its own",
+                false => "it declares no `activations` and no `dispatch`",
+            };
+            return Err(Error::Usage(format!(
+                "`{}` takes no quantized input, as {reason}; pass {} values",
+                spec.name(),
+                self.layer.precision()
+            )));
+        }
+        let hidden = self.layer.shape.hidden();
+        rows.iter().try_for_each(|rows| rows.check(["x", "input_scales"], tokens, hidden))?;
+        Ok(rows)
     }
 
     fn check_route(&self) -> Result<()> {

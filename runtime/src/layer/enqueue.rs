@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc};
 
-use nibble_moe_codegen::{CallAddresses, DType, Kernel, Launch, RouteAddresses};
+use nibble_moe_codegen::{CallAddresses, DType, Kernel, Launch, RouteAddresses, ScaleAddresses};
 
 use super::{
     Job, Prepared, Stage,
@@ -27,6 +27,7 @@ struct Addresses {
     tokens: u32,
     /// By [`Buffer`]: where it starts, and its row stride in elements.
     buffers: [(u64, u64); 5],
+    input_scales: Option<ScaleAddresses>,
     /// What is left of the workspace for the stages themselves.
     scratch: u64,
     /// The type of `Buffer::Logits`, unless routed experts get `ids` and `weights` instead.
@@ -75,6 +76,7 @@ impl Addresses {
             workspace: self.scratch,
             input,
             input_stride,
+            input_scales: self.input_scales,
             output,
             output_stride,
             route,
@@ -158,6 +160,7 @@ impl Job {
                 given(&self.input),
                 given(&self.output),
             ],
+            input_scales: self.quantized_input().map(|rows| rows.scale_addresses()),
             scratch: starts[3],
             logit_type: options.logits.as_ref().map(Tensor::dtype).or(own_logits),
             ids: options.ids.as_ref().map(address),

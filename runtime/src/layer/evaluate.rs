@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Result, Tensor,
-    cpu::{CpuLayer, Inputs, narrow, widen},
+    cpu::{CpuLayer, Inputs, narrow, number::Number, widen},
     lock,
 };
 
@@ -14,7 +14,15 @@ impl Job {
     /// Runs a checked job.
     pub(crate) fn evaluate(&self) -> Result<()> {
         let mut buffers: [Vec<f32>; 5] = Default::default();
-        buffers[Buffer::Input as usize] = widen(&self.input)?;
+        let quantized = self.quantized_input();
+        buffers[Buffer::Input as usize] = match quantized {
+            Some(rows) => {
+                let (decoded, dtype) =
+                    (rows.decode(self.layer.shape.hidden())?, self.layer.precision());
+                decoded.into_iter().map(|value| value.round_to(dtype)).collect()
+            }
+            None => widen(&self.input)?,
+        };
         for stage in &self.layer.stages {
             let Stage { wiring, engine: Engine::Cpu(cpu), .. } = stage else {
                 unreachable!("the devices were compared")
@@ -35,8 +43,10 @@ impl Job {
             };
             let gate_logits =
                 wiring.gate.map(|column| Vec::from_iter(logit_rows().map(|row| row[column])));
+            let formats = quantized.zip(stage.definition().activations);
             let output = cpu.run(&Inputs {
                 x: &buffers[wiring.input as usize],
+                is_quantized: formats.is_some_and(|(given, own)| given.format == own.format),
                 ids: &ids,
                 weights: &weights,
                 gate_logits: gate_logits.as_deref(),

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use nibble_moe_codegen::{ScaleLayout, spec::Definition};
+
 use super::Prepared;
 use crate::{
     Result, Stream, Tensor,
     cuda::{Current, Queue},
+    quantizer::QuantizedRows,
     work::{self, Work},
 };
 
@@ -23,6 +26,8 @@ pub(crate) struct Job {
 /// What only some calls have. A routed layer's has logits, or else ids and weights.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Options {
+    /// With these the input is codes.
+    pub input_scales: Option<(Tensor, ScaleLayout)>,
     pub ids: Option<Tensor>,
     pub weights: Option<Tensor>,
     pub logits: Option<Tensor>,
@@ -46,6 +51,13 @@ impl Job {
         work::submit(self, stream)
     }
 
+    /// The input, if it is quantized and the layer takes it so.
+    pub(super) fn quantized_input(&self) -> Option<QuantizedRows<'_>> {
+        let (scales, layout) = self.options.input_scales.as_ref()?;
+        let format = Definition::of(&self.layer.spec).quantized_input()?;
+        Some(QuantizedRows { format, layout: *layout, codes: &self.input, scales })
+    }
+
     pub(super) fn tokens(&self) -> usize {
         self.input.shape()[0]
     }
@@ -66,7 +78,7 @@ impl Work for Job {
 }
 
 /// A tensor's row stride, which means nothing until it has a second row.
-pub(super) fn stride(tensor: &Tensor) -> usize {
+pub(crate) fn stride(tensor: &Tensor) -> usize {
     let rows = tensor.extent();
     if rows.count > 1 { tensor.row_stride() } else { rows.width / tensor.dtype().size() }
 }

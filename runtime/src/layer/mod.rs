@@ -25,9 +25,9 @@ pub(crate) use builder::{DEFAULT_MAX_TOKENS, own_shape};
 pub use call::{Call, Route};
 pub(crate) use enqueue::Step;
 pub(crate) use gpu::Weights;
-pub(crate) use job::Job;
+pub(crate) use job::{Job, stride};
 use nibble_moe_codegen::{Shape, Spec};
-pub(crate) use prepared::{Prepared, Stage};
+pub(crate) use prepared::{EncodeScale, Prepared, Stage};
 pub(crate) use replace::hold_weights;
 
 use crate::{Device, Result, Schedule, Tensor, Workspace};
@@ -133,7 +133,8 @@ macro_rules! expert_methods {
     ($($type:ident),*) => {$(
         impl $type {
             /// [`Self::replace_weights`] for the routed experts with these ids, which are local.
-            /// It takes just the experts' tensors, with only those experts, and no selection bias.
+            /// It takes just the experts' tensors, with only those experts, and none that all experts
+            /// share: no selection bias, and no input scale that is per layer.
             pub fn replace_experts(
                 &self,
                 ids: Range<usize>,

@@ -7,12 +7,10 @@ use nibble_moe_codegen::{
     spec::{Definition, Kind},
 };
 
-use super::{
-    gpu::Packer,
-    tensors::{Draft, ROUTING_BIAS},
-};
+use super::{gpu::Packer, tensors::Draft};
 use crate::{
-    Device, Result, Tensor,
+    Device, Error, Result, Tensor,
+    cpu::{HostTensor, input_scales::encode_scales},
     cuda::{Context, Transfer},
 };
 
@@ -36,8 +34,14 @@ pub(super) fn pack_into(
     Draft { spec, tensors, .. }: &Draft,
     experts: Range<usize>,
 ) -> Result<()> {
-    let has_expert_axis = Definition::of(spec).kind == Kind::Routed;
-    let per_expert = tensors.iter().filter(|(name, _)| *name != ROUTING_BIAS);
+    let definition = Definition::of(spec);
+    for &gemm in definition.gemms() {
+        if let Some(scales) = tensors.get(definition.input_scale_name(gemm)) {
+            encode_scales(definition, gemm, &HostTensor::of(scales)?).map_err(Error::Tensor)?;
+        }
+    }
+    let has_expert_axis = definition.kind == Kind::Routed;
+    let per_expert = tensors.iter().filter(|(name, _)| !definition.is_shared_by_experts(name));
     let per_expert = per_expert.map(|(name, tensor)| (name.as_str(), tensor));
     // The packer is told the shapes that the tensors would have with every local expert.
     let whole_shapes = BTreeMap::from_iter(per_expert.clone().map(|(name, tensor)| {
@@ -51,10 +55,10 @@ pub(super) fn pack_into(
     // One stream orders it all, so a step's copies wait for the kernels of the step before.
     let current = context.enter()?;
     Transfer::run(&current, |transfer| {
-        if let Some(bias) = tensors.get(ROUTING_BIAS) {
-            let to = bias.extent().dense_at(packed_at + packing.routing_bias_offset() as u64);
-            // SAFETY: the packed layout has room for the bias there.
-            unsafe { bias.send(transfer, to) }?;
+        for (name, tensor) in tensors {
+            let Some(offset) = packing.offset_of(name) else { continue };
+            // SAFETY: the packed layout has room for the tensor there.
+            unsafe { tensor.send(transfer, tensor.extent().dense_at(packed_at + offset as u64)) }?;
         }
         for first in experts.clone().step_by(staging.experts_per_step) {
             let step = first..experts.end.min(first + staging.experts_per_step);

@@ -7,14 +7,14 @@ use std::{
 
 use nibble_moe_codegen::{
     DType, Shape, Spec,
-    spec::{Definition, Kind, Role},
+    spec::{Definition, Gemm, Kind, Role},
 };
 
 use super::{
     enqueue::Chains,
     gpu::{BuildTimes, GpuStage, Weights},
 };
-use crate::{Device, Result, Tensor, Workspace, cpu::CpuLayer, workspace};
+use crate::{Device, Result, Tensor, Workspace, cpu::CpuLayer, lock, workspace};
 
 pub(crate) struct Prepared {
     pub spec: Spec,
@@ -29,6 +29,14 @@ pub(crate) struct Prepared {
     /// What the tuning file or the bundle offered that did not apply.
     pub tuning_warnings: Vec<String>,
     pub build_times: BuildTimes,
+}
+
+/// Replacing the weights may change its value.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum EncodeScale {
+    Host(f32),
+    /// The device address of an FP32 value within the packed weights.
+    At(u64),
 }
 
 /// A layer or a linear, with its place among the others.
@@ -137,6 +145,22 @@ impl Prepared {
     /// The stage that has experts, if any.
     pub fn routed(&self) -> Option<&Stage> {
         self.stages.iter().find(|stage| stage.is_routed())
+    }
+
+    /// NVFP4's G for the routed experts' input, if they have one for the whole layer.
+    pub fn encode_scale(&self) -> Option<EncodeScale> {
+        let stage = self.routed()?;
+        let definition = stage.definition();
+        if !definition.has_input_scales() || definition.has_input_scales_per_expert() {
+            return None;
+        }
+        Some(match &stage.engine {
+            Engine::Cpu(cpu) => EncodeScale::Host(lock(cpu).rule(Gemm::GateUp, 0)?.encode_scale),
+            Engine::Gpu(GpuStage { weights, .. }) => {
+                let offset = weights.packer.packing.encode_scale_offset() as u64;
+                EncodeScale::At(weights.memory.extent().address + offset)
+            }
+        })
     }
 
     /// Whether a call brings its routing.

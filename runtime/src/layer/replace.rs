@@ -12,7 +12,7 @@ use super::{
     pack::pack_into,
     prepared::Engine,
     router,
-    tensors::{self, Draft, ROUTING_BIAS},
+    tensors::{self, Draft},
 };
 use crate::{
     Device, Error, Result, Tensor,
@@ -68,7 +68,8 @@ impl Prepared {
         let prefix = stage.role.map_or(String::new(), |role| format!("{}.", role.prefix()));
         let mut needed =
             self.spec.tensors(&self.shape.to_builder().local_experts(ids.clone()).build()?)?;
-        needed.retain(|it| it.name().strip_prefix(&prefix).is_some_and(|it| it != ROUTING_BIAS));
+        let is_per_expert = |name: &str| !stage.definition().is_shared_by_experts(name);
+        needed.retain(|it| it.name().strip_prefix(&prefix).is_some_and(is_per_expert));
         let mut tensors = tensors::checked(self.spec.name(), &needed, given, &self.device)?;
         if let Some(role) = stage.role {
             tensors = tensors::under(role, &tensors);
@@ -99,16 +100,15 @@ fn local_range(stage: &Stage, draft: &Draft) -> Range<usize> {
 fn replace_on_cpu(changes: Vec<(&Stage, Draft)>) -> Result<()> {
     let mut built = Vec::new();
     for (stage, mut draft) in changes {
-        let definition = stage.definition();
-        let has_bias = definition.routing.as_ref().is_some_and(|routing| routing.selection_bias);
-        let keeps_bias = has_bias && !draft.tensors.contains_key(ROUTING_BIAS);
-        if keeps_bias {
-            // It only completes the new experts' layer, whose router is not used.
-            let unused =
-                Tensor::from_slice(&[stage.shape.experts()], &vec![0.0f32; stage.shape.experts()])?;
-            draft.tensors.insert(ROUTING_BIAS.into(), unused);
+        let mut kept = draft.spec.tensors(&draft.shape)?;
+        kept.retain(|it| !draft.tensors.contains_key(it.name()));
+        for tensor in &kept {
+            // What all experts share only completes the new experts' layer, and is not used.
+            let ones = vec![1.0f32; tensor.shape().iter().product()];
+            draft.tensors.insert(tensor.name().into(), Tensor::from_slice(tensor.shape(), &ones)?);
         }
-        let is_whole = !keeps_bias && draft.shape.local_experts() == stage.shape.local_experts();
+        let is_whole =
+            kept.is_empty() && draft.shape.local_experts() == stage.shape.local_experts();
         let new = CpuLayer::from_tensors(&draft.spec, &draft.shape, &draft.tensors);
         let first = (!is_whole).then(|| local_range(stage, &draft).start);
         built.push((stage, first, new.map_err(|error| draft.blame(error))?));
@@ -134,10 +134,9 @@ fn replace_on_gpu(context: &'static Context, changes: &[(&Stage, Draft)]) -> Res
         let packing = &weights.packer.packing;
         let mut ranges = packing.expert_ranges(local_range(stage, draft));
         ranges.push(packing.status_range());
-        if let Some(bias) = draft.tensors.get(ROUTING_BIAS) {
-            let start = packing.routing_bias_offset();
-            ranges.push(start..start + bias.extent().bytes());
-        }
+        ranges.extend(draft.tensors.iter().filter_map(|(name, tensor)| {
+            packing.offset_of(name).map(|start| start..start + tensor.extent().bytes())
+        }));
         for range in ranges {
             overwritten.push(weights.memory.rows(range)?.extent());
         }

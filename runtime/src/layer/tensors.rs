@@ -13,9 +13,6 @@ use crate::{Device, Error, Result, Tensor};
 /// More faults than this are counted, as when a whole checkpoint is passed by mistake.
 const FAULTS_SHOWN: usize = 12;
 
-/// The one tensor of routed experts that does not have the local experts as its first axis.
-pub(super) const ROUTING_BIAS: &str = "routing.bias";
-
 pub(super) type Tensors = BTreeMap<String, Tensor>;
 
 /// A stage before it is built, with its tensors under its own names for them.

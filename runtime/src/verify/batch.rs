@@ -16,6 +16,8 @@ use crate::cpu::narrow;
 const COARSE_SUM: f32 = 16_000.0;
 /// The least that they add up to, for weights too fine for any sum to be exact.
 const SPARSE_SUM: f32 = 128.0;
+/// Quantized to NVFP4, 1 is a code of 6 times a scale with four significant bits: up to 3·15 units.
+const NVFP4_QUANTA: f32 = 45.0;
 /// Values in a fine token. The bound on a sum that rounds grows with the number of its terms.
 const FINE_VALUES: usize = 64;
 /// The root mean square of a [`Kind::Varied`] token.
@@ -58,7 +60,9 @@ impl Batch {
             let first = Recipe::new(Definition::of(spec), Projection::Up, shape, Kind::Varied);
             // A linear has no second product to magnify the first one's bound.
             if !spec.is_linear() {
-                sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / first.quanta());
+                let finer =
+                    if Definition::of(spec).has_input_scales() { NVFP4_QUANTA } else { 1.0 };
+                sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));
             }
             gain = gain.max(first.excess_gain());
         }

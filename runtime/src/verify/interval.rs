@@ -5,6 +5,7 @@ use nibble_moe_codegen::spec::{BinaryOp, Comparison, UnaryOp};
 
 use super::accumulate::{Activations, SPLIT_ERROR, Total};
 use crate::cpu::Rows;
+use crate::cpu::block_format::Rule;
 use crate::cpu::number::{self, Number};
 
 /// One unit in the last place of FP32, relative to the value.
@@ -154,6 +155,24 @@ impl Number for Interval {
     /// Rounding is monotonic, so it costs nothing unless the range spans a rounding boundary.
     fn round_to(self, dtype: DType) -> Self {
         Self { low: self.low.round_to(dtype), high: self.high.round_to(dtype) }
+    }
+
+    /// The scale is monotonic in the largest magnitude, and under one scale a code is monotonic in
+    /// its value. So only a range that spans a boundary of either costs anything.
+    fn quantize(block: &mut [Self], rule: Rule) {
+        if !block.iter().all(|value| value.is_finite()) {
+            return block.fill(Self::UNKNOWN);
+        }
+        let sizes = block.iter().map(|value| value.unary(UnaryOp::Abs));
+        let largest = sizes.fold(Self::from(0.0), |a, b| a.binary(BinaryOp::Max, b));
+        let [least, greatest] = [largest.low, largest.high].map(|it| rule.scale_for(it));
+        for value in block {
+            let under = |scale| Self {
+                low: rule.round(value.low, scale),
+                high: rule.round(value.high, scale),
+            };
+            *value = (least..greatest).map(under).fold(under(greatest), Self::either);
+        }
     }
 
     fn bias(value: f32) -> Self {

@@ -73,7 +73,7 @@ impl Oracle {
         let key = |token| {
             let floats = [inputs.x, inputs.weights, gate_logits, previous];
             let mut key = Sha256::new_with_prefix(cast_slice(row(inputs.ids, tokens, token)));
-            key.update([u8::from(inputs.unsummed)]);
+            key.update([inputs.unsummed, inputs.is_quantized].map(u8::from));
             for values in floats {
                 key.update((values.len() / tokens).to_le_bytes());
                 key.update(cast_slice(row(values, tokens, token)));
@@ -90,6 +90,7 @@ impl Oracle {
             [inputs.x, inputs.weights, gate_logits, previous].map(|all| rows(all, tokens, &new));
         let inputs = Inputs {
             x: &x,
+            is_quantized: inputs.is_quantized,
             ids: &rows(inputs.ids, tokens, &new),
             weights: &weights,
             gate_logits: inputs.gate_logits.and(Some(&gate_logits)),

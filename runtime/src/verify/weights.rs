@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use nibble_moe_codegen::spec::{self, Block, Definition, Part, Projection, Role, Source};
+use nibble_moe_codegen::spec::{
+    self, Block, Definition, Gemm, GlobalScale, Part, Projection, Role, Source,
+};
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use rayon::prelude::*;
 
@@ -19,6 +21,8 @@ const JUNK: u8 = 0xFF;
 /// products of up to 2, and a bias), their product 25, and so a row's result 5·2·25 + 1 < 256.
 /// With routing weights of up to 3 on the input, scales are 1 and it is 5·49 + 1.
 const SMALL_DOWN_WEIGHTS: usize = 5;
+/// The largest code times the largest block scale.
+const NVFP4_RANGE: f32 = 6.0 * 448.0;
 /// How much larger a block's logits are than its input.
 const ROUTER_GAIN: f32 = 1.25;
 
@@ -48,6 +52,18 @@ pub fn synthetic_tensors(
             Kind::Varied => uniform(rng, 1.0, 3.0),
             Kind::SmallIntegers => rng.u8(1..=3).into(),
         })?;
+    }
+    for (gemm, projection) in [(Gemm::GateUp, Projection::Up), (Gemm::Down, Projection::Down)] {
+        if definition.has_input_scales() {
+            let gain = Recipe::new(definition, projection, shape, kind).excess_gain();
+            // The first matrix's gain is made up for by smaller tokens.
+            let size = if gemm == Gemm::GateUp { 1.0 / gain } else { 1.0 };
+            let divides = definition.input_scale_convention(gemm) == GlobalScale::Divisor;
+            seeded.floats(definition.input_scale_name(gemm), |rng| {
+                let scale = size * uniform(rng, 8.0, 64.0) / NVFP4_RANGE;
+                if divides { 1.0 / scale } else { scale }
+            })?;
+        }
     }
     seeded.floats("routing.bias", |rng| uniform(rng, -0.1, 0.1))?;
     Ok(seeded.made)
@@ -102,7 +118,7 @@ impl Seeded {
         };
         let mut bytes = zeroed(&tensor)?;
         let size = bytes.len();
-        let experts = if self.routed { tensor.shape()[0] } else { 1 };
+        let experts = tensor.shape().first().filter(|_| self.routed).map_or(1, |&count| count);
         bytes.par_chunks_mut(size / experts).enumerate().for_each(|(expert, bytes)| {
             each(expert, &mut generator(self.seed, name, expert), bytes);
         });

@@ -1,0 +1,78 @@
+//! The calibrated scales that NVFP4 activations need.
+
+use nibble_moe_codegen::{
+    DType, Shape,
+    spec::{Definition, Element, Gemm, GlobalScale, Quantization},
+};
+use safetensors::Dtype;
+
+use crate::{Error, Result, Stored, folder::Module, matrix::floats, names::Names, narrow, widen};
+
+/// The tensors that a definition lists, from those of each expert and projection. Where they share
+/// a scale it is the one with the widest range. A layer's is taken over every rank's experts, so
+/// that all ranks quantize a token alike.
+pub(crate) fn read(
+    experts: &Module,
+    names: &Names,
+    definition: &Definition,
+    shape: &Shape,
+) -> Result<Vec<(&'static str, Stored)>> {
+    let per_expert = definition.has_input_scales_per_expert();
+    let ids = if per_expert { shape.local_experts() } else { 0..shape.experts() };
+    let gemms = definition.gemms().iter().filter(|_| definition.has_input_scales());
+    let tensor = |&gemm: &Gemm| {
+        let projections = match gemm {
+            Gemm::GateUp => &[names.gate, names.up][usize::from(!definition.epilogue.gated)..],
+            Gemm::Down => &[names.down],
+        };
+        let widest = match definition.input_scale_convention(gemm) {
+            GlobalScale::Multiplier => f32::max,
+            GlobalScale::Divisor => f32::min,
+        };
+        let of_expert = |id: usize| {
+            let modules = projections.iter().map(|name| experts.child(id).child(name));
+            let scales = modules.map(|module| input_scale(&module, definition, gemm));
+            scales.reduce(|a, b| Ok(widest(a?, b?))).expect("a product has a projection")
+        };
+        let mut scales = ids.clone().map(of_expert).collect::<Result<Vec<_>>>()?;
+        if !per_expert {
+            scales = Vec::from_iter(scales.into_iter().reduce(widest));
+        }
+        let (name, shape) = (definition.input_scale_name(gemm), vec![scales.len()]);
+        let data = narrow(DType::F32, scales.into_iter());
+        Ok((name, Stored { name: name.into(), dtype: Dtype::F32, shape, data }))
+    };
+    gemms.map(tensor).collect()
+}
+
+fn input_scale(module: &Module, definition: &Definition, gemm: Gemm) -> Result<f32> {
+    const REMEDY: &str =
+        "use bf16 or mxfp8 activations, or a checkpoint that is calibrated for W4A4";
+    let format = definition.matrix(gemm).format;
+    // An FP8 matrix has an `input_scale` too, but for another range.
+    let suffix = match (format.element, format.global) {
+        (Element::E2m1, Some(GlobalScale::Multiplier)) => "input_scale",
+        (Element::E2m1, Some(GlobalScale::Divisor)) => "input_global_scale",
+        _ => {
+            return Err(Error::Unsupported(format!(
+                "nvfp4 activations need a calibrated `input_scale` or `input_global_scale`, which \
+                 only NVFP4 weights come with, and `{}` has other weights; {REMEDY}",
+                module.name
+            )));
+        }
+    };
+    let Some(stored) = module.optional(suffix)? else {
+        return Err(Error::Unsupported(format!(
+            "nvfp4 activations need calibrated input scales, but there is no `{}.{suffix}`; {REMEDY}",
+            module.name
+        )));
+    };
+    let scale = widen(DType::F32, &floats(&stored.clone().scalar()?, DType::F32)).sum();
+    if !Quantization::INPUT_SCALES.contains(&scale) {
+        return Err(Error::Checkpoint(format!(
+            "`{}` is {scale:?}, which is not a calibrated input scale; {REMEDY}",
+            stored.name
+        )));
+    }
+    Ok(scale)
+}

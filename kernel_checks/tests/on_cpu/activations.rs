@@ -1,0 +1,171 @@
+//! Quantized activations: whole calls against the oracle, and the quantizers against the CPU device's.
+
+use nibble_moe_codegen::{
+    Arch, BlockFormat, DType, Kernel, QuantizerCall, ScaleAddresses, ScaleLayout,
+};
+use nibble_moe_kernel_checks::with_mistake;
+use nibble_moe_runtime::{Device, Quantizer, Tensor};
+
+use crate::{
+    MAIN_LOOPS, SEEDS,
+    compile::{host_source, program},
+    layer::{Layer, Output, Route},
+    layers::check,
+    memory::{Access, Memory, POISON},
+    sizes, spec,
+    values::bytes_of,
+};
+
+const TILING: &str = "tiling: [
+    Tile { batch: 1..=3, scheduler: PerSlot },
+    Tile { batch: 4.., gemm: GateUp, tile_rows: 128, tile_tokens: 24 },
+    Tile { batch: 4.., gemm: Down, tile_rows: 128, tile_tokens: 16 },
+]";
+
+/// Checks both chains. The first token goes to no local expert, and holds NaN.
+fn check_chains(layer: &mut Layer, archs: &[Arch]) {
+    let tiled = archs.iter().map(|&arch| (arch, 45, "quantize_panels"));
+    for (arch, tokens, kernel) in [(archs[0], 3, "quantize_per_slot")].into_iter().chain(tiled) {
+        layer.arch = arch;
+        let mut batch = layer.batch(tokens);
+        let top_k = batch.ids.len() / tokens;
+        batch.ids[..top_k].fill(-1);
+        batch.x[0] = half::bf16::NAN;
+        check(layer, &batch, [Route::TopK; 3], kernel);
+    }
+}
+
+#[test]
+fn input_scales_per_expert_in_a_local_range() {
+    let spec = spec(&format!(
+        "weights: NvFp4 {{ global: Divisor }} as Bf16, down: {{ weights: MxInt4 }}, bias: true,
+         epilogue: SwiGlu, routing: Llama4, activations: NvFp4 {{ input_scale: PerExpert }}, {TILING}"
+    ));
+    let shape = sizes([160, 96, 6, 3]).local_experts(1..5).build().unwrap();
+    let mut layer = Layer::new(&spec, &shape, &[]);
+    check_chains(&mut layer, &MAIN_LOOPS);
+    layer.output = Output::Unsummed;
+    check_chains(&mut layer, &MAIN_LOOPS[..1]);
+}
+
+/// Rows end in half a block, and the input's take more than one round of loads.
+#[test]
+fn mxfp8_in_f16_from_plain_and_from_quantized_input() {
+    let fields = format!("weights: NvFp4 as F16, epilogue: Relu2, activations: MxFp8, {TILING}");
+    let mut layer = Layer::new(&spec(&fields), &sizes([4112, 48, 2, 2]).build().unwrap(), &[]);
+    for input in [None, Some(ScaleLayout::Swizzled8x4)] {
+        layer.quantized_input = input;
+        check_chains(&mut layer, &MAIN_LOOPS[..1]);
+    }
+}
+
+#[test]
+fn nvfp4_input_in_every_layout() {
+    let mut layer = small("activations: NvFp4");
+    for layout in [ScaleLayout::Linear, ScaleLayout::Swizzled128x4, ScaleLayout::Swizzled8x4] {
+        layer.quantized_input = Some(layout);
+        check_chains(&mut layer, &MAIN_LOOPS[..1]);
+    }
+}
+
+#[test]
+fn a_payload_that_is_not_the_activations_format_is_decoded_first() {
+    for activations in ["Bf16", "NvFp4 { input_scale: PerExpert }"] {
+        let mut layer = small(&format!("activations: {activations}, dispatch: MxFp8"));
+        for input in [None, Some(ScaleLayout::Linear)] {
+            layer.quantized_input = input;
+            let mut batch = layer.batch(3);
+            // Three bits of mantissa, so that MXFP8 holds the values that the oracle is given.
+            batch.x.iter_mut().for_each(|it| {
+                *it = half::bf16::from_f32((it.to_f32() * 2.0).round().clamp(-15.0, 15.0) / 2.0)
+            });
+            let names = layer.check(&batch, Route::TopK, 1).unwrap();
+            let converts = names.iter().any(|name| name.contains("quantize_input"));
+            assert_eq!(converts, input.is_some() || activations != "Bf16", "{names:?}");
+        }
+    }
+}
+
+fn small(fields: &str) -> Layer {
+    let spec = spec(&format!("weights: NvFp4 as Bf16, epilogue: SwiGlu, {fields}, {TILING}"));
+    Layer::new(&spec, &sizes([144, 80, 4, 2]).build().unwrap(), &[])
+}
+
+#[test]
+fn mistakes_in_the_quantizers_are_caught() {
+    let mut layer = small("activations: NvFp4");
+    for (kernel, right, wrong) in [
+        (
+            "quantize_panels",
+            "(chunk % ROW_CHUNKS, row)",
+            "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, row)",
+        ),
+        ("quantize_panels", "before_quantizing();\n  if (!exists)", "if (!exists)"),
+        ("quantize_panels", "tile.expert(), 1)", "tile.expert(), 0)"),
+        ("quantize_input", "flip < BLOCK_LANES", "flip < 2 * BLOCK_LANES"),
+    ] {
+        let source = |candidate: &Kernel| {
+            let text = host_source(candidate);
+            if candidate.name.ends_with(kernel) { with_mistake(&text, right, wrong) } else { text }
+        };
+        let outcome = layer.check_sources(&layer.batch(45), Route::TopK, SEEDS[0], &source);
+        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
+    }
+}
+
+/// Blocks of every size, with NaN and infinity among them, in rows that are padded.
+#[test]
+fn the_quantizers_write_the_cpu_devices_bytes() {
+    let (tokens, width, padded) = (131, 1040, 1104);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut bits = Vec::new();
+    while bits.len() < tokens * width {
+        let largest = rng.u16(..0x8000);
+        bits.extend(
+            (0..32).map(|_| largest.saturating_sub(rng.u16(..9 << 7)) | rng.u16(..) & 0x8000),
+        );
+    }
+    let input = bytemuck::pod_collect_to_vec::<u16, u8>(&bits[..tokens * width]);
+    let (cpu, encode_scale) = (Device::cpu(), 37.3);
+    let layouts = [ScaleLayout::Linear, ScaleLayout::Swizzled128x4, ScaleLayout::Swizzled8x4];
+    for format in [BlockFormat::NvFp4, BlockFormat::MxFp8, BlockFormat::MxFp4] {
+        for (layout, dtype) in layouts.into_iter().zip([DType::Bf16, DType::F16, DType::Bf16]) {
+            let mut quantizer = Quantizer::new(format, &cpu).unwrap().scale_layout(layout);
+            if format == BlockFormat::NvFp4 {
+                quantizer = quantizer.encode_scale(encode_scale);
+            }
+            let shapes =
+                [[tokens, format.code_bytes(padded)], layout.shape(tokens, format.scales(padded))];
+            let [mut codes, mut scales] =
+                shapes.map(|it| Tensor::zeros(&cpu, DType::U8, &it).unwrap());
+            let x = Tensor::from_bytes(dtype, &[tokens, width], input.clone()).unwrap();
+            quantizer.launch(&x, &mut codes, &mut scales, &cpu.stream().unwrap()).unwrap();
+
+            let mut memory = Memory::default();
+            let mut add = |[rows, columns]: [usize; 2], alignment| {
+                memory.add(&vec![POISON; rows * columns], alignment, Access::Write)
+            };
+            let call = QuantizerCall {
+                format,
+                encode_scale,
+                tokens: tokens as u32,
+                codes: add(shapes[0], 8),
+                code_stride: shapes[0][1] as u64,
+                code_width: padded as u32,
+                scales: ScaleAddresses {
+                    address: add(shapes[1], 1),
+                    stride: shapes[1][1] as u64,
+                    layout,
+                },
+                input: memory.add(&input, 16, Access::Read),
+                input_stride: width as u64,
+                input_width: width as u32,
+                is_f16: dtype == DType::F16,
+            };
+            let kernel = QuantizerCall::kernel(format);
+            memory.launch(&program(&host_source(&kernel)), &kernel, &call.launch(), 1).unwrap();
+            assert!(memory.read(call.scales.address) == bytes_of(&scales), "{format:?} {layout:?}");
+            assert!(memory.read(call.codes) == bytes_of(&codes), "{format:?} {layout:?}");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Quantized activations, and the quantizers alone.
+
+#[path = "../support/activations.rs"]
+mod on_any_device;
+
+use nibble_moe::{BlockFormat, DType, Device, Quantizer, Tensor, Verifier};
+
+use crate::{
+    Outcome, Test,
+    support::{shape, spec},
+};
+
+/// Past the narrowest tiles.
+const MAX_TOKENS: usize = 300;
+
+/// With odd widths, MXFP8's last blocks are partial.
+const LAYERS: [(&str, &str, [usize; 4]); 4] = [
+    (
+        "w4a8",
+        "weights: MxFp4 as Bf16, bias: true, epilogue: SwiGlu, activations: MxFp8",
+        [2880, 352, 12, 4],
+    ),
+    (
+        "w4a8_f16",
+        "weights: NvFp4 as F16, epilogue: Relu2, routing: Llama4, activations: MxFp8",
+        [208, 80, 8, 1],
+    ),
+    (
+        "w4a4",
+        "weights: NvFp4 { global: Divisor } as Bf16, epilogue: SwiGlu, routing: Renormalize,
+         output: F32, activations: NvFp4",
+        [4112, 528, 12, 3],
+    ),
+    (
+        "w4a4_per_expert",
+        "weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: Renormalize,
+         activations: NvFp4 { input_scale: PerExpert }",
+        [528, 272, 12, 3],
+    ),
+];
+
+pub fn tests() -> Vec<Test> {
+    use on_any_device::*;
+    let mut tests = vec![
+        Test::new("activations::vectors", quantizers_match_the_vectors),
+        Test::new("activations::every_value", every_value_is_quantized_as_on_the_cpu),
+        Test::new("activations::orders", every_order_in_every_mode),
+        Test::new("activations::replaced", replaced_experts_keep_or_bring_their_input_scales),
+    ];
+    tests.extend([BlockFormat::NvFp4, BlockFormat::MxFp8].map(|format| {
+        let test = move |device: &Device| quantized_input_gives_the_same_bits(device, format);
+        Test::new(format!("activations::quantized_input::{format:?}"), test)
+    }));
+    tests.extend(LAYERS.map(|(name, fields, sizes)| {
+        Test::new(format!("activations::bound::{name}"), move |device| {
+            let verifier = Verifier::new(spec(fields), &shape(sizes)).max_tokens(MAX_TOKENS);
+            let verification = verifier.run(device)?;
+            if verification.passed() { Ok(()) } else { Err(verification.to_string().into()) }
+        })
+    }));
+    tests
+}
+
+/// Each 16-bit pattern is the largest of some block, beside values that are up to 2^15 smaller.
+fn every_value_is_quantized_as_on_the_cpu(device: &Device) -> Outcome {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut bits = Vec::new();
+    for largest in 0..=u16::MAX {
+        let mut lesser =
+            || (largest & 0x7fff).saturating_sub(rng.u16(..15 << 7)) | rng.u16(..) & 0x8000;
+        bits.extend((0..32).map(|at| if at == largest % 32 { largest } else { lesser() }));
+    }
+    for dtype in [DType::Bf16, DType::F16] {
+        let bytes = bytemuck::pod_collect_to_vec::<u16, u8>(&bits);
+        let x = Tensor::from_bytes(dtype, &[1024, bits.len() / 1024], bytes)?;
+        for format in [BlockFormat::NvFp4, BlockFormat::MxFp8, BlockFormat::MxFp4] {
+            let on = |device: &Device| -> Outcome<[Vec<u8>; 2]> {
+                let mut quantizer = Quantizer::new(format, device)?;
+                if format == BlockFormat::NvFp4 {
+                    quantizer = quantizer.encode_scale(37.3);
+                }
+                let (codes, scales) = quantizer.run(&x.to(device)?)?;
+                Ok([scales.to_vec()?, codes.to_vec()?])
+            };
+            let pairs = on(device)?.into_iter().zip(on(&Device::cpu())?);
+            for (name, (got, want)) in ["scales", "codes"].into_iter().zip(pairs) {
+                if let Some(at) = (0..want.len()).find(|&at| got[at] != want[at]) {
+                    let (got, want, largest) = (got[at], want[at], at / (want.len() >> 16));
+                    return Err(format!(
+                        "{dtype} to {format:?}: beside {largest:#x}, {name} have {got:#x}, not {want:#x}"
+                    )
+                    .into());
+                }
+            }
+        }
+    }
+    Ok(())
+}
