@@ -4,9 +4,11 @@ import importlib.util
 import os
 
 from . import _native
-from ._layer import Layer
+from ._checkpoint import Checkpoint, Weights, load
+from ._layers import Block, Layer, Linear
+from ._options import Options
 
-__all__ = ["Layer"]
+__all__ = ["Block", "Checkpoint", "Layer", "Linear", "Options", "Weights", "load"]
 __version__: str = _native.VERSION
 
 

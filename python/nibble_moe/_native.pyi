@@ -1,18 +1,48 @@
-from ._tensors import Raw
+from pathlib import Path
+
+import torch
+from torch import Tensor
 
 VERSION: str
 
 def add_site_packages(folder: str) -> None: ...
+def command(arguments: list[str]) -> int: ...
 
-class Layer:
+class Module:
     def __init__(
-        self, declaration: str, tensors: list[Raw], options: dict[str, object]
+        self,
+        kind: str,
+        declaration: str,
+        name: str | None,
+        tensors: dict[str, Tensor],
+        sizes: dict[str, object] | None,
+        options: dict[str, object],
     ) -> None: ...
-    def workspace_bytes(self, tokens: int) -> int: ...
-    @property
-    def dtypes(self) -> tuple[str, str]: ...
-    @property
-    def tuning_warnings(self) -> list[str]: ...
-    def launch(
-        self, x: Raw, route: tuple[Raw, Raw | None], out: Raw, workspace: Raw, stream: int
+    name: str
+    device: torch.device
+    dtypes: list[torch.dtype]
+    widths: tuple[int, int]
+    routing: tuple[int, int, int, int]
+    max_tokens: int
+    tuning_warnings: list[str]
+    def replace(self, ids: tuple[int, int] | None, tensors: dict[str, Tensor]) -> None: ...
+    def run(self, arguments: tuple[Tensor | bool | None, ...]) -> Tensor: ...
+
+class Checkpoint:
+    def __init__(
+        self,
+        model: str,
+        tensor_parallel: tuple[int, int],
+        expert_parallel: tuple[int, int],
+        names: dict[str, str],
+        by_token_id: bool,
     ) -> None: ...
+    folder: Path
+    blocks: list[str]
+    def weights(self, kind: str, name: str | None, declaration: str | None) -> Weights: ...
+
+class Weights:
+    declaration: str
+    def build(self, options: dict[str, object]) -> Module: ...
+    def tensors(self, device: torch.device) -> dict[str, Tensor]: ...
+    def token_table(self, device: torch.device) -> Tensor | None: ...

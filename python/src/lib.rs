@@ -1,8 +1,10 @@
-//! `nibble_moe._native`, which only the package's own Python code calls. Tensors and streams
-//! arrive as integers, so nothing links to libtorch.
+//! `nibble_moe._native`, which only the package's own Python code calls. Tensors are read through
+//! torch's Python API, so nothing links to libtorch.
 
-mod layer;
-mod tensor;
+mod checkpoint;
+mod declared;
+mod module;
+mod torch;
 
 use nibble_moe::Error;
 use pyo3::{
@@ -12,12 +14,14 @@ use pyo3::{
 
 #[pymodule]
 mod _native {
-    use std::path::PathBuf;
+    use std::{ffi::OsString, path::PathBuf};
 
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::layer::Layer;
+    use crate::checkpoint::{Checkpoint, Weights};
+    #[pymodule_export]
+    use crate::module::Module;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -26,6 +30,12 @@ mod _native {
     #[pyfunction]
     fn add_site_packages(folder: PathBuf) {
         nibble_moe_runtime::add_site_packages(folder);
+    }
+
+    /// Runs the `nibble-moe` command, and returns its exit status.
+    #[pyfunction]
+    fn command(py: Python, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| nibble_moe_cli::main(arguments))
     }
 }
 

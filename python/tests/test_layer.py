@@ -4,45 +4,11 @@ import gc
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from conftest import needs_gpu
-from safetensors.torch import load_file
-
-import nibble_moe
-
-FIXTURE = Path(__file__).parents[2] / "tests/fixtures/modelopt_nvfp4_qwen3"
-DECLARATION = "pub layer Qwen { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: Renormalize }"
-EXPERTS, TOP_K = 8, 2
-
-
-def weights(device="cpu", experts=range(EXPERTS)):
-    stored = load_file(FIXTURE / "model.safetensors")
-    parts = {"weight": "weight", "scale": "weight_scale", "global_scale": "weight_scale_2"}
-    return {
-        f"{matrix}.{part}": torch.stack(
-            [stored[f"model.layers.0.mlp.experts.{e}.{matrix}_proj.{suffix}"] for e in experts]
-        ).to(device)
-        for matrix in ("gate", "up", "down")
-        for part, suffix in parts.items()
-    }
-
-
-def build(tensors, declaration=DECLARATION, **options):
-    return nibble_moe.Layer(declaration, tensors, **{"top_k": TOP_K, "max_tokens": 16} | options)
-
-
-def example(device="cpu"):
-    """The input, its routing as keywords, its logits and the expected output."""
-    data = load_file(FIXTURE / "expected.safetensors", device=device)
-    route = {name: data[name] for name in ("topk_ids", "topk_weights")}
-    return data["hidden_states"], route, data["router_logits"], data["routed_output"]
-
-
-def error(actual, expected):
-    return ((actual.float() - expected).norm() / expected.norm()).item()
+from support import DECLARATION, EXPERTS, FIXTURE, TOP_K, build, error, example, weights
 
 
 def test_both_ways_of_routing_match_the_model(device):
@@ -115,6 +81,43 @@ def test_input_and_out_may_have_row_strides(device):
     assert (canvas[:, hidden:] == 7.0).all()
 
 
+def test_leading_axes_are_tokens(device):
+    x, route, logits, _ = example(device)
+    layer = build(weights(device))
+    flat = layer(x[:12], logits=logits[:12])
+    batched = x[:12].view(2, 3, 2, -1)
+    assert torch.equal(layer(batched, logits=logits[:12].view(2, 3, 2, -1)), flat.view_as(batched))
+    assert torch.equal(layer(batched, logits=logits[:12]), flat.view_as(batched))
+    last = layer(x[:12].view(3, 4, -1)[:, -1:], logits=logits[:12].view(3, 4, -1)[:, -1:])
+    assert torch.equal(last[:, 0], layer(x[3:12:4].clone(), logits=logits[3:12:4].clone()))
+    one = layer(x[0], **{name: tensor[0] for name, tensor in route.items()})
+    assert torch.equal(one, layer(x[:1], **{name: tensor[:1] for name, tensor in route.items()})[0])
+    with pytest.raises(ValueError, match=r"`logits` has shape \[3, 4, 8\], .* \[2, 3, 2, 8\]"):
+        layer(batched, logits=logits[:12].view(3, 4, -1))
+
+
+def test_an_int64_id_never_wraps_into_an_expert(device):
+    x, route, _, _ = example(device)
+    layer, ids = build(weights(device)), route.pop("topk_ids")
+    assert torch.equal(layer(x, topk_ids=ids.long(), **route), layer(x, topk_ids=ids, **route))
+    for offset in (2**32, -(2**32), 2**62):
+        assert not layer(x, topk_ids=ids.long() + offset, **route).any()
+
+
+def test_routing_can_be_recorded_given_and_left_unsummed(device):
+    x, route, logits, expected = example(device)
+    layer = build(weights(device))
+    ids, chosen = (torch.empty_like(tensor) for tensor in route.values())
+    slots = layer(x, logits=logits, unsummed=True, routing_out=(ids, chosen))
+    assert slots.shape == (len(x), TOP_K, x.shape[1])
+    assert torch.equal(ids, route["topk_ids"])
+    assert torch.allclose(chosen, route["topk_weights"])
+    assert error((slots * chosen[..., None]).sum(1), expected) < 0.01
+    others = (ids + 1) % EXPERTS
+    weighed = layer(x, topk_ids=others, topk_weights=logits.gather(1, others.long()).softmax(1))
+    assert error(layer(x, topk_ids=others, logits=logits), weighed.float()) < 0.01
+
+
 def test_ranks_sum_to_the_whole(device):
     x, _, logits, expected = example(device)
     ranks = [
@@ -184,18 +187,24 @@ def test_importing_does_not_load_the_driver():
     [
         ("x", lambda t: t.float(), TypeError, "`x` is torch.float32, but must be torch.bfloat16"),
         ("x", lambda t: t.tolist(), TypeError, "`x` must be a torch.Tensor, not list"),
-        ("x", lambda t: t[0], ValueError, r"`x` has shape \[256\]"),
-        ("x", lambda t: t[:, :128], ValueError, r"`x` has shape \[13, 128\], .* \[13, 256\]"),
+        ("x", lambda t: t[0, 0], ValueError, r"`x` has shape \[\]"),
+        ("x", lambda t: t.to_sparse(), TypeError, "`x` is torch.sparse_coo"),
+        ("x", lambda t: None, TypeError, "`x` must be a torch.Tensor, not NoneType"),
+        ("x", lambda t: t[:12].view(3, 4, -1).transpose(0, 1), ValueError, "`x` has strides"),
+        ("x", lambda t: t[:, :128], ValueError, r"`x` has shape \[13, 128\], .* 256\]"),
         ("x", lambda t: t.T.contiguous().T, ValueError, "`x` has strides"),
         ("x", lambda t: t[:1].expand(13, -1), ValueError, "`x`: .* rows"),
         ("x", lambda t: t.repeat(2, 1), ValueError, "`x` has 26 tokens, but `max_tokens` is 16"),
         ("x", lambda t: t.to("meta"), ValueError, "`x` is on meta"),
-        ("topk_ids", lambda t: t.long(), TypeError, "`topk_ids` is torch.int64"),
+        ("topk_ids", lambda t: t.short(), TypeError, "`topk_ids` is torch.int16"),
+        ("topk_ids", lambda t: t.repeat(1, 2)[:, :2], ValueError, "`topk_ids` has gaps"),
         ("topk_ids", lambda t: t[:5], ValueError, r"`topk_ids` has shape \[5, 2\]"),
         ("topk_weights", lambda t: t.half(), TypeError, "`topk_weights` is torch.float16"),
         ("topk_weights", lambda t: None, TypeError, "either `topk_ids` and `topk_weights`"),
         ("logits", lambda t: torch.zeros(13, 8), TypeError, "either `topk_ids` and"),
         ("out", lambda t: torch.zeros(13, 256), TypeError, "`out` is torch.float32"),
+        ("out", lambda t: torch.zeros(13, 256, requires_grad=True), RuntimeError, "`out` is writ"),
+        ("routing_out", lambda t: torch.zeros(2), TypeError, "`routing_out` must be a pair"),
     ],
 )
 def test_a_wrong_argument_is_named(name, change, kind, message):
@@ -239,6 +248,8 @@ def test_a_wrong_weight_is_named(name, change, kind):
         ({"max_tokens": -1}, ValueError, "`max_tokens` is -1"),
         ({"experts": 16}, ValueError, "8 of 16 experts; say which with `local_experts`"),
         ({"local_experts": range(8, 16)}, ValueError, "below `experts`, which is 8"),
+        ({"max_token": 4}, TypeError, "no option `max_token`"),
+        ({"bundle": FIXTURE / "config.json"}, ValueError, "config.json"),
         ({"like": "sm_120"}, ValueError, "only a GPU can be like sm_120"),
         ({"device": "meta"}, ValueError, "`device` must be"),
         ({"declaration": "pub layer L { weights: Nvfp4 as Bf16 }"}, ValueError, "Nvfp4"),

@@ -55,6 +55,16 @@ pub fn tuning_warnings(layer: &Layer) -> &[String] {
     &layer.0.tuning_warnings
 }
 
+/// [`tuning_warnings`] for a linear.
+pub fn linear_tuning_warnings(linear: &crate::Linear) -> &[String] {
+    &linear.0.tuning_warnings
+}
+
+/// [`tuning_warnings`] for a block.
+pub fn block_tuning_warnings(block: &crate::Block) -> &[String] {
+    &block.0.tuning_warnings
+}
+
 /// The GPU's time, by events, for what `launch` queues on the stream. Waits for it.
 pub fn time(stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<Duration> {
     let Some(queue) = &stream.queue else {

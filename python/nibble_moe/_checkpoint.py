@@ -1,0 +1,161 @@
+"""Modules from a Hugging Face model's files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._layers import Block, Layer, Linear
+from ._options import Options, checked, rank, settle
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_M = TypeVar("_M", Block, Layer, Linear)
+_WHOLE = (0, 1)
+
+
+class Weights(Generic[_M]):
+    """What one module is built from, as a `Checkpoint` gives it. Nothing has been read yet."""
+
+    def __init__(self, kind: type[_M], native: _native.Weights) -> None:
+        self._kind: type[_M] = kind
+        self._native = native
+
+    @property
+    def declaration(self) -> str:
+        """What it computes, in the nibble-moe language."""
+        return self._native.declaration
+
+    def tensors(self) -> dict[str, Tensor]:
+        """A copy on the CPU of the tensors that the declaration calls for."""
+        return self._native.tensors(torch.device("cpu"))
+
+    def build(self, **options: Unpack[Options]) -> _M:
+        """Compiles the kernels, and packs the weights straight from the files."""
+        native = self._native.build(settle(options, torch.get_default_device()))
+        module = self._kind.__new__(self._kind)
+        super(self._kind, module).__init__(native)
+        if isinstance(module, Block):
+            module.token_table = self._native.token_table(module.device)
+        return module
+
+
+class Checkpoint:
+    """A Hugging Face model, opened once for any number of modules.
+
+    Its files are mapped, and must not be rewritten while it or a module on the CPU exists.
+
+    Args:
+        model: A folder, or the name of a model in the Hugging Face cache. Nothing is downloaded.
+        tensor_parallel: (rank, ranks), to read one part of each expert's width.
+        expert_parallel: (rank, ranks), to read one range of the experts. The outputs of all
+            ranks, of both kinds, sum to the whole block's.
+        declaration: In place of what the model's family implies. It has one `pub` item of each
+            kind that is read.
+        names: What the model calls its modules, by role, such as {"gate": "w1"}.
+        by_token_id: Allows blocks that choose experts by token id; see `Block.token_table`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tensor_parallel: tuple[int, int] = _WHOLE,
+        expert_parallel: tuple[int, int] = _WHOLE,
+        declaration: str | None = None,
+        names: Mapping[str, str] | None = None,
+        by_token_id: bool = False,
+    ) -> None:
+        self._declaration = checked("declaration", declaration, str | None, "a str")
+        self._native = _native.Checkpoint(
+            os.fsdecode(checked("model", model, str | os.PathLike, "a path or a name")),
+            rank("tensor_parallel", tensor_parallel),
+            rank("expert_parallel", expert_parallel),
+            dict(checked("names", names, Mapping | None, "a mapping") or {}),
+            bool(by_token_id),
+        )
+
+    @property
+    def folder(self) -> Path:
+        """Where its `config.json` is."""
+        return self._native.folder
+
+    @property
+    def blocks(self) -> list[str]:
+        """The tensor prefix of each MoE block, in layer order."""
+        return self._native.blocks
+
+    def block(self, prefix: str | None = None) -> Weights[Block]:
+        """The MoE block with this prefix, or the only one."""
+        checked("block", prefix, str | None, "a tensor prefix")
+        return Weights(Block, self._native.weights("block", prefix, self._declaration))
+
+    def routed_experts(self, prefix: str | None = None) -> Weights[Layer]:
+        """The routed experts of the block with this prefix, or of the only one."""
+        checked("block", prefix, str | None, "a tensor prefix")
+        return Weights(Layer, self._native.weights("layer", prefix, self._declaration))
+
+    def linear(self, module: str) -> Weights[Linear]:
+        """One matrix, such as "lm_head"."""
+        checked("linear", module, str, "a module's name")
+        return Weights(Linear, self._native.weights("linear", module, self._declaration))
+
+
+@overload
+def load(
+    model: str | os.PathLike[str],
+    *,
+    block: str | None = None,
+    routed_experts: Literal[False] = False,
+    tensor_parallel: tuple[int, int] = ...,
+    expert_parallel: tuple[int, int] = ...,
+    **options: Unpack[Options],
+) -> Block: ...
+@overload
+def load(
+    model: str | os.PathLike[str],
+    *,
+    block: str | None = None,
+    routed_experts: Literal[True],
+    tensor_parallel: tuple[int, int] = ...,
+    expert_parallel: tuple[int, int] = ...,
+    **options: Unpack[Options],
+) -> Layer: ...
+@overload
+def load(model: str | os.PathLike[str], *, linear: str, **options: Unpack[Options]) -> Linear: ...
+def load(
+    model: str | os.PathLike[str],
+    *,
+    block: str | None = None,
+    routed_experts: bool = False,
+    linear: str | None = None,
+    tensor_parallel: tuple[int, int] = _WHOLE,
+    expert_parallel: tuple[int, int] = _WHOLE,
+    **options: Unpack[Options],
+) -> Block | Layer | Linear:
+    """Builds one module of a Hugging Face model. `Checkpoint` serves many, and has more options.
+
+    Args:
+        model: A folder, or the name of a model in the Hugging Face cache. Nothing is downloaded.
+        block: The tensor prefix of an MoE block, if there are several.
+        routed_experts: Gives a `Layer` of only the block's routed experts.
+        linear: In place of a block, a matrix such as "lm_head".
+        tensor_parallel: (rank, ranks), to read one part of each expert's width.
+        expert_parallel: (rank, ranks), to read one range of the experts.
+        options: See `Options`.
+    """
+    if linear is not None and (block is not None or routed_experts):
+        raise TypeError("`linear` cannot be combined with `block` or `routed_experts`")
+    checkpoint = Checkpoint(model, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel)
+    if linear is not None:
+        return checkpoint.linear(linear).build(**options)
+    if routed_experts:
+        return checkpoint.routed_experts(block).build(**options)
+    return checkpoint.block(block).build(**options)

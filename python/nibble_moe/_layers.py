@@ -1,0 +1,171 @@
+"""Layers, linears and blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ._module import Module, Routed, build
+from ._options import Options, bounds, positive
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Layer(Routed):
+    """The routed experts of one MoE layer.
+
+    Building a layer compiles its kernels and packs a copy of the weights, so `tensors` can be
+    freed afterwards. The sizes come from `down.weight`.
+
+    Args:
+        declaration: Text in the nibble-moe language.
+        tensors: The tensors that the declaration calls for, by name, on the CPU or the GPU.
+        top_k: Experts per token.
+        name: Which `pub layer` to build, if the declaration has several.
+        experts: The number of experts over all ranks, if `tensors` holds only some of them.
+        local_experts: The ids of those that it holds. Any other id adds nothing.
+        options: See `Options`.
+    """
+
+    def __init__(
+        self,
+        declaration: str,
+        tensors: Mapping[str, Tensor],
+        *,
+        top_k: int,
+        name: str | None = None,
+        experts: int | None = None,
+        local_experts: range | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        sizes = _sizes(top_k, experts, local_experts)
+        super().__init__(build("layer", declaration, name, tensors, sizes, options))
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        logits: Tensor | None = None,
+        out: Tensor | None = None,
+        unsummed: bool = False,
+        routing_out: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """Runs the layer on the current stream. It must outlive any graph that captures this.
+
+        Args:
+            x: [..., hidden], of the declared precision.
+            topk_ids: int32 or int64 [..., top_k].
+            topk_weights: float32 [..., top_k], used as given.
+            logits: [..., experts], if the declaration has `routing`. They give the weights, and
+                without `topk_ids` also the ids.
+            out: Where to write the result. By default, a new tensor.
+            unsummed: Leaves the result as [..., top_k, hidden], for the caller to weight and add.
+            routing_out: With `logits`, where to write the int32 ids and float32 weights.
+        """
+        written = (out, *_pair(routing_out), None)
+        slots = self.top_k if unsummed else None
+        return self._run((x, topk_ids, topk_weights, logits), written, slots)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+
+class Linear(Module):
+    """One quantized matrix, such as a language model's head. The sizes come from `weight`.
+
+    The arguments are those of `Layer`, for a `pub linear`.
+    """
+
+    def __init__(
+        self,
+        declaration: str,
+        tensors: Mapping[str, Tensor],
+        *,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(build("linear", declaration, name, tensors, None, options))
+
+    def forward(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """Takes [..., in_features] to [..., out_features], on the current stream."""
+        return self._run((x, None, None, None), (out, None, None, None))
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+
+class Block(Routed):
+    """A model's whole MoE module: the router, the routed experts and what surrounds them.
+
+    The arguments are those of `Layer`, for a `pub block`. The router says how many experts
+    there are.
+
+    Attributes:
+        token_table: If its checkpoint chooses experts by token id, each token's: int32
+            [vocabulary, top_k]. Every call must then bring `topk_ids=token_table[input_ids]`.
+    """
+
+    token_table: Tensor | None = None
+
+    def __init__(
+        self,
+        declaration: str,
+        tensors: Mapping[str, Tensor],
+        *,
+        top_k: int,
+        name: str | None = None,
+        local_experts: range | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        sizes = _sizes(top_k, None, local_experts)
+        super().__init__(build("block", declaration, name, tensors, sizes, options))
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        topk_ids: Tensor | None = None,
+        out: Tensor | None = None,
+        routing_out: tuple[Tensor, Tensor] | None = None,
+        logits_out: Tensor | None = None,
+    ) -> Tensor:
+        """Runs the block on the current stream. It must outlive any graph that captures this.
+
+        Args:
+            x: [..., hidden], of the declared precision.
+            topk_ids: int32 or int64 [..., top_k], in place of the router's choice. The router
+                still gives their weights.
+            out: Where to write the result. By default, a new tensor.
+            routing_out: Where to write the int32 ids and float32 weights, both [..., top_k].
+            logits_out: Where to write the router's logits, float32 [..., experts].
+        """
+        if topk_ids is None and self.token_table is not None:
+            raise TypeError(
+                "this block chooses experts by token id; pass `topk_ids=token_table[input_ids]`"
+            )
+        return self._run((x, topk_ids, None, None), (out, *_pair(routing_out), logits_out))
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+
+def _sizes(top_k: int, experts: int | None, local: range | None) -> dict[str, object]:
+    return {
+        "top_k": positive("top_k", top_k),
+        "experts": None if experts is None else positive("experts", experts),
+        "local_experts": None if local is None else bounds("local_experts", local),
+    }
+
+
+def _pair(routing_out: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
+    if routing_out is None:
+        return None, None
+    is_pair = isinstance(routing_out, (tuple, list)) and len(routing_out) == 2
+    if not is_pair or routing_out[0] is None or routing_out[1] is None:
+        raise TypeError("`routing_out` must be a pair of tensors, for the ids and the weights")
+    return routing_out

@@ -1,0 +1,95 @@
+"""Checks on what modules are built from, in Python's own terms."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypedDict, TypeVar
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from types import UnionType
+
+_T = TypeVar("_T")
+
+
+class Options(TypedDict, total=False):
+    """The keywords with which any module is built.
+
+    Attributes:
+        max_tokens: The most tokens in one call; 8192 by default.
+        device: Where to run. By default, where the weights are or, from a checkpoint, torch's
+            default device.
+        pdl: Whether kernels overlap by programmatic dependent launch. It changes no result.
+        tuning: A file from `nibble-moe tune` to take schedules from. Whatever in it does not
+            apply to these weights and this GPU is passed over with a `RuntimeWarning`.
+        bundle: A file from `nibble-moe compile` to take kernels from, with no NVRTC. It is
+            machine code, so trust it as you would a library.
+        like: An architecture, such as "sm_120", whose kernels and schedules this GPU runs.
+    """
+
+    max_tokens: int
+    device: torch.device | str | int | None
+    pdl: bool
+    tuning: str | os.PathLike[str] | None
+    bundle: str | os.PathLike[str] | None
+    like: str | None
+
+
+def settle(options: Options, default_device: torch.device) -> dict[str, object]:
+    """The options with their defaults, as the native code takes them."""
+    for unknown in options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"there is no option `{unknown}`; the common ones are {known}")
+    device = options.get("device")
+    return {
+        "max_tokens": positive("max_tokens", options.get("max_tokens", 8192)),
+        "device": default_device if device is None else torch.device(device),
+        "pdl": bool(options.get("pdl", True)),
+        "tuning": path("tuning", options.get("tuning")),
+        "bundle": path("bundle", options.get("bundle")),
+        "like": checked("like", options.get("like"), str | None, "a str"),
+    }
+
+
+def checked(name: str, value: _T, kind: type | UnionType, wanted: str) -> _T:
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` must be {wanted}, not {type(value).__name__}")
+    return value
+
+
+def path(name: str, value: str | os.PathLike[str] | None) -> str | None:
+    checked(name, value, str | os.PathLike | None, "a path")
+    return None if value is None else os.fsdecode(value)
+
+
+def named_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return dict(checked("tensors", tensors, Mapping, "a mapping from names to tensors"))
+
+
+def positive(name: str, value: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"`{name}` must be an int, not {type(value).__name__}")
+    if not 0 < value < 2**32:
+        raise ValueError(f"`{name}` is {value}, but must be a positive 32-bit number")
+    return operator.index(value)
+
+
+def bounds(name: str, ids: range) -> tuple[int, int]:
+    """The start and end of consecutive expert ids."""
+    checked(name, ids, range, "a range")
+    if ids.step != 1 or not 0 <= ids.start < ids.stop < 2**32:
+        raise ValueError(f"`{name}` is {ids}, but must be one or more consecutive expert ids")
+    return ids.start, ids.stop
+
+
+def rank(name: str, value: tuple[int, int]) -> tuple[int, int]:
+    match value:
+        case (int(index), int(count)):
+            if not 0 <= index < count < 2**32:
+                raise ValueError(f"`{name}` is {value}, but needs 0 <= rank < ranks")
+            return index, count
+    raise TypeError(f"`{name}` must be (rank, ranks), not {value!r}")

@@ -1,0 +1,27 @@
+"""Refusals that name an argument as FlashInfer does."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._options import checked
+
+
+def typed(name: str, value: Tensor, *dtypes: torch.dtype) -> Tensor:
+    if checked(name, value, Tensor, "a torch.Tensor").dtype not in dtypes:
+        raise TypeError(f"`{name}` is {value.dtype}, but must be {' or '.join(map(str, dtypes))}")
+    return value
+
+
+def expect(name: str, tensor: Tensor, device: torch.device, *shapes: tuple[int, ...]) -> None:
+    if tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"`{name}` has shape {list(tensor.shape)}, but must be {wanted}")
+    if tensor.device != device:
+        raise ValueError(f"`{name}` is on {tensor.device}, but must be on {device}")
+
+
+def contiguous(name: str, tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError(f"`{name}` has strides {tensor.stride()}, but must be contiguous")

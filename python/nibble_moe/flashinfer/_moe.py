@@ -1,0 +1,224 @@
+"""The two calls. Their parameters are FlashInfer's, in its order; docs/flashinfer.md has each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+import torch
+from torch import Tensor
+
+from .._layers import Layer
+from .._options import checked
+from ._cache import Packed, packed
+from ._checks import contiguous, expect, typed
+from ._declare import Parameters, Settings, Weights
+from ._routing import Routing
+
+_P = ParamSpec("_P")
+
+
+def _untraced(function: Callable[_P, list[Tensor]]) -> Callable[_P, list[Tensor]]:
+    """Compiled code would look at the cache only once. Calling `disable` takes seconds at first."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> list[Tensor]:
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*arguments, **keywords)
+
+    return call
+
+
+@_untraced
+def trtllm_mxint4_block_scale_moe(
+    routing_logits: Tensor,
+    routing_bias: Tensor | None,
+    hidden_states: Tensor,
+    gemm1_weights: Tensor,
+    gemm1_weights_scale: Tensor,
+    gemm1_alpha: Tensor | None,
+    gemm1_beta: Tensor | None,
+    gemm1_clamp_limit: Tensor | None,
+    gemm2_weights: Tensor,
+    gemm2_weights_scale: Tensor,
+    num_experts: int,
+    top_k: int,
+    n_group: int | None,
+    topk_group: int | None,
+    intermediate_size: int,
+    local_expert_offset: int,
+    local_num_experts: int,
+    routed_scaling_factor: float | None,
+    routing_method_type: int = 0,
+    do_finalize: bool = True,
+    enable_pdl: bool | None = None,
+    output: Tensor | None = None,
+    tune_max_num_tokens: int = 8192,
+    norm_topk_prob: bool = True,
+    routing_replay_out: Tensor | None = None,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    workspace_buffer: Tensor | None = None,
+) -> list[Tensor]:
+    """Routes from logits and runs MxInt4 experts that are laid out for TRT-LLM Gen.
+
+    The first call packs a copy of the weights, which takes about as much memory again.
+
+    Returns:
+        [output], or without `do_finalize` [gemm2_output, expert_weights,
+        expanded_idx_to_permuted_idx].
+    """
+    x = _hidden_states(hidden_states, valid_hidden_size)
+    _refuse_padding("valid_intermediate_size", valid_intermediate_size, intermediate_size)
+    logits = typed("routing_logits", routing_logits, torch.float32, torch.bfloat16)
+    expect("routing_logits", logits, x.device, (len(x), num_experts))
+    contiguous("routing_logits", logits)
+    routing = Routing(
+        *(routing_method_type, routing_bias is not None, n_group, topk_group),
+        *(routed_scaling_factor, bool(norm_topk_prob)),
+    )
+    bias = routing_bias if routing.reads_bias else None
+    if bias is not None:
+        typed("routing_bias", bias, torch.bfloat16, torch.float32)
+        expect("routing_bias", bias, x.device, (num_experts,))
+    entry = _packed(
+        x,
+        Weights(gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale),
+        Parameters(gemm1_alpha, gemm1_beta, gemm1_clamp_limit),
+        (intermediate_size, num_experts, top_k, local_expert_offset, local_num_experts),
+        enable_pdl,
+        routing,
+        bias if routing.declares_bias else None,
+    )
+    # Some engines convert the bias for every call, also in a capture, where it cannot be packed.
+    kernels_choose = routing.is_declared_whole and (bias is None or entry.has_bias(bias))
+    ids = None if kernels_choose else routing.choose(logits, bias, top_k)
+    layer, out = entry.layer, _output(output, x) if do_finalize else None
+    if do_finalize and routing_replay_out is None:
+        return [layer(x, logits=logits, topk_ids=ids, out=out)]
+
+    replay = None if routing_replay_out is None else _replay_rows(routing_replay_out, x, top_k)
+    chosen = x.new_empty((len(x), top_k), dtype=torch.int32)
+    weights = x.new_empty((len(x), top_k), dtype=torch.float32)
+    record = chosen, weights
+    y = layer(x, logits=logits, topk_ids=ids, out=out, unsummed=not do_finalize, routing_out=record)
+    if replay is not None:
+        replay.copy_(chosen)
+    return [y] if do_finalize else _unfinalized(layer, y, chosen, weights)
+
+
+@_untraced
+def trtllm_mxint4_block_scale_routed_moe(
+    topk_ids: Tensor,
+    hidden_states: Tensor,
+    gemm1_weights: Tensor,
+    gemm1_weights_scale: Tensor,
+    gemm1_alpha: Tensor | None,
+    gemm1_beta: Tensor | None,
+    gemm1_clamp_limit: Tensor | None,
+    gemm2_weights: Tensor,
+    gemm2_weights_scale: Tensor,
+    num_experts: int,
+    top_k: int,
+    n_group: int | None,
+    topk_group: int | None,
+    intermediate_size: int,
+    local_expert_offset: int,
+    local_num_experts: int,
+    routed_scaling_factor: float | None,
+    routing_method_type: int = 0,
+    do_finalize: bool = True,
+    enable_pdl: bool | None = None,
+    gemm1_lora_delta: Tensor | None = None,
+    output: Tensor | None = None,
+    tune_max_num_tokens: int = 8192,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    workspace_buffer: Tensor | None = None,
+) -> list[Tensor]:
+    """`trtllm_mxint4_block_scale_moe` for tokens that are already routed.
+
+    Each element of `topk_ids` has an expert's id in its high half, and a bfloat16 weight in its low
+    half. The weights are used as given, so the arguments that describe routing are ignored.
+    """
+    x = _hidden_states(hidden_states, valid_hidden_size)
+    _refuse_padding("valid_intermediate_size", valid_intermediate_size, intermediate_size)
+    if gemm1_lora_delta is not None:
+        raise NotImplementedError("`gemm1_lora_delta` is not supported; merge it into the weights")
+    expect("topk_ids", typed("topk_ids", topk_ids, torch.int32), x.device, (len(x), top_k))
+    contiguous("topk_ids", topk_ids)
+    layer = _packed(
+        x,
+        Weights(gemm1_weights, gemm1_weights_scale, gemm2_weights, gemm2_weights_scale),
+        Parameters(gemm1_alpha, gemm1_beta, gemm1_clamp_limit),
+        (intermediate_size, num_experts, top_k, local_expert_offset, local_num_experts),
+        enable_pdl,
+    ).layer
+    # A bfloat16 is the high half of a float32.
+    ids, weights = topk_ids >> 16, (topk_ids << 16).view(torch.float32)
+    out = _output(output, x) if do_finalize else None
+    y = layer(x, topk_ids=ids, topk_weights=weights, out=out, unsummed=not do_finalize)
+    return [y] if do_finalize else _unfinalized(layer, y, ids, weights)
+
+
+def _hidden_states(x: Tensor, valid_size: int | None) -> Tensor:
+    if typed("hidden_states", x, torch.bfloat16).ndim != 2:
+        raise ValueError(f"`hidden_states` has shape {list(x.shape)}, but must be [tokens, hidden]")
+    contiguous("hidden_states", x)
+    _refuse_padding("valid_hidden_size", valid_size, x.shape[1])
+    return x
+
+
+def _refuse_padding(name: str, valid_size: int | None, size: int) -> None:
+    if valid_size not in (None, size):
+        raise NotImplementedError(
+            f"`{name}` is {valid_size}, but only the full size, {size}, is supported; fill the "
+            "padding with zeros and leave it out"
+        )
+
+
+def _packed(
+    x: Tensor,
+    weights: Weights,
+    parameters: Parameters,
+    sizes: tuple[int, int, int, int, int],
+    enable_pdl: bool | None,
+    routing: Routing | None = None,
+    bias: Tensor | None = None,
+) -> Packed:
+    for name, tensor in zip(weights._fields, weights):
+        checked(name, tensor, Tensor, "a torch.Tensor")
+    for name, parameter in zip(parameters._fields, parameters):
+        if parameter is not None:
+            checked(name, parameter, Tensor, "a torch.Tensor")
+    if weights.gemm1_weights.device != x.device:
+        raise ValueError(
+            f"`hidden_states` is on {x.device}, but `gemm1_weights` on {weights[0].device}"
+        )
+    given = tuple(parameter is not None for parameter in parameters)
+    settings = Settings(x.shape[1], *sizes, enable_pdl is None or bool(enable_pdl), given, routing)
+    return packed(settings, weights, parameters, bias)
+
+
+def _output(output: Tensor | None, x: Tensor) -> Tensor | None:
+    if output is not None:
+        expect("output", typed("output", output, torch.bfloat16), x.device, x.shape)
+        contiguous("output", output)
+    return output
+
+
+def _replay_rows(replay: Tensor, x: Tensor, top_k: int) -> Tensor:
+    """The buffer may have rows to spare."""
+    typed("routing_replay_out", replay, torch.int16)
+    rows = replay[: len(x)] if replay.ndim == 2 else replay
+    expect("routing_replay_out", rows, x.device, (len(x), top_k))
+    return rows
+
+
+def _unfinalized(layer: Layer, y: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
+    """Each slot's row of `y` is its own number, or -1 if its expert is another rank's."""
+    ids, local = ids.flatten(), layer.local_experts
+    rows = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+    rows.masked_fill_((ids < local.start) | (ids >= local.stop), -1)
+    return [y.flatten(0, 1), weights.bfloat16(), rows]

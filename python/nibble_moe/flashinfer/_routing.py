@@ -1,0 +1,105 @@
+"""FlashInfer's routing methods, as declarations."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SIGMOID = "score: |logit| sigmoid(logit)"
+_NORMALIZED = f"{_SIGMOID}, normalize: true"
+
+_DEEPSEEK_V3, _SIGMOID_RENORM = 2, 6
+#: What weighs the chosen experts, by `RoutingMethodType`.
+_WEIGHTS = {
+    0: "score: Softmax",
+    1: "score: Softmax, normalize: true",
+    2: _NORMALIZED,
+    3: _SIGMOID,
+    4: "score: Softmax, normalize: true",
+    5: "score: |logit| logit",
+    6: _NORMALIZED,
+    7: _NORMALIZED,
+    8: _SIGMOID,
+    9: _SIGMOID,
+    11: _NORMALIZED,
+    12: _SIGMOID,
+}
+#: These read `routing_bias` and `routed_scaling_factor`. FlashInfer's others ignore both.
+_BIASED = (2, 7, 11, 12)
+#: These rank by the logits, where a declaration would rank by their sigmoids.
+_RANKED_BY_LOGIT = (3, 9, 11, 12)
+_BEST_IN_GROUP = 2
+
+
+class Routing(NamedTuple):
+    """The arguments that decide how logits become ids and weights."""
+
+    method: int
+    has_bias: bool
+    groups: int | None
+    kept_groups: int | None
+    scale: float | None
+    normalize: bool
+
+    @property
+    def reads_bias(self) -> bool:
+        return self.has_bias and self.method in _BIASED
+
+    @property
+    def is_declared_whole(self) -> bool:
+        """Whether the declaration also chooses the experts. Otherwise `choose` does."""
+        return self.method not in _RANKED_BY_LOGIT
+
+    @property
+    def declares_bias(self) -> bool:
+        return self.reads_bias and self.is_declared_whole
+
+    def declaration(self, experts: int) -> str:
+        """The fields of a `routing`."""
+        if self.method not in _WEIGHTS:
+            known = ", ".join(map(str, _WEIGHTS))
+            raise ValueError(f"`routing_method_type` is {self.method}, but must be one of {known}")
+        fields = _WEIGHTS[self.method]
+        if self.method == _SIGMOID_RENORM and not self.normalize:
+            fields = _SIGMOID
+        if self.declares_bias:
+            fields += ", selection_bias: true"
+        if self.method in _BIASED and self.scale is not None:
+            if not math.isfinite(self.scale):
+                raise ValueError(f"`routed_scaling_factor` is {self.scale}, but must be finite")
+            fields += f", scale: {float(self.scale)!r}"
+        if groups := self._groups():
+            count, keep = groups
+            if experts % count or not 0 < keep <= count:
+                raise ValueError(
+                    f"`n_group` is {count} and `topk_group` is {self.kept_groups}, but the first "
+                    f"must divide `num_experts`, {experts}, and the second be 1 to {count}"
+                )
+            fields += f", groups: {{ count: {count}, keep: {keep}, best: {_BEST_IN_GROUP} }}"
+        return fields
+
+    def choose(self, logits: Tensor, bias: Tensor | None, top_k: int) -> Tensor:
+        """The experts' ids, with torch's own kernels."""
+        ranks = logits.float().sigmoid() if self.is_declared_whole else logits.float()
+        if bias is not None:
+            ranks = ranks + bias
+        if groups := self._groups():
+            count, keep = groups
+            grouped = ranks.unflatten(1, (count, -1))
+            totals = grouped.topk(_BEST_IN_GROUP).values.sum(-1)
+            dropped = _best_first(totals)[:, keep:, None].expand(-1, -1, grouped.shape[-1])
+            ranks = grouped.scatter(1, dropped, -math.inf).flatten(1)
+        return _best_first(ranks)[:, :top_k].to(torch.int32, memory_format=torch.contiguous_format)
+
+    def _groups(self) -> tuple[int, int] | None:
+        if self.method != _DEEPSEEK_V3 or (self.groups or 1) <= 1:
+            return None
+        return int(self.groups or 1), int(self.kept_groups or 0)
+
+
+def _best_first(ranks: Tensor) -> Tensor:
+    """As in the kernels, the lower index wins a tie and NaN comes last; `topk` promises neither."""
+    return (-ranks).argsort(stable=True)

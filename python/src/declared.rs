@@ -1,0 +1,133 @@
+//! From a declaration's text and its tensors to a spec and a shape.
+
+use nibble_moe::{Shape, Spec, Tensor};
+use nibble_moe_codegen::spec::{Block, Definition, Matrix};
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+};
+
+use crate::exception;
+
+/// What the tensors do not say. A linear has none of it.
+#[derive(FromPyObject, Default)]
+#[pyo3(from_item_all)]
+pub(crate) struct Sizes {
+    top_k: usize,
+    experts: Option<usize>,
+    local_experts: Option<(usize, usize)>,
+}
+
+/// The word that declares such a thing.
+pub(crate) fn keyword(spec: &Spec) -> &'static str {
+    match spec {
+        _ if spec.is_block() => "block",
+        _ if spec.is_linear() => "linear",
+        _ => "layer",
+    }
+}
+
+/// The item of this kind with this name, or the only `pub` one.
+pub(crate) fn choose(declaration: &str, kind: &str, name: Option<&str>) -> PyResult<Spec> {
+    let parsed = nibble_moe::parse(declaration)
+        .map_err(|error| PyValueError::new_err(format!("`declaration` is not valid:\n{error}")))?;
+    let items: Vec<_> = parsed.layers().iter().filter(|it| keyword(it) == kind).collect();
+    let chosen = match (name, &items[..]) {
+        (Some(name), _) => items.iter().copied().find(|item| item.name() == name),
+        (None, &[only]) => Some(only),
+        (None, _) => None,
+    };
+    chosen.cloned().ok_or_else(|| {
+        let names: Vec<_> = items.iter().map(|item| item.name()).collect();
+        PyValueError::new_err(match names[..] {
+            [] => format!("`declaration` has no `pub {kind}`"),
+            _ => format!("`name` must be one of the declaration's {kind}s: {}", names.join(", ")),
+        })
+    })
+}
+
+pub(crate) fn shape(spec: &Spec, tensors: &[(String, Tensor)], sizes: Sizes) -> PyResult<Shape> {
+    let definition = Definition::of(spec);
+    if spec.is_linear() {
+        let [_, rows, columns] = measure(tensors, "weight", &definition.gate_up, false)?;
+        return Shape::linear(columns, rows).map_err(exception);
+    }
+    let down = if spec.is_block() { "experts.down.weight" } else { "down.weight" };
+    let [held, width, intermediate] = measure(tensors, down, &definition.down, true)?;
+    let mut shape = Shape::builder().hidden(width).intermediate(intermediate).top_k(sizes.top_k);
+    let mut experts = sizes.experts.unwrap_or(held);
+    if let Some(block) = &definition.block {
+        let Some(&[all, hidden]) = find(tensors, Block::ROUTER_WEIGHT).map(Tensor::shape) else {
+            return Err(missing(Block::ROUTER_WEIGHT, "[experts, hidden]"));
+        };
+        experts = all;
+        if block.latent.is_some() {
+            shape = shape.hidden(hidden).latent(width);
+        }
+        if let Some(shared) = &block.shared {
+            shape = shape
+                .shared(measure(tensors, "shared.down.weight", &shared.expert.down, false)?[2]);
+        }
+    }
+    let local = match sizes.local_experts {
+        Some((start, end)) if end - start == held && end <= experts => start..end,
+        None if held == experts => 0..held,
+        Some((start, end)) => {
+            return Err(PyValueError::new_err(format!(
+                "`local_experts` is range({start}, {end}), but must be {held} ids, as many as \
+                 `{down}` holds, below `experts`, which is {experts}"
+            )));
+        }
+        None => {
+            return Err(PyValueError::new_err(format!(
+                "`{down}` holds {held} of {experts} experts; say which with `local_experts`"
+            )));
+        }
+    };
+    shape.experts(experts).local_experts(local).build().map_err(exception)
+}
+
+/// The experts, rows and weights per row of a matrix, whose storage may be blocked.
+fn measure(
+    tensors: &[(String, Tensor)],
+    name: &str,
+    matrix: &Matrix,
+    has_experts: bool,
+) -> PyResult<[usize; 3]> {
+    let [experts, blocks, rows, columns] =
+        match (has_experts, find(tensors, name).map(Tensor::shape)) {
+            (true, Some(&[experts, rows, columns])) => [experts, 1, rows, columns],
+            (true, Some(&[experts, blocks, rows, columns])) => [experts, blocks, rows, columns],
+            (true, _) => return Err(missing(name, "[experts, rows, columns]")),
+            (false, Some(&[rows, columns])) => [1, 1, rows, columns],
+            (false, Some(&[blocks, rows, columns])) => [1, blocks, rows, columns],
+            (false, _) => return Err(missing(name, "[rows, columns]")),
+        };
+    let element = matrix.format.element;
+    Ok([experts, rows, blocks * columns * (element.dtype().size() * 8 / element.bits())])
+}
+
+fn find<'a>(tensors: &'a [(String, Tensor)], name: &str) -> Option<&'a Tensor> {
+    tensors.iter().find(|it| it.0 == name).map(|it| &it.1)
+}
+
+fn missing(name: &str, shape: &str) -> PyErr {
+    PyValueError::new_err(format!("`tensors` must have `{name}`, of shape {shape}"))
+}
+
+/// Python tells a wrong type from a wrong value, which the runtime does not.
+pub(crate) fn check_types(
+    spec: &Spec,
+    shape: &Shape,
+    tensors: &[(String, Tensor)],
+) -> PyResult<()> {
+    for wanted in spec.tensors(shape).map_err(exception)? {
+        if let Some(given) = find(tensors, wanted.name())
+            && !wanted.accepts(given.dtype(), wanted.shape())
+        {
+            let (name, given, wanted) = (wanted.name(), given.dtype(), wanted.dtype());
+            return Err(PyTypeError::new_err(format!("`{name}` is {given}, but must be {wanted}")));
+        }
+    }
+    Ok(())
+}

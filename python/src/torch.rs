@@ -1,0 +1,306 @@
+//! Torch's tensors, devices and streams. Every call of a layer comes through here, so each asks
+//! torch as little as it can.
+
+use nibble_moe::{DType, Device, Stream, Tensor};
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{IntoPyDict, PyDict, PyTuple},
+};
+
+use crate::exception;
+
+/// Where a type has two names, the first is used for new tensors.
+const DTYPES: [(&str, DType); 10] = [
+    ("bfloat16", DType::Bf16),
+    ("float32", DType::F32),
+    ("int32", DType::I32),
+    ("float16", DType::F16),
+    ("uint8", DType::U8),
+    ("int8", DType::I8),
+    ("float8_e4m3fn", DType::F8E4M3),
+    ("float8_e5m2", DType::F8E5M2),
+    ("float8_e8m0fnu", DType::F8E8M0),
+    ("float4_e2m1fn_x2", DType::U8),
+];
+
+struct Torch {
+    module: Py<PyModule>,
+    tensor: Py<PyAny>,
+    strided: Py<PyAny>,
+    int64: Py<PyAny>,
+    dtypes: Vec<(Py<PyAny>, DType)>,
+}
+
+impl Torch {
+    fn get(py: Python<'_>) -> PyResult<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let module = py.import("torch")?;
+            let item = |name| module.getattr(name).map(Bound::unbind);
+            Ok(Self {
+                tensor: item("Tensor")?,
+                strided: item("strided")?,
+                int64: item("int64")?,
+                // Torch 2.7 has no 4-bit type.
+                dtypes: DTYPES.iter().filter_map(|it| Some((item(it.0).ok()?, it.1))).collect(),
+                module: module.unbind(),
+            })
+        })
+    }
+
+    /// The torch type of what must be a dense tensor.
+    fn type_of<'py>(&self, name: &str, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = value.py();
+        if !value.is_instance(self.tensor.bind(py))? {
+            let found = value.get_type().name()?;
+            return Err(PyTypeError::new_err(format!(
+                "`{name}` must be a torch.Tensor, not {found}"
+            )));
+        }
+        let layout = value.getattr(intern!(py, "layout"))?;
+        if !layout.is(&self.strided) {
+            return Err(PyTypeError::new_err(format!(
+                "`{name}` is {layout}, but must be a dense tensor"
+            )));
+        }
+        value.getattr(intern!(py, "dtype"))
+    }
+
+    fn known(&self, dtype: &Bound<PyAny>) -> Option<DType> {
+        self.dtypes.iter().find(|(known, _)| dtype.is(known)).map(|it| it.1)
+    }
+}
+
+/// Torch's name for a type.
+pub(crate) fn dtype<'py>(py: Python<'py>, dtype: DType) -> PyResult<&'py Bound<'py, PyAny>> {
+    let found = Torch::get(py)?.dtypes.iter().find(|it| it.1 == dtype);
+    let missing = || PyTypeError::new_err(format!("this torch has no type for {dtype}"));
+    Ok(found.ok_or_else(missing)?.0.bind(py))
+}
+
+pub(crate) fn shape(tensor: &Bound<PyAny>) -> PyResult<Vec<usize>> {
+    let shape = tensor.getattr(intern!(tensor.py(), "shape"))?.cast_into::<PyTuple>()?;
+    shape.iter_borrowed().map(|size| size.extract()).collect()
+}
+
+/// Expert ids as int32. An int64 that would not fit stays an id of no expert.
+pub(crate) fn narrow_ids<'py>(name: &str, ids: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = ids.py();
+    let torch = Torch::get(py)?;
+    let found = torch.type_of(name, &ids)?;
+    if found.is(&torch.int64) {
+        ids.call_method1(intern!(py, "clamp"), (-1, i32::MAX))?.call_method0(intern!(py, "int"))
+    } else if torch.known(&found) == Some(DType::I32) {
+        Ok(ids)
+    } else {
+        Err(PyTypeError::new_err(format!(
+            "`{name}` is {found}, but must be torch.int32 or torch.int64"
+        )))
+    }
+}
+
+/// A device, as torch and the runtime know it.
+pub(crate) struct Place {
+    pub device: Device,
+    pub torch_device: Py<PyAny>,
+    /// On a GPU, its number and the function that gives its current stream.
+    streams: Option<(usize, Py<PyAny>)>,
+    /// An empty tensor of each type. `new_empty` is quickest when it has no options to parse.
+    prototypes: [PyOnceLock<Py<PyAny>>; DTYPES.len()],
+}
+
+impl Place {
+    /// From a `torch.device`. One that is just "cuda" is the current GPU.
+    pub fn new(torch_device: &Bound<PyAny>) -> PyResult<Self> {
+        Self::of("device", torch_device)
+    }
+
+    fn of(name: &str, torch_device: &Bound<PyAny>) -> PyResult<Self> {
+        let torch = Torch::get(torch_device.py())?.module.bind(torch_device.py());
+        let (device, torch_device, streams) =
+            match &*torch_device.getattr("type")?.extract::<String>()? {
+                "cpu" => (Device::cpu(), torch.call_method1("device", ("cpu",))?, None),
+                "cuda" => {
+                    let current = torch.getattr("cuda")?.call_method0("current_device")?;
+                    let index: Option<usize> = torch_device.getattr("index")?.extract()?;
+                    let ordinal = index.unwrap_or(current.extract()?);
+                    // `torch.cuda.current_stream` takes microseconds. Inductor's code calls this.
+                    let stream_of = torch.getattr("_C")?.getattr("_cuda_getCurrentRawStream")?;
+                    (
+                        Device::cuda(ordinal).map_err(exception)?,
+                        torch.call_method1("device", ("cuda", ordinal))?,
+                        Some((ordinal, stream_of.unbind())),
+                    )
+                }
+                _ => {
+                    return Err(PyValueError::new_err(format!(
+                        "`{name}` must be on the CPU or a CUDA device, not on {torch_device}"
+                    )));
+                }
+            };
+        let prototypes = [const { PyOnceLock::new() }; DTYPES.len()];
+        Ok(Self { device, torch_device: torch_device.unbind(), streams, prototypes })
+    }
+
+    /// Torch's current stream here.
+    pub fn stream(&self, py: Python) -> PyResult<Stream> {
+        let handle = match &self.streams {
+            Some((ordinal, stream_of)) => stream_of.bind(py).call1((ordinal,))?.extract()?,
+            None => 0,
+        };
+        // SAFETY: torch uses the primary context, and never destroys its streams. Its users order
+        // them and keep what their graphs use, as for torch's own operators.
+        Ok(unsafe { Stream::from_raw(&self.device, handle) })
+    }
+
+    /// A tensor from torch's allocator, which gives each stream and each graph memory of its own.
+    pub fn empty<'py>(
+        &self,
+        py: Python<'py>,
+        of_type: DType,
+        shape: &[usize],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let index = DTYPES.iter().position(|it| it.1 == of_type).expect("every type is listed");
+        let prototype = self.prototypes[index].get_or_try_init(py, || {
+            let options = [("dtype", dtype(py, of_type)?), ("device", self.torch_device.bind(py))];
+            let options = options.into_py_dict(py)?;
+            Torch::get(py)?.module.call_method(py, "empty", (0,), Some(&options))
+        })?;
+        prototype.bind(py).call_method1(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,))
+    }
+
+    /// Borrows a tensor of this device as a matrix, with all axes but the last as its rows.
+    ///
+    /// # Safety
+    /// The caller holds `value` for as long as the result, and queues work on it only on torch's
+    /// current stream, since the allocator hands freed memory on to later work of that stream.
+    pub unsafe fn rows(
+        &self,
+        name: &str,
+        value: &Bound<PyAny>,
+        dtypes: &[DType],
+    ) -> PyResult<Tensor> {
+        let as_matrix = |shape: &[usize]| {
+            let (&width, leading) = shape.split_last().unwrap_or((&1, &[]));
+            Ok(vec![leading.iter().product(), width])
+        };
+        // SAFETY: by the caller's terms.
+        unsafe { self.shaped(name, value, dtypes, as_matrix) }
+    }
+
+    /// [`Self::rows`], where `reshape` refuses the tensor's shape or gives one with the same rows.
+    ///
+    /// # Safety
+    /// As for [`Self::rows`].
+    pub unsafe fn shaped(
+        &self,
+        name: &str,
+        value: &Bound<PyAny>,
+        dtypes: &[DType],
+        reshape: impl FnOnce(&[usize]) -> PyResult<Vec<usize>>,
+    ) -> PyResult<Tensor> {
+        let py = value.py();
+        let torch = Torch::get(py)?;
+        let found = torch.type_of(name, value)?;
+        let Some(of_type) = torch.known(&found).filter(|it| dtypes.contains(it)) else {
+            let names = dtypes.iter().map(|&it| Ok(dtype(py, it)?.to_string()));
+            let names = names.collect::<PyResult<Vec<_>>>()?.join(" or ");
+            return Err(PyTypeError::new_err(format!("`{name}` is {found}, but must be {names}")));
+        };
+        let device = value.getattr(intern!(py, "device"))?;
+        if !device.eq(&self.torch_device)? {
+            return Err(PyValueError::new_err(format!(
+                "`{name}` is on {device}, but must be on {}",
+                self.torch_device
+            )));
+        }
+        let given = shape(value)?;
+        let shape = reshape(&given)?;
+        let row_stride = row_stride(name, value, &given)?;
+        // SAFETY: the tensor is of this device and type, and has these rows.
+        unsafe { self.borrow(value, of_type, &shape, row_stride) }
+            .map_err(|error| PyValueError::new_err(format!("`{name}`: {}", error.value(py))))
+    }
+
+    /// # Safety
+    /// As for [`Self::rows`], and the other arguments describe `value`.
+    pub unsafe fn borrow(
+        &self,
+        value: &Bound<PyAny>,
+        dtype: DType,
+        shape: &[usize],
+        row_stride: usize,
+    ) -> PyResult<Tensor> {
+        let address = value.call_method0(intern!(value.py(), "data_ptr"))?.extract()?;
+        // SAFETY: by the caller's terms.
+        unsafe { Tensor::from_raw(&self.device, address, dtype, shape, row_stride) }
+            .map_err(exception)
+    }
+
+    /// A torch tensor here with a copy of `source`.
+    pub fn copy_of<'py>(&self, py: Python<'py>, source: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+        let copy = self.empty(py, source.dtype(), source.shape())?;
+        // SAFETY: nothing else has the new tensor, and the copy is complete when it returns.
+        let mut target =
+            unsafe { self.shaped("copy", &copy, &[source.dtype()], |it| Ok(it.to_vec())) }?;
+        py.detach(|| target.copy_from(source)).map_err(exception)?;
+        Ok(copy)
+    }
+}
+
+/// The one distance between a tensor's rows, over all its leading axes.
+fn row_stride(name: &str, tensor: &Bound<PyAny>, shape: &[usize]) -> PyResult<usize> {
+    let py = tensor.py();
+    let Some((&width, leading)) = shape.split_last() else { return Ok(1) };
+    if tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+        return Ok(width);
+    }
+    let given = tensor.call_method0(intern!(py, "stride"))?;
+    let strides: Vec<usize> = given.extract()?;
+    let axes: Vec<_> = leading.iter().zip(&strides).filter(|&(&size, _)| size > 1).collect();
+    let is_even = axes.windows(2).all(|pair| *pair[0].1 == pair[1].0 * pair[1].1);
+    if !is_even || (width > 1 && strides[leading.len()] != 1) {
+        return Err(PyValueError::new_err(format!(
+            "`{name}` has strides {given}, but its rows must be contiguous and evenly spaced; call \
+             .contiguous() on it"
+        )));
+    }
+    Ok(axes.last().map_or(width, |&(_, &stride)| stride))
+}
+
+/// Named tensors on any device, borrowed to be packed.
+pub(crate) struct Borrowed<'py> {
+    pub tensors: Vec<(String, Tensor)>,
+    _held: Vec<Bound<'py, PyAny>>,
+}
+
+impl<'py> Borrowed<'py> {
+    /// # Safety
+    /// No clone of a tensor outlives the result, and what reads one first waits for the device, on
+    /// which torch may still be filling it.
+    pub unsafe fn new(given: &Bound<'py, PyDict>) -> PyResult<Self> {
+        let (torch, dtypes) = (Torch::get(given.py())?, DTYPES.map(|it| it.1));
+        let (mut tensors, mut held) = (Vec::new(), Vec::new());
+        for (name, value) in given {
+            let Ok(name) = name.extract::<String>() else {
+                let text = format!("`tensors` has the key {name:?}, but its keys must be names");
+                return Err(PyTypeError::new_err(text));
+            };
+            let found = torch.type_of(&name, &value)?;
+            if torch.known(&found).is_none() {
+                let text = format!("`{name}` is {found}, which no declaration takes");
+                return Err(PyTypeError::new_err(text));
+            }
+            let place = Place::of(&name, &value.getattr("device")?)?;
+            let dense = value.call_method0("contiguous")?;
+            // SAFETY: it is held beside its borrow, and read only after a wait.
+            let tensor = unsafe { place.shaped(&name, &dense, &dtypes, |it| Ok(it.to_vec())) }?;
+            tensors.push((name, tensor));
+            held.push(dense);
+        }
+        Ok(Self { tensors, _held: held })
+    }
+}

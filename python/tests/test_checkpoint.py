@@ -1,0 +1,138 @@
+"""`load`, `Checkpoint`, `Block` and `Linear`, against the models' own outputs."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import FIXTURE, FIXTURES, error
+
+import nibble_moe
+
+# Biases; a gated shared expert; a selection bias and ReLU2.
+MODELS = ["mxfp4_gpt_oss", "modelopt_w4a16_mixed_qwen35", "modelopt_nvfp4_nemotron_h"]
+EXPERT = "model.layers.0.mlp.experts.0.up_proj"
+
+
+def expected(model, device="cpu"):
+    return load_file(FIXTURES / model / "expected.safetensors", device=device)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_block_matches_its_model(model, device):
+    data = expected(model, device)
+    block = nibble_moe.load(FIXTURES / model, device=device, max_tokens=16)
+    assert isinstance(block, nibble_moe.Block) and block.device.type == device
+    x, logits = data["hidden_states"], torch.empty_like(data["router_logits"])
+    ids, weights = torch.empty_like(data["topk_ids"]), torch.empty_like(data["topk_weights"])
+    assert error(block(x[None])[0], data["output"]) < 0.01
+    block(x, routing_out=(ids, weights), logits_out=logits)
+    assert error(logits, data["router_logits"]) < 1e-4
+    assert torch.equal(ids.sort().values, data["topk_ids"].sort().values)
+    assert error(block(x, topk_ids=data["topk_ids"].long()), data["output"]) < 0.01
+    assert error(block(x, topk_ids=(ids + 1) % block.experts), data["output"]) > 0.1
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_block_is_built_again_from_its_declaration_and_tensors(model):
+    x = expected(model)["hidden_states"]
+    weights = nibble_moe.Checkpoint(FIXTURES / model, expert_parallel=(1, 2)).block()
+    loaded = weights.build()
+    sizes = {"top_k": loaded.top_k, "local_experts": loaded.local_experts}
+    assert loaded.local_experts == range(loaded.experts // 2, loaded.experts)
+    again = nibble_moe.Block(weights.declaration, weights.tensors(), **sizes)
+    assert torch.equal(again(x), loaded(x))
+
+
+def test_the_widths_of_a_latent_block_follow_from_its_tensors():
+    declaration = """
+        layer Experts { weights: Bf16 as Bf16, epilogue: Identity, routing: Renormalize }
+        pub block Latent { experts: Experts, router: { bias: false }, latent: { weights: Bf16 } }
+    """
+    tensors = {
+        "router.weight": torch.zeros(1, 128),
+        "latent_down.weight": torch.eye(64, 128),
+        "experts.up.weight": torch.eye(32, 64)[None],
+        "experts.down.weight": torch.eye(64, 32)[None],
+        "latent_up.weight": torch.eye(128, 64),
+    }
+    block = nibble_moe.Block(declaration, {k: v.bfloat16() for k, v in tensors.items()}, top_k=1)
+    x = torch.arange(128, dtype=torch.bfloat16)
+    assert torch.equal(block(x), x * (x < 32))
+
+
+def test_ranks_of_both_kinds_sum_to_the_block():
+    data = expected(MODELS[1])
+    parts = [
+        nibble_moe.load(FIXTURES / MODELS[1], tensor_parallel=(t, 2), expert_parallel=(e, 2))
+        for t in range(2)
+        for e in range(2)
+    ]
+    assert error(sum(part(data["hidden_states"]).float() for part in parts), data["output"]) < 0.01
+
+
+def test_routed_experts_load_alone():
+    data = expected(MODELS[1])
+    (prefix,) = nibble_moe.Checkpoint(FIXTURES / MODELS[1]).blocks
+    layer = nibble_moe.load(FIXTURES / MODELS[1], block=prefix, routed_experts=True)
+    y = layer(data["hidden_states"], logits=data["router_logits"])
+    assert error(y, data["routed_output"]) < 0.01
+
+
+def test_a_linear_matches_the_exporters_dequantized_matrix(device):
+    data = expected(FIXTURE.name, device)
+    x, name = data["hidden_states"], EXPERT.replace("0.up", f"{data['dequant_expert'].item()}.up")
+    linear = nibble_moe.load(FIXTURE, linear=name, device=device, max_tokens=16)
+    assert (linear.out_features, linear.in_features) == data["dequant_up"].shape
+    assert error(linear(x), x.float() @ data["dequant_up"].T) < 0.01
+    weights = nibble_moe.Checkpoint(FIXTURE).linear(name)
+    again = nibble_moe.Linear(weights.declaration, weights.tensors(), device=device, max_tokens=16)
+    out = x.new_empty(1, len(x), linear.out_features)
+    assert torch.equal(again(x[None], out=out)[0], linear(x))
+
+
+def test_a_declaration_overrides_the_familys():
+    data = expected(FIXTURE.name)
+    text = nibble_moe.Checkpoint(FIXTURE).routed_experts().declaration
+    other = nibble_moe.Checkpoint(FIXTURE, declaration=text.replace("SwiGlu", "GeGluTanh"))
+    y = other.routed_experts().build()(data["hidden_states"], logits=data["router_logits"])
+    assert 0.02 < error(y, data["routed_output"]) < 0.5
+
+
+def test_a_block_that_chooses_by_token_id_insists_on_the_ids(tmp_path):
+    source, data = FIXTURES / "mxfp4_deepseek_v4", expected("mxfp4_deepseek_v4")
+    (prefix,) = nibble_moe.Checkpoint(source).blocks
+    tensors = load_file(source / "model.safetensors")
+    del tensors[f"{prefix}.gate.bias"]
+    tensors[f"{prefix}.gate.tid2eid"] = data["topk_ids"].long()
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((source / "config.json").read_text()) | {"num_hash_layers": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    block = nibble_moe.Checkpoint(tmp_path, by_token_id=True).block().build()
+    x = data["hidden_states"]
+    assert error(block(x, topk_ids=block.token_table[torch.arange(len(x))]), data["output"]) < 0.01
+    with pytest.raises(TypeError, match="by token id"):
+        block(x)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"block": "nowhere"}, ValueError, "no MoE block `nowhere`"),
+        ({"block": 3}, TypeError, "`block` must be a tensor prefix"),
+        ({"linear": "lm_head", "routed_experts": True}, TypeError, "`linear` cannot be combined"),
+        ({"linear": EXPERT, "tensor_parallel": (0, 2)}, ValueError, "not split"),
+        ({"tensor_parallel": (2, 2)}, ValueError, "`tensor_parallel` is"),
+        ({"expert_parallel": 2}, TypeError, "`expert_parallel` must be"),
+    ],
+)
+def test_a_wrong_request_is_named(options, kind, message):
+    with pytest.raises(kind, match=message):
+        nibble_moe.load(FIXTURE, **options)
+
+
+def test_a_folder_without_weights_is_refused(tmp_path):
+    shutil.copy(FIXTURE / "config.json", tmp_path)
+    with pytest.raises(ValueError, match="safetensors"):
+        nibble_moe.load(tmp_path)

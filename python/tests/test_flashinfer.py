@@ -1,0 +1,289 @@
+"""FlashInfer's calls, against plain torch on the weights as they were before being laid out."""
+
+import gc
+import inspect
+import weakref
+
+import pytest
+import torch
+from conftest import needs_gpu
+from safetensors.torch import load_file
+from support import FIXTURES, error
+
+from nibble_moe import flashinfer
+from nibble_moe.flashinfer import _cache
+
+EXPERTS, TOP_K, WIDTH, TOKENS = 8, 2, 256, 9
+PREPARED = load_file(FIXTURES / "vectors/mxint4_prepare.safetensors")
+LAYOUTS = load_file(FIXTURES / "vectors/layouts.safetensors")
+#: Each expert is the vectors' one, with its scales times a power of two.
+FACTORS = torch.tensor([[1, 2, -1, 0.5, 1, -2, 2, -0.5], [1, -1, 2, 4, -2, 0.5, -4, 1]])
+
+
+def arguments(device="cpu", local=range(EXPERTS), **changes):
+    random = torch.Generator().manual_seed(0)
+    given = {
+        "routing_logits": 2 * torch.randn(TOKENS, EXPERTS, generator=random),
+        "routing_bias": None,
+        "hidden_states": torch.randn(TOKENS, WIDTH, generator=random).bfloat16(),
+        **dict.fromkeys(["gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"]),
+        **dict.fromkeys(["n_group", "topk_group", "routed_scaling_factor"]),
+        "num_experts": EXPERTS,
+        "top_k": TOP_K,
+        "intermediate_size": WIDTH,
+        "local_expert_offset": local.start,
+        "local_num_experts": len(local),
+    }
+    for gemm, factors in zip(("gemm1", "gemm2"), FACTORS[:, local, None].bfloat16()):
+        given[f"{gemm}_weights"] = PREPARED[f"out.{gemm}_weights"].repeat(len(local), 1, 1, 1)
+        given[f"{gemm}_weights_scale"] = PREPARED[f"out.{gemm}_scales"] * factors
+    given |= changes
+    return {name: it.to(device) if torch.is_tensor(it) else it for name, it in given.items()}
+
+
+def moe(given, **changes):
+    return flashinfer.trtllm_mxint4_block_scale_moe(**given | changes)
+
+
+def routed_moe(given, ids, weights, **changes):
+    packed = ids.int() << 16 | weights.bfloat16().view(torch.int16).int() & 0xFFFF
+    given = {name: it for name, it in given.items() if not name.startswith("routing_")}
+    packed = packed.to(given["hidden_states"].device)
+    return flashinfer.trtllm_mxint4_block_scale_routed_moe(packed, **given | changes)
+
+
+def dequantized(name):
+    codes = PREPARED[f"in.{name}_packed"][0].int()
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    return ((nibbles ^ 8) - 8) * PREPARED[f"in.{name}_scale"][0].float().repeat_interleave(32, 1)
+
+
+def reference(given, ids, weights):
+    def per_slot(name, default):
+        return default if given[name] is None else given[name].cpu()[ids, None]
+
+    first = given["hidden_states"].float().cpu() @ dequantized("w13").T
+    gate, up = (first[:, None] * FACTORS[0, ids, None]).chunk(2, -1)
+    limit = torch.as_tensor(per_slot("gemm1_clamp_limit", torch.inf))
+    gate, up = gate.minimum(limit), up.clamp(-limit, limit)
+    inner = gate * (per_slot("gemm1_alpha", 1) * gate).sigmoid() * (up + per_slot("gemm1_beta", 0))
+    slots = inner @ dequantized("w2").T * FACTORS[1, ids, None]
+    return (slots * weights[..., None]).sum(1)
+
+
+def softmax_top_k(given):
+    weights, ids = given["routing_logits"].cpu().softmax(1).topk(TOP_K)
+    return ids, weights
+
+
+def assert_close(y, expected):
+    assert y.dtype == torch.bfloat16
+    worst = max(error(row, wanted) for row, wanted in zip(y.cpu(), expected))
+    assert worst < 0.01
+
+
+def test_the_parameters_are_those_of_flashinfer_0_7_8():
+    weights = """hidden_states gemm1_weights gemm1_weights_scale gemm1_alpha gemm1_beta
+        gemm1_clamp_limit gemm2_weights gemm2_weights_scale num_experts top_k n_group topk_group
+        intermediate_size local_expert_offset local_num_experts routed_scaling_factor
+        routing_method_type do_finalize enable_pdl"""
+    last = "valid_hidden_size valid_intermediate_size workspace_buffer"
+    for function, names in {
+        flashinfer.trtllm_mxint4_block_scale_moe: f"routing_logits routing_bias {weights} output "
+        f"tune_max_num_tokens norm_topk_prob routing_replay_out {last}",
+        flashinfer.trtllm_mxint4_block_scale_routed_moe: f"topk_ids {weights} gemm1_lora_delta "
+        f"output tune_max_num_tokens {last}",
+    }.items():
+        assert list(inspect.signature(function).parameters) == names.split()
+
+
+@pytest.mark.parametrize("name", [it[:-7] for it in LAYOUTS if it.endswith(".linear")])
+def test_scales_are_interleaved_as_flashinfer_does(name, device):
+    linear, expected = LAYOUTS[f"{name}.linear"].to(device), LAYOUTS[f"{name}.128x4"].to(device)
+    assert torch.equal(flashinfer.block_scale_interleave(linear), expected)
+    out = expected.new_empty(2 * len(expected))
+    flashinfer.block_scale_interleave(torch.stack([torch.zeros_like(linear), linear]), out=out)
+    assert torch.equal(out, torch.cat([torch.zeros_like(expected), expected]))
+
+
+@pytest.mark.parametrize("names", ["", "alpha beta clamp_limit", "beta", "clamp_limit"])
+def test_the_call_matches_torch(names, device):
+    ramp = torch.linspace(0.5, 2, EXPERTS)
+    spread = (arguments()["hidden_states"].float() @ dequantized("w13").T).std()
+    values = {"alpha": ramp, "beta": ramp.flip(0) * spread, "clamp_limit": ramp * spread / 2}
+    given = arguments(device, **{f"gemm1_{name}": values[name] for name in names.split()})
+    output = torch.empty_like(given["hidden_states"])
+    (y,) = moe(given, output=output)
+    assert y is output
+    assert_close(y, reference(given, *softmax_top_k(given)))
+
+
+@pytest.mark.parametrize("method", [*range(10), 11, 12])
+def test_each_routing_method(method):
+    bias = torch.linspace(-0.5, 0.5, EXPERTS).bfloat16()
+    given = arguments(routing_method_type=method, routing_bias=bias, routed_scaling_factor=2.5)
+    logits = given["routing_logits"]
+    ranks = {2: logits.sigmoid() + bias, 7: logits.sigmoid() + bias}
+    ids = (logits + bias if method > 10 else ranks.get(method, logits)).topk(TOP_K).indices
+    scores = {0: logits.softmax(1), 1: logits.exp(), 4: logits.exp(), 5: logits}
+    weights = scores.get(method, logits.sigmoid()).gather(1, ids)
+    weights /= weights.sum(1, keepdim=True) if method in (1, 2, 4, 6, 7, 11) else 1
+    weights *= 2.5 if method in (2, 7, 11, 12) else 1
+    replay = torch.full((TOKENS + 1, TOP_K), -7, dtype=torch.int16)
+    assert_close(moe(given, routing_replay_out=replay)[0], reference(given, ids, weights))
+    assert replay.tolist() == [*ids.tolist(), [-7] * TOP_K]
+    if method == 6:
+        plain = reference(given, ids, logits.sigmoid().gather(1, ids))
+        assert_close(moe(given, norm_topk_prob=False)[0], plain)
+
+
+def grouped(device):
+    bias = torch.linspace(-0.3, 0.3, EXPERTS)
+    routing = {"routing_method_type": 2, "n_group": 4, "topk_group": 2, "routing_bias": bias}
+    return arguments(device, routed_scaling_factor=2.5, **routing)
+
+
+def grouped_reference(given, bias):
+    scores = given["routing_logits"].cpu().sigmoid()
+    ranks = scores + bias.cpu()
+    totals = ranks.view(TOKENS, 4, 2).sum(-1)
+    kept = totals >= totals.topk(2).values[:, 1:]
+    ids = ranks.where(kept.repeat_interleave(2, 1), -torch.inf).topk(TOP_K).indices
+    weights = scores.gather(1, ids)
+    return reference(given, ids, 2.5 * weights / weights.sum(1, keepdim=True))
+
+
+def test_any_bias_is_used_and_none_repacks(device, monkeypatch):
+    given = grouped(device)
+    bias, (y,) = given["routing_bias"], moe(given)
+    assert_close(y, grouped_reference(given, bias))
+    monkeypatch.setattr(_cache, "tensors_of", None)
+    monkeypatch.setattr(_cache, "build", None)
+    assert torch.equal(moe(given, routing_bias=bias.clone())[0], y)
+    assert_close(moe(given, routing_bias=-bias)[0], grouped_reference(given, -bias))
+
+
+def test_routed_tokens_take_their_weights_as_given(device):
+    given = arguments(device, routed_scaling_factor=3.0)
+    ids, weights = softmax_top_k(given)
+    weights = -weights.bfloat16().float()
+    assert_close(routed_moe(given, ids, weights)[0], reference(given, ids, weights))
+
+
+@pytest.mark.parametrize("pre_routed", [False, True])
+def test_ranks_finalize_to_the_whole(pre_routed, device):
+    ids, weights = softmax_top_k(arguments())
+    total = 0
+    for local in (range(3), range(3, EXPERTS)):
+        given = arguments(device, local, do_finalize=False, enable_pdl=False)
+        results = routed_moe(given, ids, weights) if pre_routed else moe(given)
+        slots, chosen, rows = (it.cpu() for it in results)
+        assert (chosen.dtype, rows.dtype) == (torch.bfloat16, torch.int32)
+        assert (rows >= 0).tolist() == [expert in local for expert in ids.flatten().tolist()]
+        picked = (slots[rows] * (rows >= 0)[:, None]).view(TOKENS, TOP_K, WIDTH)
+        total += (picked.float() * chosen[..., None]).sum(1)
+    assert_close(total.bfloat16(), reference(arguments(), ids, weights))
+
+
+def test_views_share_one_copy_which_goes_with_the_weights():
+    given = arguments()
+    before = set(_cache._entries)
+    moe(given)
+    moe(given, gemm1_weights=given["gemm1_weights"].data)
+    (key,) = set(_cache._entries) - before
+    layer = weakref.ref(_cache._entries[key].layer)
+    given["gemm2_weights"] = given["gemm2_weights"].view(-1)
+    gc.collect()
+    assert layer() is not None
+    del given["gemm2_weights"]
+    assert layer() is None
+
+
+def test_new_weights_at_an_old_address_are_packed():
+    given = arguments()
+    memory = given.pop("gemm2_weights_scale").view(torch.int16).numpy()
+    (y,) = moe(given, gemm2_weights_scale=torch.from_numpy(memory).view(torch.bfloat16))
+    memory ^= -0x8000
+    (negated,) = moe(given, gemm2_weights_scale=torch.from_numpy(memory).view(torch.bfloat16))
+    assert torch.equal(negated, -y)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_write_is_noticed_or_announced(compiled):
+    given = arguments()
+    call = torch.compile(moe, backend="aot_eager") if compiled else moe
+    (y,) = call(given)
+    given["gemm2_weights_scale"] *= 2
+    assert torch.equal(call(given)[0], 2 * y)
+    given["gemm2_weights_scale"].data.mul_(2)
+    flashinfer.refresh(given["hidden_states"])
+    assert torch.equal(call(given)[0], 2 * y)
+    flashinfer.refresh(given["gemm2_weights_scale"])
+    assert torch.equal(call(given)[0], 4 * y)
+
+
+def test_other_parameters_and_a_rewritten_bias_are_packed():
+    given = grouped("cpu") | {"gemm1_alpha": torch.ones(EXPERTS)}
+    moe(given)
+    given["gemm1_alpha"] = torch.full([EXPERTS], -1.0)
+    assert_close(moe(given)[0], grouped_reference(given, given["routing_bias"]))
+    given["routing_bias"].neg_()
+    assert_close(moe(given)[0], grouped_reference(given, given["routing_bias"]))
+
+
+def test_weights_from_inference_mode_are_refreshed():
+    with torch.inference_mode():
+        given = arguments()
+        (y,) = moe(given)
+        given["gemm2_weights_scale"].neg_()
+        flashinfer.refresh()
+        assert torch.equal(moe(given)[0], -y)
+
+
+@needs_gpu
+def test_a_graph_follows_a_converted_bias_and_refreshed_weights():
+    given, unused = grouped("cuda"), arguments("cuda")
+    bias, graph = given.pop("routing_bias").bfloat16(), torch.cuda.CUDAGraph()
+    moe(given, routing_bias=bias.float())
+    moe(unused)
+    with torch.cuda.graph(graph):
+        (y,) = moe(given, routing_bias=bias.float())
+        with pytest.raises(RuntimeError, match="once before the capture"):
+            moe(given, routing_bias=None)
+        unused.clear()  # which must not free its packed copy until the capture is over
+    bias.neg_()
+    for sign in (1, -1, 1):
+        graph.replay()
+        assert_close(y, sign * grouped_reference(given, bias))
+        given["gemm2_weights_scale"].data.neg_()
+        flashinfer.refresh(given["gemm2_weights_scale"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "kind"),
+    [
+        ("hidden_states", lambda t: t.half(), TypeError),
+        ("hidden_states", lambda t: t[None], ValueError),
+        ("routing_logits", lambda t: t[:, :4], ValueError),
+        ("gemm1_weights", lambda t: t.view(torch.int8), TypeError),
+        ("gemm1_weights", lambda t: t[:4], ValueError),
+        ("gemm1_weights", lambda t: t.to("meta"), ValueError),
+        ("gemm2_weights", lambda t: None, TypeError),
+        ("gemm2_weights_scale", lambda t: t.T.contiguous().T, ValueError),
+        ("gemm1_alpha", lambda t: torch.ones(3), ValueError),
+        ("routing_bias", lambda t: t.half(), TypeError),
+        ("output", lambda t: torch.zeros(TOKENS, WIDTH), TypeError),
+        ("routing_replay_out", lambda t: torch.zeros(2, TOP_K, dtype=torch.int16), ValueError),
+        ("routing_method_type", lambda t: 10, ValueError),
+        ("routed_scaling_factor", lambda t: torch.nan, ValueError),
+        ("n_group", lambda t: 3, ValueError),
+        ("top_k", lambda t: 9, ValueError),
+        ("intermediate_size", lambda t: 128, ValueError),
+        ("local_expert_offset", lambda t: 1, ValueError),
+        ("valid_hidden_size", lambda t: 128, NotImplementedError),
+    ],
+)
+def test_a_wrong_argument_is_named(name, change, kind):
+    given = grouped("cpu")
+    with pytest.raises(kind, match=f"`{name}`"):
+        moe(given, **{name: change(given.get(name))})
