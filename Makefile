@@ -17,7 +17,7 @@ PEERS := .tools/staged/versions.json
 # The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
 export VIRTUAL_ENV := $(abspath $(VENV))
 
-.PHONY: demo test lint test-kernels test-python snapshots bench-stage gpu-stage
+.PHONY: demo test lint test-kernels test-python test-wheel snapshots bench-stage gpu-stage
 .DELETE_ON_ERROR:
 
 # Declares a layer, compiles its kernels, and runs a checkpoint's block through it.
@@ -53,6 +53,10 @@ test-python: $(TORCH)
 	cargo build --locked -p nibble-moe-python
 	$(call python-package,debug,$(STAGE)/python)
 	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/pytest
+
+# Installs the last commit's Python package in three ways, outside the checkout, and runs each.
+test-wheel: $(TORCH)
+	CARGO_TARGET_DIR="$(abspath $(TARGET))" .ci/test_wheel "$(abspath $(TORCH_VENV))"
 
 # Rewrites every snapshot, kernels_generated/ among them.
 snapshots: $(TOOLS) $(VARIANT)/Cargo.lock

@@ -2,14 +2,33 @@
 
 import importlib.util
 import os
+from typing import TYPE_CHECKING
 
 from . import _native
-from ._checkpoint import Checkpoint, Weights, load
-from ._layers import Block, Layer, Linear
-from ._options import Options
 
 __all__ = ["Block", "Checkpoint", "Layer", "Linear", "Options", "Weights", "load"]
 __version__: str = _native.VERSION
+
+# Names are imported at their first use, so that the command need not wait seconds for torch.
+_HOMES = {
+    **dict.fromkeys(["Checkpoint", "Weights", "load"], "._checkpoint"),
+    **dict.fromkeys(["Block", "Layer", "Linear"], "._layers"),
+    "Options": "._options",
+}
+
+if TYPE_CHECKING:
+    from ._checkpoint import Checkpoint, Weights, load
+    from ._layers import Block, Layer, Linear
+    from ._options import Options
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_HOMES]
 
 
 def _offer_nvidia_wheels() -> None:

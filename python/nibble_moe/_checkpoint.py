@@ -74,11 +74,12 @@ class Checkpoint:
         by_token_id: bool = False,
     ) -> None:
         self._declaration = checked("declaration", declaration, str | None, "a str")
+        checked("names", names, Mapping | None, "a mapping")
         self._native = _native.Checkpoint(
             os.fsdecode(checked("model", model, str | os.PathLike, "a path or a name")),
             rank("tensor_parallel", tensor_parallel),
             rank("expert_parallel", expert_parallel),
-            dict(checked("names", names, Mapping | None, "a mapping") or {}),
+            dict(names or {}),
             bool(by_token_id),
         )
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -122,7 +122,6 @@ class Module(torch.nn.Module):
                 f"a nibble_moe.{type(self).__name__} is compiled for {self.dtype} on {self.device}"
                 f" and cannot change to {moved.dtype} on {moved.device}; build another"
             )
-        super()._apply(fn, recurse)
         return self
 
     def _save_to_state_dict(self, *arguments: Any) -> NoReturn:

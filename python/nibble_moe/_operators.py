@@ -75,4 +75,4 @@ class _Zero(torch.autograd.Function):
 
 def forbid_backward(result: Tensor, source: Tensor) -> None:
     """Makes a backward pass fail, where it would otherwise leave out the path to `source`."""
-    result.sub_(_Zero.apply(source))
+    result.sub_(_Zero.apply(source))  # type: ignore[no-untyped-call]

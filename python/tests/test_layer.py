@@ -176,7 +176,8 @@ def test_importing_does_not_load_the_driver():
         "import torch\n"
         "drivers = lambda: [line for line in open('/proc/self/maps') if 'libcuda.so' in line]\n"
         "before = drivers()\n"
-        "import nibble_moe\n"
+        "import nibble_moe.flashinfer\n"
+        "from nibble_moe import *\n"
         "assert drivers() == before and not torch.cuda.is_initialized()\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import sys
+import threading
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nibble_moe
+from nibble_moe._options import settle
 
 
 @pytest.fixture(autouse=True)
@@ -171,3 +174,18 @@ def test_a_model_is_never_saved_without_its_experts():
     for duplicate in (copy.deepcopy, pickle.dumps):
         with pytest.raises(TypeError, match="Layer cannot be copied or pickled"):
             duplicate(model)
+
+
+def test_other_threads_run_while_a_module_is_built():
+    # The native call alone, since torch's own calls around it also release the GIL.
+    source = nibble_moe.Checkpoint(FIXTURES / "mxfp4_gpt_oss").block()._native
+    options = settle({}, torch.device("cpu"))
+    source.build(options)
+    started, seen, interval = threading.Event(), [], sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        threading.Thread(target=lambda: seen.append(started.wait())).start()
+        started.set()
+        assert any(source.build(options) and seen for _ in range(1000))
+    finally:
+        sys.setswitchinterval(interval)

@@ -77,7 +77,7 @@ class Packed:
             if storage is None or not storage.nbytes():
                 return
             view = torch.empty(0, dtype=dtype, device=storage.device)
-            weights.append(view.set_(storage, *geometry))  # type: ignore[call-overload]
+            weights.append(view.set_(storage, *geometry))
         self._replace(Weights(*weights), self._parameters)
 
     def _replace(self, weights: Weights, parameters: Parameters) -> None:
@@ -110,7 +110,7 @@ def refresh(*tensors: Tensor) -> None:
     storages = [checked("tensors", it, Tensor, "tensors").untyped_storage() for it in tensors]
     _refuse_in_capture("`refresh` was called")
     with _packing:
-        for entry in list(_entries.copy().values()):
+        for entry in _entries.copy().values():
             if not storages or entry.reads(set(map(id, storages))):
                 entry.repack()
 

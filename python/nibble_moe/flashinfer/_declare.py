@@ -100,7 +100,7 @@ def tensors_of(
 ) -> dict[str, Tensor]:
     """Checks the tensors, and names them as the declaration does."""
     device, local = weights.gemm1_weights.device, settings.local
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for prefix, gemm, rows, columns in (
         ("gate_up", "gemm1", 2 * settings.intermediate, settings.hidden),
         ("down", "gemm2", settings.hidden, settings.intermediate),

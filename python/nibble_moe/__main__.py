@@ -1,0 +1,16 @@
+"""The `nibble-moe` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> int:
+    # Python's own handler would hold an interrupt back until the command had finished.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.command(["nibble-moe", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
