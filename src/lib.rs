@@ -1,18 +1,24 @@
 //! Declare a quantized Mixture-of-Experts layer and run it on generated CUDA kernels.
 
+mod bundler;
 mod checkpoint;
 mod moe;
 
+pub use bundler::Bundler;
 pub use checkpoint::{Checkpoint, Weights};
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use moe::__private;
-pub use nibble_moe_codegen::{Arch, DType, Emitted, Shape, ShapeBuilder, Spec, TensorSpec};
+pub use nibble_moe_codegen::{
+    Activations, Arch, BlockFormat, DType, Emitted, ScaleLayout, Shape, ShapeBuilder, Spec,
+    TensorSpec,
+};
 pub use nibble_moe_dsl::{Declarations, ParseError, parse, parse_file};
+pub use nibble_moe_runtime::bundle::Bundle;
 pub use nibble_moe_runtime::{
-    Block, Builder, Call, Device, Element, Error, Graph, Layer, Linear, Progress, Result, Route,
-    Schedule, Stream, Tensor, Tuner, TuningReport, Verification, Verifier, Workspace, arrange,
-    interleave_scales, quantize,
+    Block, Builder, Call, Device, Element, Error, Graph, Layer, Linear, Progress, Quantizer,
+    Result, Route, Schedule, Stream, Tensor, Tuner, TuningReport, Verification, Verifier,
+    Workspace, arrange, interleave_scales, quantize,
 };
 
 #[cfg(doctest)]

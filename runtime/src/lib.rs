@@ -3,6 +3,7 @@
 //! This crate is internal. Only what `nibble-moe` re-exports is kept stable.
 
 mod arrange;
+pub mod bundle;
 mod cpu;
 mod cuda;
 mod device;
@@ -14,12 +15,14 @@ mod layer;
 pub mod lone_kernel;
 mod measure;
 mod quantize;
+mod quantizer;
 mod schedule;
 pub mod setup;
 mod stream;
 mod tensor;
 mod tuning;
 pub mod verify;
+mod work;
 mod workspace;
 
 pub use arrange::{arrange, interleave_scales};
@@ -29,6 +32,7 @@ pub use jit::{Compiled, Compiler, add_site_packages};
 pub use layer::{Block, Builder, Call, Layer, Linear, Route};
 pub use nibble_moe_codegen::Error;
 pub use quantize::quantize;
+pub use quantizer::Quantizer;
 pub use schedule::Schedule;
 pub use stream::Stream;
 pub use tensor::{Element, Tensor, computed_tensor};

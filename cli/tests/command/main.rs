@@ -1,6 +1,7 @@
 //! The command, through its real binary.
 
 mod authoring;
+mod bundles;
 mod declarations;
 mod inspect;
 mod run;
@@ -25,6 +26,8 @@ fn main() {
         ("gpu::run", run::GPU_TESTS, absent),
         ("inspect", inspect::TESTS, false),
         ("authoring", authoring::TESTS, false),
+        ("bundles", bundles::TESTS, false),
+        ("gpu::bundles", bundles::GPU_TESTS, absent),
         ("declarations", declarations::TESTS, false),
         ("gpu::declarations", declarations::GPU_TESTS, absent),
         ("setup", setup::TESTS, false),

@@ -1,9 +1,11 @@
 //! The one statement of what a layer computes.
 
+mod activations;
 mod block;
 mod expr;
 mod format;
 mod layout;
+mod origin;
 mod pdl;
 mod routing;
 mod sizes;
@@ -13,10 +15,12 @@ mod tiling;
 
 use std::sync::Arc;
 
+pub use activations::{Activations, BlockFormat, Quantization, ScaleLayout};
 pub use block::{Block, Part, Role, Shared};
 pub use expr::{BinaryOp, Comparison, Condition, Expr, Function, UnaryOp};
 pub use format::{BlockScale, Element, Format, GlobalScale, Precision, ScaleType, Span};
 pub use layout::{IndexExpr, IndexOp, Layout};
+pub use origin::{Origin, Text};
 pub use pdl::{Pdl, Trigger};
 pub use routing::{ApplyWeights, Groups, Routing, Score};
 pub use storage::Storage;
@@ -61,6 +65,8 @@ impl Spec {
 pub struct Definition {
     /// A Rust identifier.
     pub name: String,
+    /// Where it was declared.
+    pub origin: Origin,
     /// Which matrices there are, and which tokens they see.
     pub kind: Kind,
     /// The type after `as`.
@@ -81,6 +87,11 @@ pub struct Definition {
     pub routing: Option<Routing>,
     /// Tiles that do not overlap.
     pub tiling: Vec<Tile>,
+    /// How both products' inputs are quantized, if they are. Only for `Routed`.
+    pub activations: Option<Quantization>,
+    /// What a token crosses between ranks as, if not in the layer's precision. Not `MxFp4`, and
+    /// `NvFp4` only where the activations are, with input scales per layer.
+    pub dispatch: Option<BlockFormat>,
     /// How far its kernels overlap.
     pub pdl: Pdl,
     /// In a block, what surrounds these experts. The name is then the block's.
@@ -136,6 +147,7 @@ impl Definition {
     pub fn linear(name: &str, matrix: Matrix, precision: Precision) -> Self {
         Self {
             name: name.into(),
+            origin: Origin::default(),
             kind: Kind::Linear,
             precision,
             f32_output: false,
@@ -146,6 +158,8 @@ impl Definition {
             epilogue: Epilogue::identity(),
             routing: None,
             tiling: Vec::new(),
+            activations: None,
+            dispatch: None,
             pdl: Pdl::default(),
             block: None,
         }

@@ -2,8 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Prepared, hold_weights};
-use crate::{Result, Stream, Tensor};
+use nibble_moe_codegen::{ScaleLayout, spec::Definition};
+
+use super::Prepared;
+use crate::{
+    Result, Stream, Tensor,
+    cuda::{Current, Queue},
+    quantizer::QuantizedRows,
+    work::{self, Work},
+};
 
 /// Holds a share of everything that it uses, so that a graph can keep it. Making one only counts
 /// references.
@@ -19,6 +26,8 @@ pub(crate) struct Job {
 /// What only some calls have. A routed layer's has logits, or else ids and weights.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Options {
+    /// With these the input is codes.
+    pub input_scales: Option<(Tensor, ScaleLayout)>,
     pub ids: Option<Tensor>,
     pub weights: Option<Tensor>,
     pub logits: Option<Tensor>,
@@ -39,16 +48,14 @@ impl Job {
         if self.tokens() == 0 {
             return Ok(());
         }
-        if let Some(captured) = &mut *stream.captured() {
-            captured.push(self);
-            return Ok(());
-        }
-        let _weights = hold_weights();
-        let Some(queue) = &stream.queue else { return self.evaluate() };
-        let current = queue.context.enter()?;
-        let _claim =
-            self.workspace.gpu().map(|memory| memory.claim(&current, queue)).transpose()?;
-        self.enqueue(&current, queue)
+        work::submit(self, stream)
+    }
+
+    /// The input, if it is quantized and the layer takes it so.
+    pub(super) fn quantized_input(&self) -> Option<QuantizedRows<'_>> {
+        let (scales, layout) = self.options.input_scales.as_ref()?;
+        let format = Definition::of(&self.layer.spec).quantized_input()?;
+        Some(QuantizedRows { format, layout: *layout, codes: &self.input, scales })
     }
 
     pub(super) fn tokens(&self) -> usize {
@@ -56,8 +63,22 @@ impl Job {
     }
 }
 
+impl Work for Job {
+    fn run(&self) -> Result<()> {
+        self.evaluate()
+    }
+
+    fn queue(&self, current: &Current, queue: &Queue) -> Result<()> {
+        self.enqueue(current, queue)
+    }
+
+    fn workspaces(&self) -> [Option<&Tensor>; 2] {
+        [Some(&self.workspace), None]
+    }
+}
+
 /// A tensor's row stride, which means nothing until it has a second row.
-pub(super) fn stride(tensor: &Tensor) -> usize {
+pub(crate) fn stride(tensor: &Tensor) -> usize {
     let rows = tensor.extent();
     if rows.count > 1 { tensor.row_stride() } else { rows.width / tensor.dtype().size() }
 }

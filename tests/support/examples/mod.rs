@@ -5,6 +5,7 @@ use nibble_moe::{Shape, Spec};
 include!("layers.rs");
 include!("variant.rs");
 include!("block.rs");
+include!("quantized.rs");
 
 /// Each `pub` item, in order, with sizes that suit it.
 pub fn all() -> Vec<(Spec, Shape)> {
@@ -16,6 +17,7 @@ pub fn all() -> Vec<(Spec, Shape)> {
         (GptOss::spec(), routed.clone()),
         (LmHead::spec(), Shape::linear(512, 1000).unwrap()),
         (Mine::spec(), routed.clone()),
-        (Kimi::spec(), routed),
+        (Kimi::spec(), routed.clone()),
+        (GlmW4A4::spec(), routed.to_builder().experts(16).build().unwrap()),
     ]
 }
