@@ -19,10 +19,7 @@ DEVICE void decode_input(const QuantizeCall& call, u32 token, float encode_scale
     return given;
   };
   auto convert = [&](const Given& given) {
-    float values[8];
-    given.decode(values);
-    const Chunk<Value> decoded = Chunk<Value>::of(values);
-    return GIVEN_FORMAT == ACTIVATIONS ? decoded : quantize_chunk(decoded, encode_scale);
+    return GIVEN_FORMAT == ACTIVATIONS ? operand(given) : quantize_chunk(decoded(given), encode_scale);
   };
   convert_row<HIDDEN>(load, convert, [&](u32 chunk) { return target + 8 * chunk; });
 }

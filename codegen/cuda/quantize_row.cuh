@@ -1,6 +1,6 @@
 // What the kernels that quantize a layer's activations share. A block takes one row, and leaves
-// each code times its scale as a 16-bit value, which is what the GEMMs read. NVFP4's global scale
-// is part of their multipliers.
+// each code times its scale as a 16-bit value, which is what the GEMMs read, or with KEEPS_CODES
+// what `sm120_mainloop.cuh` reads. NVFP4's global scale is part of their multipliers.
 #pragma once
 #include "block_format.cuh"
 #include "call.cuh"
@@ -20,12 +20,47 @@ DEVICE float encode_scale(const Call& call, u32 expert, u32 gemm) {
   return __uint_as_float(load_constant(call.packed + ENCODE_SCALES_AT + (2 * expert + gemm) * sizeof(float)));
 }
 
+template <BlockFormat FORMAT>
+DEVICE Chunk<Value> decoded(const Quantized<FORMAT>& quantized) {
+  float values[8];
+  quantized.decode(values);
+  return Chunk<Value>::of(values);
+}
+
+// Eight lanes hold a unit of NVFP4. The MMA's scales have no sign, so a host's goes into its codes.
+DEVICE Chunk<Value> arranged_codes(u32 codes, u32 scale) {
+  const u32 lane = lane_index();
+  if (scale & E4m3::SIGN) codes ^= 0x88888888;
+  const u32 other = __shfl_xor_sync(ALL_LANES, codes, 1);
+  const u64 block = lane % 2 ? (u64(codes) << 32 | other) >> 8 : u64(other) << 32 | codes;
+  u32 transposed = 0;
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) transposed |= (u32(block >> (i % 4 * 16 + i / 4 * 4)) & 0xF) << 4 * i;
+
+  u32 scales = (scale & ~E4m3::SIGN) << lane % 8 / 2 * 8;
+  scales |= __shfl_xor_sync(ALL_LANES, scales, 2);
+  scales |= __shfl_xor_sync(ALL_LANES, scales, 4);
+  Chunk<Value> chunk;
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) {
+    const u32 word = __shfl_xor_sync(ALL_LANES, transposed, i);
+    chunk.words[i] = lane % 4 == 0 ? word : scales;
+  }
+  return chunk;
+}
+
+// What the GEMM reads in the place of a lane's 8 values. The whole warp must take part.
+template <BlockFormat FORMAT>
+DEVICE Chunk<Value> operand(const Quantized<FORMAT>& quantized) {
+  if constexpr (KEEPS_CODES) return arranged_codes(quantized.codes[0], quantized.scale);
+  return decoded(quantized);
+}
+
 DEVICE Chunk<Value> quantize_chunk(const Chunk<Value>& chunk, float encode_scale) {
   float values[8];
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) values[i] = chunk[i];
-  Quantized<ACTIVATIONS>::of(values, encode_scale).decode(values);
-  return Chunk<Value>::of(values);
+  return operand(Quantized<ACTIVATIONS>::of(values, encode_scale));
 }
 
 // Stores `convert(load(chunk))` at `target(chunk)` for each chunk of 8 values. Whole warps call

@@ -50,6 +50,8 @@ pub struct Facts {
     pub has_pdl: bool,
     /// `cp.async.bulk`, and the `mbarrier` operations that count its bytes.
     pub has_bulk_copies: bool,
+    /// `mma.sync` with `block_scale`.
+    pub has_block_scaled_mma: bool,
 }
 
 const KIB: u32 = 1024;
@@ -65,6 +67,7 @@ const A100: Facts = Facts {
     has_wgmma: false,
     has_pdl: false,
     has_bulk_copies: false,
+    has_block_scaled_mma: false,
 };
 const RTX_3090: Facts = Facts {
     name: "sm_86",
@@ -97,6 +100,7 @@ const RTX_5090: Facts = Facts {
     sm_count: 170,
     has_pdl: true,
     has_bulk_copies: true,
+    has_block_scaled_mma: true,
     ..RTX_3090
 };
 const GB10: Facts = Facts { name: "sm_121", compute_capability: (12, 1), sm_count: 48, ..RTX_5090 };

@@ -41,6 +41,7 @@ pub const HEADERS: &[Header] = headers![
     "packed.cuh",
     "precision.cuh",
     "ptx_arithmetic.cuh",
+    "ptx_block_scaled.cuh",
     "ptx_memory.cuh",
     "ptx_mma.cuh",
     "ptx_sync.cuh",
@@ -51,6 +52,7 @@ pub const HEADERS: &[Header] = headers![
     "ring.cuh",
     "share.cuh",
     "slot_gemm.cuh",
+    "sm120_mainloop.cuh",
     "sm80_loaders.cuh",
     "sm80_mainloop.cuh",
     "sm90_loaders.cuh",
@@ -85,6 +87,12 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// Whether it has the block-scaled `mma.sync`, which only an `a` target assembles. A source
+    /// that does includes that header itself.
+    pub fn is_block_scaled(&self) -> bool {
+        self.source.contains("#include \"ptx_block_scaled.cuh\"")
+    }
+
     /// The names and contents of all that the source may include.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let fixed = HEADERS.iter().map(|header| (header.name, header.text));

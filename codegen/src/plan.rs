@@ -207,7 +207,7 @@ impl Plan {
         if problem.input_rows > 0 {
             steps.insert(
                 0,
-                (emitter.quantize_input(), Grid::PerToken(problem.input_rows), Quantize),
+                (emitter.quantize_input(is_tiled), Grid::PerToken(problem.input_rows), Quantize),
             );
         }
         let step = |(kernel, grid, parameter)| Step { kernel: self.add(kernel), grid, parameter };

@@ -15,8 +15,13 @@ macro_rules! twins {
 }
 
 /// Each stands in for the header of its name.
-pub const TWINS: &[(&str, &str)] =
-    twins!["ptx_arithmetic.cuh", "ptx_memory.cuh", "ptx_mma.cuh", "ptx_sync.cuh"];
+pub const TWINS: &[(&str, &str)] = twins![
+    "ptx_arithmetic.cuh",
+    "ptx_block_scaled.cuh",
+    "ptx_memory.cuh",
+    "ptx_mma.cuh",
+    "ptx_sync.cuh"
+];
 
 /// Fortified builds refuse a `longjmp` to another stack.
 const FLAGS: &[&str] =

@@ -57,6 +57,7 @@ pub const PROBES: &[Probe] = &[
     probe!("arithmetic", Sm80),
     probe!("loads", Sm80),
     probe!("mma", Sm80),
+    probe!("block_scaled", Sm120),
     Probe { name: "wgmma_bf16", wgmma: Some(Precision::Bf16), ..probe!("wgmma", Sm90a) },
     Probe { name: "wgmma_f16", wgmma: Some(Precision::F16), ..probe!("wgmma", Sm90a) },
     probe!("copies", Sm80),
@@ -75,7 +76,9 @@ impl Probe {
     /// Whether an architecture has its instructions.
     pub fn runs_on(&self, arch: Arch) -> bool {
         let (needs, has) = (Facts::of(self.arch), Facts::of(arch));
-        (has.has_wgmma || !needs.has_wgmma) && (has.has_bulk_copies || !needs.has_bulk_copies)
+        (has.has_wgmma || !needs.has_wgmma)
+            && (has.has_bulk_copies || !needs.has_bulk_copies)
+            && (has.has_block_scaled_mma || !needs.has_block_scaled_mma)
     }
 
     /// With the real wrappers.

@@ -87,7 +87,8 @@ fn every_instruction_is_in_a_compiled_probe() {
     let compiler = Compiler::find().unwrap();
     let ptx = |probe: &Probe| {
         let compile = |arch| compiler.compile_cached(&probe.kernel(), arch).unwrap().ptx;
-        compile(probe.arch) + &compile(Arch::Sm90a)
+        let archs = [probe.arch, Arch::Sm90a].into_iter().filter(|&arch| probe.runs_on(arch));
+        archs.map(compile).collect::<String>()
     };
     let ptx: String = PROBES.iter().map(ptx).collect();
     let wanted: Vec<_> = wrapper_headers().flat_map(|header| instructions(header.text)).collect();

@@ -1,13 +1,14 @@
 //! The kernels of a call: their parameters, their dependency waits and their choice of headers.
 
 use super::{
-    Emitter, Entry,
+    Emitter, Entry, cast,
     expr::{self, Accuracy},
     wgmma,
     writer::Writer,
 };
 use crate::{
     Kernel, Target,
+    cast::Cast,
     order::{Gate, Order, Step},
     schedule::{Slot, Tiled},
     spec::{Gemm, Groups, Routing, Score, Trigger},
@@ -86,10 +87,15 @@ impl CallEmitter<'_> {
         let Tiled { tile_rows, tile_tokens, tile_k, stages, math_warps, split_k, .. } = *tiled;
         let (matrix, arch) = (self.layer.problem.matrix(gemm), self.target.arch);
         let registers = tiled.registers(matrix, arch);
-        let (purpose, [loaders, main_loop]) = if tiled.uses_wgmma {
-            ("a tiled GEMM on wgmma", ["sm90_loaders", "sm90_mainloop"])
+        let (purpose, main_loop): (_, &[_]) = if tiled.uses_wgmma {
+            ("a tiled GEMM on wgmma", &["sm90_loaders", "sm90_mainloop"])
+        } else if self.is_block_scaled() {
+            (
+                "a tiled GEMM on the block-scaled mma.sync",
+                &["ptx_block_scaled", "sm80_loaders", "sm120_mainloop"],
+            )
         } else {
-            ("a tiled GEMM on mma.sync", ["sm80_loaders", "sm80_mainloop"])
+            ("a tiled GEMM on mma.sync", &["sm80_loaders", "sm80_mainloop"])
         };
         let results =
             if tiled.stages_results(matrix) { "sm90_staged_results" } else { "direct_results" };
@@ -100,7 +106,7 @@ impl CallEmitter<'_> {
                 if split_k > 1 { format!("_split{split_k}") } else { String::new() },
                 if tiled.persistent { "" } else { "_per_tile" }
             ),
-            pieces: &[loaders, main_loop, results],
+            pieces: &[main_loop, &[results]].concat(),
             shared_bytes: tiled.shared_bytes(matrix, self.target),
             ..Entry::fixed("gemm", purpose, tiled.threads())
         };
@@ -120,6 +126,13 @@ impl CallEmitter<'_> {
             let widths = tiled.widths();
             let listed: Vec<_> = widths.iter().map(u32::to_string).collect();
             out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
+            if self.is_block_scaled() {
+                let definition = self.layer.definition;
+                cast::block_scaled(
+                    out,
+                    Cast::of(definition.matrix(gemm).format, definition.precision),
+                );
+            }
             if !tiled.uses_wgmma {
                 return;
             }

@@ -40,7 +40,7 @@ pub(super) fn parameters(
             scales(out, matrix, sources[0]);
             out.constant("u64", "GROUPS_AT", layout.groups[gemm as usize]);
             out.blank();
-            lift(out, cast);
+            lift(out, cast, definition.is_block_scaled());
             out.blank();
             cast::inverse(out, cast);
         });
@@ -126,11 +126,13 @@ fn scales(out: &mut Writer, matrix: &Matrix, source: Source) {
     out.constant("bool", "HAS_GROUP_INDEX", format.has_group_index());
 }
 
-fn lift(out: &mut Writer, cast: Cast) {
+fn lift(out: &mut Writer, cast: Cast, is_block_scaled: bool) {
     let least_largest = match cast.scaling {
         Scaling::Constant => 0,
         // Fixed bits assume the lift of the type's largest value, whatever the matrix holds.
         Scaling::Packed(ScaleBits::Byte { fixed: 1.., .. }) => FloatType::E4M3.largest_exponent(),
+        // So does the kernel that takes the scales back out.
+        _ if is_block_scaled => FloatType::E4M3.largest_exponent(),
         _ => 1 - FP32_BIAS,
     };
     let signs_in_codes = matches!(

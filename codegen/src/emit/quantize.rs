@@ -34,10 +34,11 @@ impl Emitter<'_> {
     }
 
     /// A layer that only decodes its input names that format, and never quantizes to it.
-    fn activation_constants(&self, out: &mut Writer) {
+    fn activation_constants(&self, out: &mut Writer, keeps_codes: bool) {
         let (own, given) = (self.definition.activations, self.definition.quantized_input());
         let format = own.map(|it| it.format).or(given).expect("it has a quantized format");
         self.input_scale_constants(out);
+        out.constant("bool", "KEEPS_CODES", keeps_codes);
         out.blank();
         out.lines("#include \"block_format.cuh\"");
         format_constant(out, "ACTIVATIONS", format);
@@ -46,11 +47,21 @@ impl Emitter<'_> {
 }
 
 impl CallEmitter<'_> {
-    pub fn quantize_input(&self) -> (Kernel, Vec<Gate>) {
+    /// Whether the tiled GEMMs multiply codes, and not 16-bit values.
+    pub(super) fn is_block_scaled(&self) -> bool {
+        self.layer.definition.is_block_scaled() && self.target.arch.facts().has_block_scaled_mma
+    }
+
+    pub fn quantize_input(&self, is_tiled: bool) -> (Kernel, Vec<Gate>) {
+        let keeps_codes = is_tiled && self.is_block_scaled();
         let purpose = "quantizes the input, or decodes it";
-        let entry = Entry::fixed("quantize_input", purpose, QUANTIZE_THREADS);
-        self.kernel(Entry { parameter_type: "QuantizeCall", ..entry }, Step::QuantizeInput, |out| {
-            self.layer.activation_constants(out);
+        let entry = Entry {
+            name: format!("nibble_quantize_input{}", if keeps_codes { "_to_codes" } else { "" }),
+            parameter_type: "QuantizeCall",
+            ..Entry::fixed("quantize_input", purpose, QUANTIZE_THREADS)
+        };
+        self.kernel(entry, Step::QuantizeInput, |out| {
+            self.layer.activation_constants(out, keeps_codes);
         })
     }
 
@@ -61,7 +72,7 @@ impl CallEmitter<'_> {
         };
         self.kernel(entry, Step::QuantizeIntermediate { is_tiled }, |out| {
             out.constant("bool", "IS_TILED", is_tiled);
-            self.layer.activation_constants(out);
+            self.layer.activation_constants(out, is_tiled && self.is_block_scaled());
         })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
-use super::{Definition, Gemm, GlobalScale, Kind, Spec};
+use super::{
+    BlockScale, Definition, Element, Format, Gemm, GlobalScale, Kind, ScaleType, Span, Spec,
+};
 use crate::{DType, Error};
 
 /// A format of activations, in blocks along each row that share a one-byte scale.
@@ -114,6 +116,9 @@ pub struct Quantization {
     pub format: BlockFormat,
     /// Whether each expert has input scales of its own. Only for `NvFp4`.
     pub per_expert: bool,
+    /// Whether tiled GEMMs use the block-scaled MMA where there is one. Only for `NvFp4`, and if
+    /// both matrices [are NVFP4](Format::is_nvfp4).
+    pub block_scaled: bool,
 }
 
 impl Quantization {
@@ -123,11 +128,25 @@ impl Quantization {
 
     /// With the defaults of the language.
     pub fn of(format: BlockFormat) -> Self {
-        Self { format, per_expert: false }
+        Self { format, per_expert: false, block_scaled: false }
+    }
+}
+
+impl Format {
+    /// Whether its blocks are NVFP4's, whatever its global scale.
+    pub fn is_nvfp4(&self) -> bool {
+        let scale =
+            BlockScale { of_type: ScaleType::E4m3, per: Span::Columns(16), act_order: false };
+        self.element == Element::E2m1 && self.scale == Some(scale)
     }
 }
 
 impl Definition {
+    /// Whether it asks for the block-scaled MMA.
+    pub fn is_block_scaled(&self) -> bool {
+        self.activations.is_some_and(|it| it.block_scaled)
+    }
+
     /// The format in which the layer takes input that is already quantized, if there is one.
     pub fn quantized_input(&self) -> Option<BlockFormat> {
         self.dispatch.or(self.activations.filter(|it| !it.per_expert).map(|it| it.format))

@@ -1,6 +1,6 @@
 //! `activations: NvFp4 { input_scale: PerLayer }` and `dispatch: NvFp4`
 
-use nibble_moe_codegen::spec::{BlockFormat, Precision, Quantization};
+use nibble_moe_codegen::spec::{BlockFormat, Definition, Precision, Quantization};
 
 use super::matrix::PRECISIONS;
 use crate::{
@@ -28,7 +28,7 @@ pub fn quantization(cursor: &mut Cursor) -> Parsed<Written<Quantization>> {
         Written::Half(precision) => return Ok(Written::Half(precision)),
         Written::Quantized(format) => (format, &tokens[0]),
     };
-    let fields = Fields::overrides(cursor, name, &["input_scale"]);
+    let fields = Fields::overrides(cursor, name, &["input_scale", "mma"]);
     if format != BlockFormat::NvFp4 && fields.span("input_scale").is_some() {
         return Err(fields.refuse(
             &["input_scale"],
@@ -39,7 +39,25 @@ pub fn quantization(cursor: &mut Cursor) -> Parsed<Written<Quantization>> {
     let per_expert = fields.or("input_scale", false, |cursor| {
         cursor.choice("kind of input scale", &[("PerLayer", false), ("PerExpert", true)])
     });
-    Ok(Written::Quantized(Quantization { format, per_expert: per_expert? }))
+    let block_scaled = fields.or("mma", false, |cursor| {
+        cursor.choice("kind of MMA", &[("SixteenBit", false), ("BlockScaled", true)])
+    });
+    let (per_expert, block_scaled) = (per_expert?, block_scaled?);
+    Ok(Written::Quantized(Quantization { format, per_expert, block_scaled }))
+}
+
+/// The instruction takes NVFP4 on both sides.
+pub fn check_mma(definition: &Definition, fields: &Fields) -> Parsed<()> {
+    let is_nvfp4 = |&gemm| definition.matrix(gemm).format.is_nvfp4();
+    let suits = definition.has_input_scales() && definition.gemms().iter().all(is_nvfp4);
+    if definition.is_block_scaled() && !suits {
+        return Err(fields.refuse(
+            &["activations", "down", "weights"],
+            "`mma: BlockScaled` needs `NvFp4` activations, and `NvFp4` weights in both matrices",
+            "remove `mma`, which gives the same values through the 16-bit MMA",
+        ));
+    }
+    Ok(())
 }
 
 /// `None` for the layer's own 16-bit type.

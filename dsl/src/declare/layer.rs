@@ -142,6 +142,7 @@ fn read(
         block: None,
     };
     check_tiles_fit(&definition, fields)?;
+    activations::check_mma(&definition, fields)?;
     let Definition { bias, epilogue, routing, tiling, pdl, .. } = definition.clone();
     let (order, output, epilogue) = (order?, output?, Some(epilogue));
     let (activations, dispatch) = (activations?, dispatch?);

@@ -1,10 +1,13 @@
 //! Quantized activations: whole calls against the oracle, and the quantizers against the CPU device's.
 
 use nibble_moe_codegen::{
-    Arch, BlockFormat, DType, Kernel, QuantizerCall, ScaleAddresses, ScaleLayout,
+    Arch, BlockFormat, DType, Kernel, QuantizerCall, ScaleAddresses, ScaleLayout, kernels_of,
 };
 use nibble_moe_kernel_checks::with_mistake;
-use nibble_moe_runtime::{Device, Quantizer, Tensor};
+use nibble_moe_runtime::{
+    Device, Quantizer, Tensor,
+    verify::{Kind, synthetic_tensors},
+};
 
 use crate::{
     MAIN_LOOPS, SEEDS,
@@ -83,6 +86,39 @@ fn a_payload_that_is_not_the_activations_format_is_decoded_first() {
             let converts = names.iter().any(|name| name.contains("quantize_input"));
             assert_eq!(converts, input.is_some() || activations != "Bf16", "{names:?}");
         }
+    }
+}
+
+/// Short last units, an uneven split of K, both precisions, and both ways for the input to come.
+#[test]
+fn w4a4_on_the_block_scaled_mma() {
+    for (precision, input_scale, tile, input) in [
+        ("Bf16", "PerExpert", "tile_rows: 256, tile_tokens: 24", None),
+        (
+            "F16",
+            "PerLayer",
+            "tile_rows: 64, tile_tokens: 16, split_k: 2",
+            Some(ScaleLayout::Linear),
+        ),
+    ] {
+        let spec = spec(&format!(
+            "weights: NvFp4 as {precision}, bias: true, epilogue: SwiGlu,
+             activations: NvFp4 {{ input_scale: {input_scale}, mma: BlockScaled }},
+             tiling: [Tile {{ batch: 1..=3, scheduler: PerSlot }}, Tile {{ batch: 4.., {tile} }}]"
+        ));
+        let shape = sizes([272, 176, 4, 2]).build().unwrap();
+        let emitted = spec.emit(&shape, Arch::Sm121).unwrap();
+        assert_eq!(kernels_of(&emitted).iter().filter(|it| it.is_block_scaled()).count(), 2);
+
+        // Every scale of a weight occurs in the first matrix, the negative ones too.
+        let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
+        let scales = tensors.get_mut("up.scale").unwrap();
+        let finite = (0..=u8::MAX).filter(|code| code & 0x7f != 0x7f).cycle();
+        let bytes: Vec<u8> = finite.take(scales.shape().iter().product()).collect();
+        *scales = Tensor::from_bytes(scales.dtype(), scales.shape(), bytes).unwrap();
+        let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
+        layer.quantized_input = input;
+        check_chains(&mut layer, &[Arch::Sm121]);
     }
 }
 

@@ -16,8 +16,13 @@ macro_rules! twins {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../twins/", $name)))),*] };
 }
 
-const TWINS: &[(&str, &str)] =
-    twins!["ptx_arithmetic.cuh", "ptx_memory.cuh", "ptx_mma.cuh", "ptx_sync.cuh"];
+const TWINS: &[(&str, &str)] = twins![
+    "ptx_arithmetic.cuh",
+    "ptx_block_scaled.cuh",
+    "ptx_memory.cuh",
+    "ptx_mma.cuh",
+    "ptx_sync.cuh"
+];
 
 /// Fortified builds refuse a `longjmp` to another stack.
 const FLAGS: &[&str] =

@@ -64,9 +64,22 @@ pub struct Layer {
 impl Layer {
     /// Packs seeded tensors.
     pub fn new(spec: &Spec, shape: &Shape, tuning: &[Tile]) -> Self {
-        let tensors = synthetic_tensors(spec, shape, Kind::Varied, 1).unwrap();
+        Self::of_tensors(
+            spec,
+            shape,
+            tuning,
+            &synthetic_tensors(spec, shape, Kind::Varied, 1).unwrap(),
+        )
+    }
+
+    pub fn of_tensors(
+        spec: &Spec,
+        shape: &Shape,
+        tuning: &[Tile],
+        tensors: &BTreeMap<String, Tensor>,
+    ) -> Self {
         let mut memory = Memory::default();
-        let packed = pack(spec, shape, &tensors);
+        let packed = pack(spec, shape, tensors);
         let encode_scale = (spec.quantized_input() == Some(BlockFormat::NvFp4)).then(|| {
             bytemuck::pod_read_unaligned(
                 &packed[Packing::new(spec, shape).encode_scale_offset()..][..4],
@@ -74,7 +87,7 @@ impl Layer {
         });
         let packed = memory.add(&packed, 256, Access::Read);
         memory.freeze();
-        let oracle = Oracle::new(spec, shape, &tensors).unwrap();
+        let oracle = Oracle::new(spec, shape, tensors).unwrap();
         let (spec, shape, tuning) = (spec.clone(), shape.clone(), tuning.to_vec());
         Self {
             arch: Arch::Sm90a,

@@ -55,11 +55,17 @@ pub(super) struct Unit<'a> {
     pub name: &'a str,
     pub source: &'a str,
     pub headers: Vec<(&'a str, &'a str)>,
+    pub is_block_scaled: bool,
 }
 
 impl<'a> Unit<'a> {
     pub fn of(kernel: &'a Kernel) -> Self {
-        Self { name: &kernel.name, source: &kernel.source, headers: kernel.headers().collect() }
+        Self {
+            name: &kernel.name,
+            source: &kernel.source,
+            headers: kernel.headers().collect(),
+            is_block_scaled: kernel.is_block_scaled(),
+        }
     }
 
     fn digest(&self, settings: &[&str]) -> Key {
@@ -164,7 +170,7 @@ impl Compiler {
     pub(super) fn compile_unit(&self, unit: &Unit<'_>, arch: Machine) -> Result<Compiled> {
         let (kernel, started) = (unit.name, Instant::now());
         let compiled = (self.nvrtc)
-            .compile(&format!("{kernel}.cu"), unit.source, &unit.headers, &self.options(arch))
+            .compile(&format!("{kernel}.cu"), unit.source, &unit.headers, &self.options(unit, arch))
             .map_err(|log| {
                 Error::Compiler(format!("{self} could not compile `{kernel}` for {arch}: {log}"))
             })?;
@@ -176,8 +182,11 @@ impl Compiler {
         Ok(compiled)
     }
 
-    fn options(&self, arch: Machine) -> Vec<String> {
-        let mut options = vec![format!("--gpu-architecture={arch}")];
+    fn options(&self, unit: &Unit<'_>, arch: Machine) -> Vec<String> {
+        // Only these kernels are tied to one card, so that all others also run on its family.
+        let is_tied = unit.is_block_scaled && matches!(arch, Machine::Real((12, _)));
+        let mut options =
+            vec![format!("--gpu-architecture={arch}{}", if is_tied { "a" } else { "" })];
         options.extend(["-std=c++20", "--ptxas-options=-v"].map(String::from));
         options.extend((self.version() >= FIRST_WITH_CACHE).then(|| "--no-cache".into()));
         options
@@ -185,7 +194,7 @@ impl Compiler {
 
     pub(super) fn key(&self, unit: &Unit<'_>, arch: Machine) -> Key {
         let release = format!("{:?} {}", self.nvrtc.version, self.nvrtc.file_size);
-        let options = self.options(arch).join(" ");
+        let options = self.options(unit, arch).join(" ");
         unit.digest(&[&release, &options])
     }
 }
@@ -249,7 +258,12 @@ mod tests {
         extern "C" __global__ void scale(float* values) { values[threadIdx.x] *= FACTOR; }"#;
 
     fn unit<'a>(source: &'a str, header: &'a str) -> Unit<'a> {
-        Unit { name: "scale", source, headers: vec![("factor.cuh", header)] }
+        Unit {
+            name: "scale",
+            source,
+            headers: vec![("factor.cuh", header)],
+            is_block_scaled: false,
+        }
     }
 
     fn compiler() -> Option<Compiler> {

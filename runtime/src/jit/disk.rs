@@ -166,7 +166,12 @@ mod tests {
     const HOPPER: Machine = Machine::Real((9, 0));
 
     fn unit() -> Unit<'static> {
-        Unit { name: "scale", source: "the source", headers: vec![("ptx/copy.cuh", "a header")] }
+        Unit {
+            name: "scale",
+            source: "the source",
+            headers: vec![("ptx/copy.cuh", "a header")],
+            is_block_scaled: false,
+        }
     }
 
     fn binary() -> Compiled {

@@ -1,9 +1,11 @@
 //! A cast as CUDA: the main loop's half, and the packer's, which is its inverse.
 
+mod block_scaled;
 mod elements;
 mod inverse;
 mod scaling;
 
+pub(super) use block_scaled::block_scaled;
 pub(super) use inverse::inverse;
 
 use super::writer::Writer;

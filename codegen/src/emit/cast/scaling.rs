@@ -54,7 +54,7 @@ pub(super) fn write(out: &mut Writer, cast: Cast) {
     }
 }
 
-fn unpack(out: &mut Writer, cast: Cast, bits: ScaleBits) {
+pub(super) fn unpack(out: &mut Writer, cast: Cast, bits: ScaleBits) {
     let word = scale_word(cast);
     let ScaleBits::Byte { lowest, fixed } = bits else {
         return out.lines(format_args!("const Pair scales = {word};"));
