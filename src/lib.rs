@@ -28,3 +28,7 @@ struct LanguageManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/authoring.md")]
 struct AuthoringManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/activations.md")]
+struct ActivationsManual;

@@ -3,7 +3,7 @@
 #[path = "../support/activations.rs"]
 mod on_any_device;
 
-use nibble_moe::{BlockFormat, DType, Device, Quantizer, Tensor, Verifier};
+use nibble_moe::{BlockFormat, DType, Device, Quantizer, Shape, Spec, Tensor, Verifier};
 
 use crate::{
     Outcome, Test,
@@ -53,12 +53,26 @@ pub fn tests() -> Vec<Test> {
     }));
     tests.extend(LAYERS.map(|(name, fields, sizes)| {
         Test::new(format!("activations::bound::{name}"), move |device| {
-            let verifier = Verifier::new(spec(fields), &shape(sizes)).max_tokens(MAX_TOKENS);
-            let verification = verifier.run(device)?;
-            if verification.passed() { Ok(()) } else { Err(verification.to_string().into()) }
+            verified(spec(fields), &shape(sizes), MAX_TOKENS, device)
         })
     }));
+    tests.push(Test::new("activations::bound::block", |device| {
+        let text = "layer Experts { weights: NvFp4 as Bf16, epilogue: Relu2, routing: DeepSeekV3 }
+            pub block Tested {
+                experts: Experts { activations: NvFp4 },
+                shared: { weights: Bf16, epilogue: Relu2 },
+                latent: { weights: Bf16 },
+            }";
+        let shape = shape([256, 96, 8, 2]).to_builder().latent(128).build()?;
+        verified(nibble_moe::parse(text)?.layers()[0].clone(), &shape, 40, device)
+    }));
     tests
+}
+
+fn verified(spec: Spec, shape: &Shape, max_tokens: usize, device: &Device) -> Outcome {
+    let verification = Verifier::new(spec, shape).max_tokens(max_tokens).run(device)?;
+    println!("{verification}");
+    if verification.passed() { Ok(()) } else { Err("an element is out of its bound".into()) }
 }
 
 /// Each 16-bit pattern is the largest of some block, beside values that are up to 2^15 smaller.

@@ -7,6 +7,7 @@ use crate::{Scratch, Test, tests};
 
 pub const TESTS: &[Test] = tests![
     matches_the_models_on_the_cpu,
+    quantizes_activations_when_asked,
     auto_says_why_it_takes_the_cpu_and_cuda_does_not_take_it,
     random_tokens_are_seeded,
     no_tokens_and_more_than_one_launch_holds,
@@ -70,6 +71,26 @@ fn matches_the_models(scratch: &Scratch, option: &str, device: &str) {
 
 fn matches_the_models_on_the_cpu(scratch: &Scratch) {
     matches_the_models(scratch, "--device cpu", "cpu");
+}
+
+fn quantizes_activations_when_asked(scratch: &Scratch) {
+    for (fixture, mode, name) in [
+        ("ct_nvfp4_glm5", "nvfp4", "routed_output_w4a4"),
+        ("mxfp4_gpt_oss", "mxfp8", "routed_output_w4a8"),
+    ] {
+        scratch.link(fixture);
+        let input = format!("{fixture}/expected.safetensors");
+        let run = format!("run {fixture} --input {input} --output y --device cpu --activations");
+        for (mode, name, bound) in [(mode, name, 0.03), ("bf16", "routed_output", 0.01)] {
+            scratch.succeeds(&format!("{run} {mode}"));
+            let error = relative_error(
+                &scratch.tensor("y", "routed_output"),
+                &scratch.tensor(&input, name),
+            );
+            assert!(error < bound, "{fixture} in {mode} is off by {error}");
+        }
+    }
+    scratch.fails("run mxfp4_gpt_oss --output y --activations nvfp4", &["`input_scale`", "mxfp8"]);
 }
 
 fn auto_takes_the_gpu_and_matches_the_models(scratch: &Scratch) {

@@ -56,7 +56,7 @@ impl Instruction {
     fn may_continue(&self) -> bool {
         match self.operation() {
             _ if self.is_guarded => true,
-            "BRA" => self.operands.len() > 1 || self.has("DIV") || self.has("CONV"),
+            "BRA" => self.operands.len() > 1,
             // A jump within one wrapper's own text is passed over, with its label.
             "bra" => self.targets().next().is_none(),
             operation => !["BRX", "EXIT", "RET", "ret"].contains(&operation),

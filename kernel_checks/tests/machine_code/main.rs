@@ -10,7 +10,9 @@ mod wgmma;
 use std::{collections::BTreeSet, env};
 
 use listing::Listing;
-use nibble_moe_codegen::{Arch, Facts, Kernel, kernel_paths, kernels_of};
+use nibble_moe_codegen::{
+    Arch, BlockFormat, Facts, Kernel, Plan, QuantizerCall, Target, kernel_paths, kernels_of,
+};
 use nibble_moe_kernels_generated::VARIANTS;
 use nibble_moe_runtime::Compiler;
 use rayon::prelude::*;
@@ -73,6 +75,23 @@ fn assert_no_faults(arch: Arch) {
     let found: Vec<_> = kernels.par_iter().with_max_len(1).flat_map(check).collect();
     assert!(found.is_empty(), "{}", found.join("\n"));
     println!("checked {} kernels", kernels.len());
+}
+
+/// The shipped variants have neither these quantizers nor input scales per expert.
+#[test]
+fn quantizers_have_no_faults() {
+    let text = "pub layer Tested {
+        weights: NvFp4 as F16, epilogue: SwiGlu, dispatch: MxFp8,
+        activations: NvFp4 { input_scale: PerExpert },
+    }";
+    let spec = nibble_moe_dsl::parse(text).unwrap().layers()[0].clone();
+    let (shape, target) = (VARIANTS[0].shape(), Target::reference(Arch::Sm90a));
+    let mut kernels = Plan::new(&spec, &shape, target, 5, &[]).unwrap().kernels().to_vec();
+    kernels.retain(|kernel| !kernel.name.contains("down"));
+    let formats = [BlockFormat::NvFp4, BlockFormat::MxFp8, BlockFormat::MxFp4];
+    kernels.extend(formats.map(QuantizerCall::kernel));
+    let found: Vec<_> = kernels.par_iter().flat_map(|kernel| faults(kernel, target.arch)).collect();
+    assert!(found.is_empty(), "{}", found.join("\n"));
 }
 
 macro_rules! a_test_for_each {

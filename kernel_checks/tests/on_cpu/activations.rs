@@ -108,7 +108,8 @@ fn w4a4_on_the_block_scaled_mma() {
         ));
         let shape = sizes([272, 176, 4, 2]).build().unwrap();
         let emitted = spec.emit(&shape, Arch::Sm121).unwrap();
-        assert_eq!(kernels_of(&emitted).iter().filter(|it| it.is_block_scaled()).count(), 2);
+        let mut tiled = kernels_of(&emitted).iter().filter(|it| it.source.contains("TILE_TOKENS"));
+        assert!(tiled.clone().count() >= 2 && tiled.all(Kernel::is_block_scaled));
 
         // Every scale of a weight occurs in the first matrix, the negative ones too.
         let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();

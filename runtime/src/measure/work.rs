@@ -71,9 +71,12 @@ impl Needs {
 
 /// The bytes of one expert's tensors that each GEMM reads, as the host stores them.
 pub(super) fn expert_bytes(spec: &Spec, shape: &Shape) -> Result<[f64; 2]> {
-    let expert_axes = usize::from(Definition::of(spec).kind == Kind::Routed);
+    let definition = Definition::of(spec);
+    let expert_axes = usize::from(definition.kind == Kind::Routed);
     let mut bytes = [0.0; 2];
-    for tensor in spec.tensors(shape)?.iter().filter(|it| !it.name().starts_with("routing.")) {
+    for tensor in
+        spec.tensors(shape)?.iter().filter(|it| !definition.is_shared_by_experts(it.name()))
+    {
         let size = tensor.shape()[expert_axes..].iter().product::<usize>() * tensor.dtype().size();
         bytes[usize::from(tensor.name().starts_with("down."))] += size as f64;
     }

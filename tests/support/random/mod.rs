@@ -39,6 +39,11 @@ impl Case {
         let mut draft = Draft::default();
         let is_linear = one_in(rng, 5);
         let shape = if is_linear { draft.linear(rng) } else { draft.layer(rng) };
+        let own = &mut Rng::with_seed(!seed);
+        if !is_linear && one_in(own, 3) {
+            let modes = ["MxFp8", "NvFp4", "NvFp4 { input_scale: PerExpert }"];
+            draft.fields.push(format!("activations: {}", pick(own, &modes)));
+        }
         let head = format!("pub {} Random{seed}", if is_linear { "linear" } else { "layer" });
         let case = |tiling: &str, max_tokens| {
             let text = draft.text(&head, tiling);
