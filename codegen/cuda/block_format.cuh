@@ -53,6 +53,9 @@ using E4m3 = SmallFloat<4, 3, 448>;
 // 2^(byte - 127), of which the least is a subnormal.
 DEVICE float decode_ue8m0(u32 byte) { return __uint_as_float(byte == 0xFF ? 0x7FFFFFFF : max(byte << 23, 1u << 22)); }
 
+// Rounds up, so that nothing clips.
+DEVICE u32 ue8m0_at_least(float ideal) { return (__float_as_uint(ideal) + 0x7FFFFF) >> 23; }
+
 // One lane's 8 values, and the scale of their block.
 template <BlockFormat FORMAT>
 struct Quantized {
@@ -82,7 +85,7 @@ struct Quantized {
       result.scale = E4m3::encode(encode_scale * ideal);
       factor = result.scale == 0 ? 0.0f : 1.0f / (E4m3::decode(result.scale) * (1.0f / encode_scale));
     } else {
-      result.scale = (__float_as_uint(ideal) + 0x7FFFFF) >> 23;  // rounds up, so that nothing clips
+      result.scale = ue8m0_at_least(ideal);
       factor = decode_ue8m0(254 - result.scale);
     }
 #pragma unroll

@@ -57,7 +57,7 @@ struct Call {
 
   uint2* place_of_slot;  // of ResultPlace
   u32* token_of_row;
-  float* weight_of_row;  // if WEIGHTS_INPUT
+  float* weight_of_row;  // what multiplies its sums: a routing weight on the input, an FP8 scale, or both
   TileList tile_lists[2];  // for the first and the second GEMM; the same list if they agree
   u8* intermediate;
   u8* partials;

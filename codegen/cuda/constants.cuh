@@ -2,6 +2,19 @@
 #pragma once
 #include "packed.cuh"
 
+// For rows g and g + 8.
+template <class Matrix>
+struct RowConstants {
+  Pair biases = 0;
+  bf16x2 factors = 0;  // see `lift_rows.cuh`
+
+  DEVICE void load(const u8* packed, u32 expert, u32 pair, bool with_biases = true) {
+    const u8* at = packed + pair_offset<Matrix>(expert, pair);
+    if (HAS_BIAS && with_biases) biases = load_constant(at + Matrix::BIASES_AT);
+    if (LIFTS_ROWS) factors = load_constant(at + Matrix::ROW_FACTORS_AT);
+  }
+};
+
 template <class Matrix>
 struct ExpertConstants {
   float multipliers[2];
@@ -17,9 +30,10 @@ struct ExpertConstants {
     }
   }
 
-  DEVICE float true_value(float sum, u32 half, Pair biases) const {
-    if constexpr (!HAS_BIAS) return sum * multipliers[half];
-    return fmaf(sum, multipliers[half], half ? high_value(biases) : low_value(biases));
+  DEVICE float true_value(float sum, u32 half, const RowConstants<Matrix>& rows) const {
+    const float multiplier = LIFTS_ROWS ? multipliers[half] * (half ? high_half(rows.factors) : low_half(rows.factors)) : multipliers[half];
+    if constexpr (!HAS_BIAS) return sum * multiplier;
+    return fmaf(sum, multiplier, half ? high_value(rows.biases) : low_value(rows.biases));
   }
 
   // What a GEMM stores for row g + 8 * half, given the true values of its pair.
@@ -31,8 +45,3 @@ struct ExpertConstants {
     return Matrix::GATED ? epilogue(low, high, parameters) : epilogue(0.0f, own, parameters);
   }
 };
-
-template <class Matrix>
-DEVICE Pair load_biases(const u8* packed, u32 expert, u32 pair) {
-  return HAS_BIAS ? load_constant(packed + bias_offset<Matrix>(expert, pair)) : 0;
-}

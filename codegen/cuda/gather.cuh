@@ -7,7 +7,7 @@
 DEVICE void gather_input(const Call& call, u32 thread) {
   constexpr u32 ROWS_PER_PASS = ACTIVATION_THREADS / 8;
   constexpr u32 PASSES = ceil_div(TILE_TOKENS, ROWS_PER_PASS);
-  constexpr u32 INPUT_BYTES = HIDDEN * sizeof(Value);
+  constexpr u32 INPUT_BYTES = HIDDEN * OPERAND_BYTES;
   const u32 first_row = thread / 8, chunk = thread % 8;
   const u32 warps_first_row = warp_uniform(first_row);
 
@@ -29,12 +29,12 @@ DEVICE void gather_input(const Call& call, u32 thread) {
 
     fill_stages(stage, [&](u32 first_unit, u32 units) {
 #pragma unroll 1
-      for (u32 unit = 0; unit < units; ++unit) {
-        const u32 byte = (first_unit + unit) * PANEL_ROW_BYTES + chunk * 16;
+      for (u32 index = 0; index < panels_of(units); ++index) {
+        const u32 byte = first_unit * UNIT_ROW_BYTES + index * PANEL_ROW_BYTES + chunk * 16;
         // Columns past the input meet zero weights, and must be finite.
-        const bool present = HIDDEN % UNIT_COLUMNS == 0 || byte < INPUT_BYTES;
+        const bool present = INPUT_BYTES % PANEL_ROW_BYTES == 0 || byte < INPUT_BYTES;
         const u8* column = reinterpret_cast<const u8*>(call.input) + (present ? byte : 0);
-        const SharedAddress panel = stage.activations() + unit * PANEL_BYTES + first_row * PANEL_ROW_BYTES;
+        const SharedAddress panel = stage.activations() + index * PANEL_BYTES + first_row * PANEL_ROW_BYTES;
 #pragma unroll
         for (u32 pass = 0; pass < PASSES; ++pass) {
           if (pass >= passes) break;

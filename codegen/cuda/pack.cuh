@@ -88,7 +88,7 @@ DEVICE void pack_matrix(const PackCall& call) {
       u8* scales = target + UNIT_CODE_BYTES<Matrix> + strip * STRIP_SCALE_BYTES<Matrix>;
       store_set<STRIP_SCALE_SETS<Matrix>, Matrix::SCALE_WORDS>(scales, pair % 8, fragment.scales);
     }
-    if (HAS_BIAS && unit == 0) *reinterpret_cast<Pair*>(call.packed + bias_offset<Matrix>(expert, pair)) = biases;
+    if (HAS_BIAS && unit == 0) *reinterpret_cast<Pair*>(call.packed + Matrix::BIASES_AT + pair_offset<Matrix>(expert, pair)) = biases;
   }
 }
 

@@ -26,8 +26,8 @@ DEVICE u64 slab_offset(u32 expert, u32 slab) {
 
 // A pair of rows is rows g and g + 8 of a strip, numbered 8 * strip + g through the whole matrix.
 template <class Matrix>
-DEVICE u64 bias_offset(u32 expert, u32 pair) {
-  return Matrix::BIASES_AT + (u64(expert) * Matrix::SLABS * (SLAB_ROWS / 2) + pair) * sizeof(Pair);
+DEVICE u64 pair_offset(u32 expert, u32 pair) {
+  return (u64(expert) * Matrix::SLABS * (SLAB_ROWS / 2) + pair) * sizeof(Pair);
 }
 
 DEVICE u64 record_offset(u32 expert, u32 field) { return RECORDS_AT + (expert * RECORD_FIELDS + field) * sizeof(float); }

@@ -70,6 +70,20 @@ DEVICE u32 round_to_f16x2(float low, float high) {
   return pair;
 }
 
+// From sm_89 on. It saturates.
+DEVICE u16 round_to_e4m3x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// From sm_90 on.
+DEVICE u32 max_u16x2(u32 a, u32 b) {
+  u32 greatest;
+  asm("max.u16x2 %0, %1, %2;" : "=r"(greatest) : "r"(a), "r"(b));
+  return greatest;
+}
+
 DEVICE float f16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

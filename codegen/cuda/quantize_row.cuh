@@ -20,6 +20,28 @@ DEVICE float encode_scale(const Call& call, u32 expert, u32 gemm) {
   return __uint_as_float(load_constant(call.packed + ENCODE_SCALES_AT + (2 * expert + gemm) * sizeof(float)));
 }
 
+// The whole warp must take part.
+DEVICE bool has_local_expert(const Call& call, u32 token) {
+  return __ballot_sync(ALL_LANES, lane_index() < TOP_K && call.local_expert(token * TOP_K + lane_index()) < LOCAL_EXPERTS) != 0;
+}
+
+using Given = Quantized<GIVEN_FORMAT>;
+
+// 8 values of an input that the host has quantized.
+DEVICE Given load_given(const QuantizeCall& call, u32 token, u32 chunk) {
+  const u8* codes = reinterpret_cast<const u8*>(call.input) + u64(token) * call.input_stride;
+  Given given;
+  if constexpr (Given::WORDS == 1) {
+    given.codes[0] = load_produced(reinterpret_cast<const u32*>(codes) + chunk);
+  } else {
+    const uint2 words = load_produced(reinterpret_cast<const uint2*>(codes) + chunk);
+    given.codes[0] = words.x, given.codes[Given::WORDS - 1] = words.y;
+  }
+  const u64 at = scale_offset(call.input_scale_layout, token, chunk / Given::BLOCK_LANES, call.input_scale_stride);
+  given.scale = load_produced(call.input_scales + at);
+  return given;
+}
+
 template <BlockFormat FORMAT>
 DEVICE Chunk<Value> decoded(const Quantized<FORMAT>& quantized) {
   float values[8];

@@ -16,12 +16,19 @@ constexpr u32 STAGES_PER_TILE = ceil_div(Matrix::UNITS, STAGE_UNITS);
 constexpr u32 FIRST_STAGE_UNITS = Matrix::UNITS - (STAGES_PER_TILE - 1) * STAGE_UNITS;
 
 // Activations lie in panels of one swizzled row per token. Those of the intermediate are 32 channels
-// wide, because a gated slab yields that many.
+// wide, because a gated slab yields that many; in FP8 one holds a unit, and the next lies unused.
 constexpr u32 INTERMEDIATE_ROW_BYTES = 64;
 constexpr u32 PANEL_ROW_BYTES = Matrix::IS_FIRST ? 128 : INTERMEDIATE_ROW_BYTES;
 constexpr u32 PANEL_BYTES = TILE_TOKENS * PANEL_ROW_BYTES;
-constexpr u32 PANELS_PER_UNIT = UNIT_COLUMNS * sizeof(Value) / PANEL_ROW_BYTES;
-constexpr u32 UNIT_ACTIVATION_BYTES = PANELS_PER_UNIT * PANEL_BYTES;
+constexpr u32 OPERAND_BYTES = IS_FP8 ? 1 : sizeof(Value);
+constexpr u32 UNIT_ROW_BYTES = UNIT_COLUMNS * OPERAND_BYTES;
+constexpr u32 UNIT_ACTIVATION_BYTES = TILE_TOKENS * UNIT_ROW_BYTES;
+constexpr u32 INTERMEDIATE_PANELS = Matrix::UNITS * UNIT_COLUMNS * sizeof(Value) / INTERMEDIATE_ROW_BYTES;
+static_assert(STAGE_UNITS * UNIT_ROW_BYTES % PANEL_ROW_BYTES == 0 && (SPLIT_K == 1 || UNIT_ROW_BYTES >= PANEL_ROW_BYTES));
+
+__host__ __device__ constexpr u32 panels_of(u32 units) {
+  return UNIT_ROW_BYTES < PANEL_ROW_BYTES ? ceil_div(units, PANEL_ROW_BYTES / UNIT_ROW_BYTES) : units * (UNIT_ROW_BYTES / PANEL_ROW_BYTES);
+}
 
 constexpr u32 STAGE_ACTIVATION_BYTES = STAGE_UNITS * UNIT_ACTIVATION_BYTES;
 constexpr u32 STAGE_SLAB_BYTES = STAGE_UNITS * UNIT_BYTES<Matrix>;

@@ -1,6 +1,7 @@
 // A math warpgroup's share of a tile: some of its slabs and, where K is split, some of each stage's
 // units. Each of its warps has one strip of each slab.
 #pragma once
+#include "fp8_cast.cuh"
 #include "ring.cuh"
 
 template <int WIDTH>
@@ -68,7 +69,13 @@ struct OwnUnits {
 
   DEVICE u32 wanted(u32 unit) const { return share.split * COUNT + unit; }
   DEVICE u32 position(u32 unit) const { return IS_UNEVEN ? min(wanted(unit), IN_STAGE - 1) : wanted(unit); }
-  DEVICE u32 activation_offset(u32 unit) const { return position(unit) * UNIT_ACTIVATION_BYTES; }
+
+  // Where the first token has this byte of a unit, before the swizzle.
+  DEVICE u32 activation_offset(u32 unit, u32 byte = 0) const {
+    if constexpr (UNIT_ROW_BYTES < PANEL_ROW_BYTES) byte += unit * UNIT_ROW_BYTES;
+    const u32 whole_units = UNIT_ROW_BYTES < PANEL_ROW_BYTES ? 0 : position(unit);
+    return whole_units * UNIT_ACTIVATION_BYTES + byte / PANEL_ROW_BYTES * PANEL_BYTES + byte % PANEL_ROW_BYTES;
+  }
 
   DEVICE void load(Fragment<Matrix> (&fragments)[WARPGROUP_SLABS], u32 unit) const {
     const u32 strip = threadIdx.x / 32 % STRIPS_PER_SLAB;
@@ -81,6 +88,7 @@ struct OwnUnits {
   }
 
   DEVICE void cast(const Fragment<Matrix>& fragment, u32 unit, u32 slice, Pair (&a)[4]) const {
+    if constexpr (IS_FP8) return cast_to_fp8(fragment, slice, a);
     fragment.cast(slice, a);
     if (IS_UNEVEN && wanted(unit) >= IN_STAGE) a[0] = a[1] = a[2] = a[3] = 0;
   }

@@ -170,10 +170,10 @@ DEVICE void slot_gemm(const Call& call) {
   if constexpr (WEIGHTS_INPUT && Matrix::IS_FIRST) input_weight = load_produced(call.weights + slot);
   if constexpr (!WEIGHTS_INPUT && !Matrix::IS_FIRST) weight = IS_ROUTED ? load_produced(call.weights + slot) : call.gate_of(token);
   if (call.is_unsummed()) weight = 1.0f;
-  Pair biases[STRIPS] = {};
+  RowConstants<Matrix> rows[STRIPS];
 #pragma unroll
   for (u32 strip = 0; strip < STRIPS; ++strip) {
-    if (split_index == 0) biases[strip] = load_biases<Matrix>(call.packed, expert, (first_strip + strip) * 8 + lane_index() / 4);
+    rows[strip].load(call.packed, expert, (first_strip + strip) * 8 + lane_index() / 4, split_index == 0);
   }
 
   before_multiplying();
@@ -196,7 +196,7 @@ DEVICE void slot_gemm(const Call& call) {
 #pragma unroll
     for (u32 strip = 0; strip < STRIPS; ++strip) {
       auto value = [&](u32 half) {
-        return works ? weight * constants.true_value(input_weight * sums[strip][2 * half], half, biases[strip]) : 0.0f;
+        return works ? weight * constants.true_value(input_weight * sums[strip][2 * half], half, rows[strip]) : 0.0f;
       };
       store_shared(split.ring + SUMS_AT + (strip * 8 + lane_index() / 4) * 2 * sizeof(float), value(0), value(1));
     }

@@ -44,10 +44,10 @@ DEVICE void load_intermediate(const Call& call, u32 thread) {
   while (!queue.is_empty()) {
     const Tile tile = queue.pop();
     const u64 panel_stride = u64(tile.experts_rows) * PANEL_ROW_BYTES;
-    const u8* source = call.intermediate + tile.place_in(0, Matrix::UNITS * PANELS_PER_UNIT) * PANEL_ROW_BYTES;
+    const u8* source = call.intermediate + tile.place_in(0, INTERMEDIATE_PANELS) * PANEL_ROW_BYTES;
     fill_stages(stage, [&](u32, u32 units) {
 #pragma unroll 2
-      for (u32 panel = 0; panel < units * PANELS_PER_UNIT; ++panel, source += panel_stride) {
+      for (u32 panel = 0; panel < panels_of(units); ++panel, source += panel_stride) {
         const SharedAddress target = stage.activations() + panel * PANEL_BYTES;
         copy_together<ACTIVATION_THREADS, PANEL_BYTES>(target, source, tile.count() * PANEL_ROW_BYTES, thread);
       }

@@ -55,14 +55,14 @@ DEVICE void load_intermediate(const Call& call, u32 thread) {
   while (!queue.is_empty()) {
     const Tile tile = queue.pop();
     const u32 bytes = tile.count() * PANEL_ROW_BYTES;
-    const u64 panel_stride = u64(tile.experts_rows) * PANEL_ROW_BYTES;
-    const u8* source = call.intermediate + tile.place_in(0, Matrix::UNITS * PANELS_PER_UNIT) * PANEL_ROW_BYTES;
+    const u64 panel_stride = u64(tile.experts_rows) * (PANEL_ROW_BYTES * sizeof(Value) / OPERAND_BYTES);
+    const u8* source = call.intermediate + tile.place_in(0, INTERMEDIATE_PANELS) * PANEL_ROW_BYTES;
     fill_stages(stage, [&](u32, u32 units) {
-      const u32 panels = units * PANELS_PER_UNIT;
+      const u32 panels = panels_of(units);
       if (lane_index() == 0) {
         arrive_expecting(stage.full_barrier(), panels * bytes);
 #pragma unroll
-        for (u32 panel = 0; panel < STAGE_UNITS * PANELS_PER_UNIT; ++panel) {
+        for (u32 panel = 0; panel < panels_of(STAGE_UNITS); ++panel) {
           if (panel >= panels) break;
           bulk_load(stage.activations() + panel * PANEL_BYTES, source + panel * panel_stride, bytes, stage.full_barrier());
         }

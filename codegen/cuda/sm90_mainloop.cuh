@@ -2,7 +2,9 @@
 #pragma once
 #include "share.cuh"
 
-constexpr u32 GROUPS_PER_UNIT = SLICES_PER_UNIT / SLICES_PER_GROUP;
+// A wgmma takes a slice of 32 bytes from each token: 16 columns, or 32 in FP8.
+constexpr u32 SLICE_BYTES = 32, UNIT_SLICES = UNIT_ROW_BYTES / SLICE_BYTES;
+constexpr u32 GROUPS_PER_UNIT = UNIT_SLICES / SLICES_PER_GROUP;
 // With one group per loop iteration, ptxas casts into registers that a wgmma is still reading.
 static_assert(STAGE_UNITS / SPLIT_K * GROUPS_PER_UNIT >= 2);
 
@@ -10,7 +12,6 @@ static_assert(STAGE_UNITS / SPLIT_K * GROUPS_PER_UNIT >= 2);
 template <int WIDTH, bool IS_FIRST_STAGE>
 DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& previous, const Share& share) {
   constexpr u32 UNITS = OwnUnits<IS_FIRST_STAGE>::COUNT;
-  constexpr u32 SLICES_PER_PANEL = SLICES_PER_UNIT / PANELS_PER_UNIT;
   const OwnUnits<IS_FIRST_STAGE> own = {stage, share};
   const u32 activations = stage.activations() % (1 << 18) / 16;
   Fragment<Matrix> fragments[UNITS][WARPGROUP_SLABS];
@@ -27,9 +28,8 @@ DEVICE void multiply_stage(Sums<WIDTH>& sums, const Stage& stage, const Stage& p
     u64 b[SLICES_PER_GROUP];
 #pragma unroll
     for (u32 i = 0; i < SLICES_PER_GROUP; ++i) {
-      const u32 slice = (group * SLICES_PER_GROUP + i) % SLICES_PER_UNIT;
-      const u32 byte = slice / SLICES_PER_PANEL * PANEL_BYTES + slice % SLICES_PER_PANEL * 16 * sizeof(Value);
-      b[i] = wgmma_descriptor<PANEL_ROW_BYTES>(activations + own.activation_offset(unit) / 16 + byte / 16);
+      const u32 slice = (group * SLICES_PER_GROUP + i) % UNIT_SLICES;
+      b[i] = wgmma_descriptor<PANEL_ROW_BYTES>(activations + own.activation_offset(unit, slice * SLICE_BYTES) / 16);
 #pragma unroll
       for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
         own.cast(fragments[unit][slab], unit, slice, a[slab][i]);

@@ -93,6 +93,13 @@ struct ExpertTiles {
   }
 };
 
+// What the first GEMM's sums of a slot are multiplied by. `fp8_input.cuh` leaves a scale after each row.
+DEVICE float input_weight(const Call& call, u32 slot) {
+  const Value* row = call.input + u64(slot / TOP_K) * call.input_stride;
+  const float scale = IS_FP8 ? load_produced(reinterpret_cast<const float*>(row + HIDDEN / 2)) : 1.0f;
+  return WEIGHTS_INPUT ? scale * load_produced(call.weights + slot) : scale;
+}
+
 DEVICE void sort(const Call& call) {
   __shared__ SortMemory memory;
   const u32 slots = call.slots();
@@ -158,7 +165,7 @@ DEVICE void sort(const Call& call) {
       // Always so, unless another stream changed the ids after they were counted.
       if (index < experts_rows) {
         call.token_of_row[experts_first_row + index] = slot / TOP_K;
-        if constexpr (WEIGHTS_INPUT) call.weight_of_row[experts_first_row + index] = load_produced(call.weights + slot);
+        if constexpr (WEIGHTS_INPUT || IS_FP8) call.weight_of_row[experts_first_row + index] = input_weight(call, slot);
         place = {experts_first_row * call.partial_panels + index, experts_rows * 8 + index % 8};
       }
     }

@@ -12,7 +12,7 @@ constexpr u32 RESULT_ROW_CHUNKS = Matrix::IS_LAST ? WARPGROUP_SLABS * SLAB_CHUNK
 constexpr u32 RESULT_ROW_BYTES = RESULT_ROW_CHUNKS * 8 * sizeof(ResultValue);
 constexpr u32 RESULT_PANELS = ceil_div(Matrix::SLABS * SLAB_CHUNKS, RESULT_ROW_CHUNKS);
 
-constexpr bool WEIGHTS_SUMS = WEIGHTS_INPUT && Matrix::IS_FIRST;
+constexpr bool WEIGHTS_SUMS = IS_FP8 || (WEIGHTS_INPUT && Matrix::IS_FIRST);
 constexpr bool GATES_RESULTS = !IS_ROUTED && !Matrix::IS_FIRST;
 
 class TileValues {
@@ -23,7 +23,7 @@ class TileValues {
     constants.load(call.packed, tile.expert());
 #pragma unroll
     for (u32 slab = 0; slab < WARPGROUP_SLABS; ++slab) {
-      biases[slab] = first_slab + slab < Matrix::SLABS ? load_biases<Matrix>(call.packed, tile.expert(), own_pair(slab)) : 0;
+      if (first_slab + slab < Matrix::SLABS) rows[slab].load(call.packed, tile.expert(), own_pair(slab));
     }
   }
 
@@ -38,8 +38,8 @@ class TileValues {
     return (Matrix::IS_LAST ? call.partials : call.intermediate) + tile.place_in(panel, RESULT_PANELS) * RESULT_ROW_BYTES;
   }
 
-  // Lane l holds the factors of tokens l, l + 32, ...: the routing weight of an input, or the gate
-  // of a dense expert's result.
+  // Lane l holds the factors of tokens l, l + 32, ...: what weights their sums, or the gate of a
+  // dense expert's result.
   template <int WIDTH>
   struct TokenFactors {
     float own[ceil_div(WIDTH, 32)];
@@ -49,6 +49,7 @@ class TileValues {
       for (u32 i = 0; i < ceil_div(WIDTH, 32); ++i) {
         const u32 row = tile.first_row() + min(32 * i + lane_index(), tile.count() - 1);
         own[i] = WEIGHTS_SUMS ? load_produced(call.weight_of_row + row) : GATES_RESULTS ? call.gate_of(row) : 1.0f;
+        if (IS_FP8) own[i] *= FP8_WEIGHT_SHORTFALL;
       }
     }
 
@@ -65,8 +66,8 @@ class TileValues {
 #pragma unroll
       for (u32 i = 0; i < MATRICES; ++i) {
         const u32 slab = i / RESULTS_PER_PAIR;
-        const float low = constants.true_value(input_weight * sums[slab][first / 2 + column], 0, biases[slab]);
-        const float high = constants.true_value(input_weight * sums[slab][first / 2 + 2 + column], 1, biases[slab]);
+        const float low = constants.true_value(input_weight * sums[slab][first / 2 + column], 0, rows[slab]);
+        const float high = constants.true_value(input_weight * sums[slab][first / 2 + 2 + column], 1, rows[slab]);
         values[i][column] = gate * constants.output(own_pair(slab), i % RESULTS_PER_PAIR, low, high);
       }
     }
@@ -80,5 +81,5 @@ class TileValues {
   DEVICE u32 own_pair(u32 slab) const { return (first_slab + slab) * (SLAB_ROWS / 2) + threadIdx.x % 128 / 4; }
 
   ExpertConstants<Matrix> constants;
-  Pair biases[WARPGROUP_SLABS];
+  RowConstants<Matrix> rows[WARPGROUP_SLABS];
 };

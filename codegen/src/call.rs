@@ -15,6 +15,8 @@ use crate::{
 pub struct CallAddresses {
     pub tokens: u32,
     pub packed: u64,
+    /// What [`Packing::fits_fp8`](crate::Packing::fits_fp8) said of those weights.
+    pub fits_fp8: bool,
     pub workspace: u64,
     pub input: u64,
     pub input_stride: u64,
@@ -51,6 +53,7 @@ impl CallAddresses {
         Self {
             tokens,
             packed: 0,
+            fits_fp8: false,
             workspace: 0,
             input: 0,
             input_stride: 0,

@@ -28,6 +28,7 @@ use crate::{
 pub(crate) const PROJECTIONS: [Projection; 3] =
     [Projection::Gate, Projection::Up, Projection::Down];
 
+const STATUS_BYTES: u64 = 8;
 const LARGEST_EXPONENT_BYTES: u64 = PROJECTIONS.len() as u64 * 4;
 
 /// Pack blocks loop over their work, so the grid only has to fill any GPU.
@@ -36,6 +37,7 @@ const MOST_BLOCKS: u64 = 1 << 15;
 /// Byte offsets within the one allocation that holds a layer's constants.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PackedLayout {
+    /// A word for a fault, and one that is set if the weights do not fit FP8.
     pub status: u64,
     pub largest_exponents: u64,
     pub selection_bias: u64,
@@ -43,6 +45,8 @@ pub(crate) struct PackedLayout {
     pub record_fields: u32,
     /// By GEMM.
     pub biases: [u64; 2],
+    /// See `lift_rows.cuh`.
+    pub row_factors: [u64; 2],
     pub units: [u64; 2],
     /// For each expert, its units' group indices and then its strips' entries; see `cast_groups.cuh`.
     pub groups: [u64; 2],
@@ -60,12 +64,13 @@ impl PackedLayout {
         let record_fields = (PROJECTIONS.len() + definition.epilogue.per_expert.len()) as u32;
         let mut arena = Arena::default();
         Self {
-            status: arena.take(4),
+            status: arena.take(STATUS_BYTES),
             largest_exponents: arena.take(experts * LARGEST_EXPONENT_BYTES),
             selection_bias: arena.take(u64::from(problem.experts) * 4),
             records: arena.take(experts * u64::from(record_fields) * 4),
             record_fields,
             biases: matrices.map(|m| arena.take(experts * bias_bytes(definition, &m))),
+            row_factors: matrices.map(|m| arena.take(experts * row_factor_bytes(definition, &m))),
             units: matrices.map(|m| arena.take(experts * m.expert_bytes())),
             groups: matrices.map(|m| arena.take(experts * group_bytes(definition, &m))),
             input_scales: arena.take(input_scale_bytes(definition)),
@@ -81,6 +86,10 @@ fn input_scale_bytes(definition: &Definition) -> u64 {
 
 fn bias_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
     if definition.bias { u64::from(matrix.slabs * SLAB_ROWS) * 2 } else { 0 }
+}
+
+fn row_factor_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
+    if definition.may_use_fp8() { u64::from(matrix.slabs * SLAB_ROWS) * 2 } else { 0 }
 }
 
 /// What one expert's matrix keeps apart from its units; `Groups` in `pack_scales.cuh`.
@@ -128,6 +137,15 @@ struct InputScaleArguments {
     experts: u32,
 }
 
+/// `LiftCall` in `lift_rows.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct LiftArguments {
+    packed: u64,
+    first_expert: u32,
+    experts: u32,
+}
+
 /// `PackStep` in `host_matrix.cuh`.
 #[derive(Clone, Copy)]
 enum Step {
@@ -164,12 +182,15 @@ impl Packing {
         let emitter = emit::Emitter::new(Definition::of(spec), shape);
         let input_scales =
             Definition::of(spec).has_input_scales().then(|| emitter.pack_input_scales());
+        // No layer has both.
+        let second =
+            input_scales.or_else(|| emitter.problem.may_use_fp8.then(|| emitter.lift_rows()));
         Self {
             spec: spec.clone(),
             shape: shape.clone(),
             problem: emitter.problem,
             layout: emitter.layout,
-            kernels: [emitter.pack()].into_iter().chain(input_scales).collect(),
+            kernels: [emitter.pack()].into_iter().chain(second).collect(),
         }
     }
 
@@ -200,7 +221,7 @@ impl Packing {
 
     /// The bytes to hand to [`Self::check_status`] after packing.
     pub fn status_range(&self) -> Range<usize> {
-        self.layout.status as usize..self.layout.status as usize + 4
+        self.layout.status as usize..(self.layout.status + STATUS_BYTES) as usize
     }
 
     /// All the bytes that packing these local experts reads or writes, apart from the status.
@@ -215,6 +236,7 @@ impl Packing {
             let (matrix, index) = (self.problem.matrix(gemm), gemm as usize);
             parts.extend([
                 (layout.biases[index], bias_bytes(definition, matrix)),
+                (layout.row_factors[index], row_factor_bytes(definition, matrix)),
                 (layout.units[index], matrix.expert_bytes()),
                 (layout.groups[index], group_bytes(definition, matrix)),
             ]);
@@ -266,12 +288,18 @@ impl Packing {
             let tensors = HostTensors { global_scales, ..Zeroable::zeroed() };
             launches.push(launch(Step::CopyParameter, [tensors; 2], index, 1));
         }
+        let (first_expert, experts) = (experts.start as u32, experts.len() as u32);
+        if definition.may_use_fp8() {
+            let slabs = u64::from(self.problem.gate_up.slabs + self.problem.down.slabs);
+            let blocks = (u64::from(experts) * slabs).min(MOST_BLOCKS) as u32;
+            let arguments = Arguments::new(&LiftArguments { packed, first_expert, experts });
+            launches.push(Launch { kernel: 1, blocks, arguments });
+        }
         if definition.has_input_scales() {
             let input_scales = GEMMS.map(|gemm| {
                 let name = definition.input_scale_name(gemm);
                 self.offset_of(name).map_or_else(|| source(name).0, |at| packed + at as u64)
             });
-            let (first_expert, experts) = (experts.start as u32, experts.len() as u32);
             let arguments = InputScaleArguments { packed, input_scales, first_expert, experts };
             launches.push(Launch { kernel: 1, blocks: 1, arguments: Arguments::new(&arguments) });
         }
@@ -304,9 +332,14 @@ impl Packing {
         tensors
     }
 
+    /// Whether the status says that FP8 holds every weight that was packed, in a layer that may use it.
+    pub fn fits_fp8(&self, status: &[u8]) -> bool {
+        self.problem.may_use_fp8 && status[4..] == [0; 4]
+    }
+
     /// Turns what the kernel reported into an error that names the tensor.
     pub fn check_status(&self, status: &[u8]) -> Result<(), Error> {
-        let &[expert_low, expert_high, projection, fault @ 1..=u8::MAX] = status else {
+        let &[expert_low, expert_high, projection, fault @ 1..=u8::MAX, ..] = status else {
             return Ok(());
         };
         let definition = Definition::of(&self.spec);

@@ -5,11 +5,11 @@ use std::ops::RangeInclusive;
 use crate::{
     Error, Shape, Spec, Target,
     call::{CallAddresses, CallArguments, QuantizeArguments, WorkspaceLayout},
-    emit::{CallEmitter, Emitter, SORT_THREADS, SUM_THREADS, TOP_K_THREADS},
+    emit::{CallEmitter, Emitter, QUANTIZE_THREADS, SORT_THREADS, SUM_THREADS, TOP_K_THREADS},
     kernel::{Arguments, Kernel, Launch},
     order::Gate,
     problem::Problem,
-    schedule::{Chooser, GEMMS, Schedule, Slot},
+    schedule::{Chooser, GEMMS, Schedule, Slot, Tiled},
     spec::{Definition, Gemm, Knobs, Tile},
 };
 
@@ -21,6 +21,9 @@ const MAX_BLOCKS: u64 = i32::MAX as u64;
 
 /// Keeps the place of a result within 32 bits, and is more than any GPU holds.
 const MAX_WORKSPACE_BYTES: u64 = 1 << 39;
+
+/// A warp quantizes a row.
+const FP8_ROWS_PER_BLOCK: u32 = QUANTIZE_THREADS / 32;
 
 /// How a kernel's grid follows from the token count.
 #[derive(Debug, Clone, Copy)]
@@ -65,6 +68,14 @@ struct Band {
     schedule: Schedule,
     reasons: [&'static str; 2],
     steps: Vec<Step>,
+    /// In place of those, for weights that fit FP8.
+    fp8_steps: Option<Vec<Step>>,
+}
+
+impl Band {
+    fn steps(&self, fits_fp8: bool) -> &[Step] {
+        self.fp8_steps.as_ref().filter(|_| fits_fp8).unwrap_or(&self.steps)
+    }
 }
 
 /// What a plan does for a range of token counts, for a person to read.
@@ -152,9 +163,9 @@ impl Plan {
         let chooser =
             Chooser { problem: &problem, target, declared: &definition.tiling, tuned: tuning };
         for (most_tokens, schedule) in chooser.bands(max_tokens)? {
-            let steps = plan.add_steps(&emitter, &schedule);
+            let (steps, fp8_steps) = plan.add_both_steps(&emitter, &schedule);
             let reasons = chooser.reasons(&schedule, most_tokens);
-            plan.bands.push(Band { most_tokens, schedule, reasons, steps });
+            plan.bands.push(Band { most_tokens, schedule, reasons, steps, fp8_steps });
         }
         Ok(plan)
     }
@@ -165,6 +176,15 @@ impl Plan {
             self.gates.push(gates);
             self.kernels.len() - 1
         })
+    }
+
+    fn add_both_steps(
+        &mut self,
+        emitter: &CallEmitter,
+        schedule: &Schedule,
+    ) -> (Vec<Step>, Option<Vec<Step>>) {
+        let fp8 = schedule.in_fp8(&self.problem, emitter.target);
+        (self.add_steps(emitter, schedule), fp8.map(|fp8| self.add_steps(emitter, &fp8)))
     }
 
     fn add_steps(&mut self, emitter: &CallEmitter, schedule: &Schedule) -> Vec<Step> {
@@ -196,15 +216,29 @@ impl Plan {
             }
         };
         let is_tiled = matches!(schedule, Schedule::Tiled(_));
-        if problem.quantizes {
+        let fp8 = match schedule {
+            Schedule::Tiled(tiles) => Some(tiles.first).filter(|tiled| tiled.is_fp8),
+            Schedule::PerSlot(_) => None,
+        };
+        if let Some(Tiled { tile_tokens, .. }) = fp8 {
+            let row_tiles = tile_tokens / FP8_ROWS_PER_BLOCK;
+            let grid = Grid::Tiles { tile_tokens, row_tiles, most: u32::MAX };
+            steps.insert(1, (emitter.fp8_operand(Gemm::Down), grid, Call));
+        } else if problem.quantizes {
             steps.insert(1, (emitter.quantize_intermediate(is_tiled), grid_of_rows, Call));
         }
         if problem.is_routed && is_tiled {
-            steps.insert(0, (emitter.sort(), Grid::Sort { most: sm_count }, ByInputRows));
+            steps.insert(
+                0,
+                (emitter.sort(fp8.is_some()), Grid::Sort { most: sm_count }, ByInputRows),
+            );
             let blocks = (problem.hidden / 8).div_ceil(SUM_THREADS);
             steps.push((emitter.sum(), Grid::PerToken(blocks), Call));
         }
-        if problem.input_rows > 0 {
+        if fp8.is_some() {
+            let grid = Grid::TokensPerBlock(FP8_ROWS_PER_BLOCK);
+            steps.insert(0, (emitter.fp8_operand(Gemm::GateUp), grid, Quantize));
+        } else if problem.input_rows > 0 {
             steps.insert(
                 0,
                 (emitter.quantize_input(is_tiled), Grid::PerToken(problem.input_rows), Quantize),
@@ -246,7 +280,8 @@ impl Plan {
         let emitter = CallEmitter { layer: &Emitter::new(Definition::of(spec), shape), target };
         for index in 0..self.bands.len() {
             let schedule = self.bands[index].schedule;
-            self.bands[index].steps = self.add_steps(&emitter, &schedule);
+            (self.bands[index].steps, self.bands[index].fp8_steps) =
+                self.add_both_steps(&emitter, &schedule);
         }
         self
     }
@@ -279,7 +314,7 @@ impl Plan {
     pub fn explain(&self) -> impl Iterator<Item = BandReport> {
         self.schedules().zip(&self.bands).map(|((tokens, knobs), band)| {
             let gemms = GEMMS.into_iter().filter(|&gemm| self.problem.matrix(gemm).slabs > 0);
-            let steps = self.top_k.iter().chain(&band.steps);
+            let steps = self.top_k.iter().chain(band.steps(true));
             BandReport {
                 tokens,
                 gemms: gemms
@@ -306,7 +341,7 @@ impl Plan {
             // With 16-bit activations, only input that is quantized goes through the workspace.
             let converts = problem.quantizes || call.input_scales.is_some();
             let plain = if converts { given.on_quantized_input(&quantize, problem) } else { given };
-            let steps = top_k.into_iter().chain(band.steps.iter().copied());
+            let steps = top_k.into_iter().chain(band.steps(call.fits_fp8).iter().copied());
             steps.filter(move |step| converts || step.parameter != Parameter::Quantize).map(
                 move |step| {
                     let (work, most) = self.work(step.grid, tokens);

@@ -58,6 +58,7 @@ pub(crate) struct Problem {
     pub top_k: u32,
     /// Whether both GEMMs' inputs are quantized.
     pub quantizes: bool,
+    pub may_use_fp8: bool,
     /// The rows of input that the workspace holds for a token: none, one, or one for each slot.
     pub input_rows: u32,
 }
@@ -93,6 +94,7 @@ impl Problem {
             local_experts: if_routed(shape.local_experts().len()),
             top_k: if_routed(shape.top_k()),
             quantizes: definition.activations.is_some(),
+            may_use_fp8: definition.may_use_fp8(),
             input_rows: match definition.has_input_scales_per_expert() {
                 true => shape.top_k() as u32,
                 false => definition.quantized_input().is_some().into(),
@@ -127,6 +129,7 @@ impl Problem {
             local_experts: experts,
             top_k,
             quantizes: false,
+            may_use_fp8: false,
             input_rows: 0,
         }
     }

@@ -55,11 +55,17 @@ void wait_for_bulk_stores(bool until_written);
 void load_matrices(u32* matrices, u32 row);
 void store_matrices_transposed(u32 row, const u32* matrices, u32 count);
 void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16);
-void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16);
+void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16, bool fp8);
 void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(u32 pending_groups);
 
 inline float bf16_value(u16 bits) { return __builtin_bit_cast(float, u32(bits) << 16); }
+
+inline float e4m3_value(u32 byte) {
+  const u32 exponent = byte >> 3 & 15, mantissa = byte & 7;
+  const float magnitude = (byte & 0x7F) == 0x7F ? __builtin_nanf("") : exponent ? ((8 + mantissa) << exponent) / 1024.0f : mantissa / 512.0f;
+  return byte & 0x80 ? -magnitude : magnitude;
+}
 
 }  // namespace model

@@ -37,25 +37,25 @@ void store_matrices_transposed(u32 row, const u32* matrices, u32 count) {
   });
 }
 
-// The product of a warp's 16 x 16 operand A and columns of B, before it is added to the sums.
+// The product of a warp's operand A, of 16 rows of 32 bytes, and columns of B, before it is added to the sums.
 // It is held in FP64, so it errs less than a tensor core does.
 class Product {
  public:
   template <class Lane>
-  explicit Product(Lane* const* lanes) : f16(lanes[0]->f16) {
+  explicit Product(Lane* const* lanes, bool fp8 = false) : f16(lanes[0]->f16), size(fp8 ? 1 : 2) {
     for (u32 lane = 0; lane < 32; ++lane) {
       sums[lane] = lanes[lane]->sums;
-      for (u32 i = 0; i < 8; ++i) {
-        const u32 word = i / 2, k = 2 * (lane % 4) + 8 * (word / 2) + i % 2;
-        a[k][lane / 4 + 8 * (word % 2)] = value(lanes[lane]->a[word] >> 16 * (i % 2));
+      for (u32 byte = 0; byte < 16; byte += size) {
+        const u32 word = byte / 4, k = (4 * (lane % 4) + 16 * (word / 2) + byte % 4) / size;
+        a[k][lane / 4 + 8 * (word % 2)] = value(lanes[lane]->a[word] >> 8 * (byte % 4));
       }
     }
   }
 
   void add_column(const u16 (&b)[16]) {
     std::array<double, 16> column = {};
-    for (u32 k = 0; k < 16; ++k) {
-      const double factor = value(b[k]);
+    for (u32 k = 0; k < 32 / size; ++k) {
+      const double factor = value(b[k * size / 2] >> k * size % 2 * 8);
       for (u32 row = 0; row < 16; ++row) column[row] += a[k][row] * factor;
     }
     columns.push_back(column);
@@ -71,11 +71,14 @@ class Product {
   }
 
  private:
-  double value(u16 bits) const { return f16 ? float(__builtin_bit_cast(_Float16, bits)) : bf16_value(bits); }
+  double value(u16 bits) const {
+    return size == 1 ? e4m3_value(bits & 0xFF) : f16 ? float(__builtin_bit_cast(_Float16, bits)) : bf16_value(bits);
+  }
 
   bool f16;
+  u32 size;  // of a value, in bytes
   float* sums[32];
-  double a[16][16];  // [k][row]
+  double a[32][16];  // [k][row]
   std::vector<std::array<double, 16>> columns;
 };
 
@@ -125,21 +128,21 @@ u32 chunk_address(u64 descriptor, u32 column, u32 chunk) {
   return address ^ (address / 128 % (row_bytes / 16) * 16);
 }
 
-void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16) {
+void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16, bool fp8) {
   struct Lane {
     float* sums;
     const u32* a;
     u64 descriptor;
     u32 width;
-    bool accumulate, f16;
-  } own = {sums, a, descriptor, width, accumulate, f16};
+    bool accumulate, f16, fp8;
+  } own = {sums, a, descriptor, width, accumulate, f16, fp8};
   as_warp("wgmma", own, [](Lane* const* lanes) {
     const Lane& first = *lanes[0];
     if (!own_wgmmas().is_fenced) fail("no wgmma.fence precedes a group with operands in registers");
     for (u32 lane = 1; lane < 32; ++lane) {
       if (lanes[lane]->descriptor != first.descriptor) fail("the lanes of a wgmma have different descriptors");
     }
-    Wgmma& issued = own_wgmmas().open.emplace_back(Wgmma{Product(lanes), first.accumulate});
+    Wgmma& issued = own_wgmmas().open.emplace_back(Wgmma{Product(lanes, first.fp8), first.accumulate});
     for (u32 n = 0; n < first.width; ++n) {
       u16 b[16];
       for (u32 chunk = 0; chunk < 2; ++chunk) {

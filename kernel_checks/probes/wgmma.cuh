@@ -1,12 +1,18 @@
 // The generated wrappers, of two slices each, on operands in both swizzles. Shared memory is full
 // of numbers, so a twin that reads other bytes than the instruction gets other sums.
+DEVICE u32 small_word(Thread& thread) {
+  if (!IS_FP8) return thread.small_pair<IS_F16>();
+  const Pair low = thread.small_pair<false>(), high = thread.small_pair<false>();
+  return round_to_e4m3x2(low_half(low), high_half(low)) | round_to_e4m3x2(low_half(high), high_half(high)) << 16;
+}
+
 template <int TOKENS, int ROW_BYTES>
 DEVICE void record_products(Thread& thread) {
   Pair a[2][2][4];
   u64 b[2][2];
 #pragma unroll
   for (u32 i = 0; i < 16; ++i) {
-    a[i / 8][i / 4 % 2][i % 4] = thread.small_pair<IS_F16>();
+    a[i / 8][i / 4 % 2][i % 4] = small_word(thread);
     pin(a[i / 8][i / 4 % 2][i % 4]);
   }
 #pragma unroll
@@ -36,7 +42,7 @@ DEVICE void record_products(Thread& thread) {
 }
 
 DEVICE void probe(Thread& thread) {
-  for (u32 word = thread.index; word < SHARED_BYTES / 4; word += THREADS) thread.shared_words()[word] = thread.small_pair<IS_F16>();
+  for (u32 word = thread.index; word < SHARED_BYTES / 4; word += THREADS) thread.shared_words()[word] = small_word(thread);
   fence_async_proxy();
   __syncthreads();
   record_products<8, 64>(thread);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, path::Path, process::Command};
 
 use bytemuck::{Pod, Zeroable};
-use nibble_moe_codegen::{Arch, Facts, Kernel, Probes, spec::Precision};
+use nibble_moe_codegen::{Arch, DType, Facts, Kernel, Probes};
 
 const THREADS: usize = 128;
 const SHARED_BYTES: usize = 8192;
@@ -37,7 +37,7 @@ pub struct Probe {
     /// The oldest architecture with its instructions.
     pub arch: Arch,
     /// The type of the generated `wgmma` wrappers, if it uses them.
-    wgmma: Option<Precision>,
+    wgmma: Option<DType>,
 }
 
 macro_rules! probe {
@@ -58,8 +58,10 @@ pub const PROBES: &[Probe] = &[
     probe!("loads", Sm80),
     probe!("mma", Sm80),
     probe!("block_scaled", Sm120),
-    Probe { name: "wgmma_bf16", wgmma: Some(Precision::Bf16), ..probe!("wgmma", Sm90a) },
-    Probe { name: "wgmma_f16", wgmma: Some(Precision::F16), ..probe!("wgmma", Sm90a) },
+    Probe { name: "wgmma_bf16", wgmma: Some(DType::Bf16), ..probe!("wgmma", Sm90a) },
+    Probe { name: "wgmma_f16", wgmma: Some(DType::F16), ..probe!("wgmma", Sm90a) },
+    Probe { name: "wgmma_fp8", wgmma: Some(DType::F8E4M3), ..probe!("wgmma", Sm90a) },
+    probe!("fp8", Sm90a),
     probe!("copies", Sm80),
     probe!("bulk", Sm100),
     probe!("registers", Sm90a),
@@ -91,12 +93,13 @@ impl Probe {
             ("EXACT", EXACT as usize),
             ("ANY_NAN", ANY_NAN as usize),
             ("APPROXIMATE", APPROXIMATE as usize),
-            ("IS_F16", usize::from(self.wgmma == Some(Precision::F16))),
+            ("IS_F16", usize::from(self.wgmma == Some(DType::F16))),
+            ("IS_FP8", usize::from(self.wgmma == Some(DType::F8E4M3))),
         ];
         let constant = |(name, value)| format!("constexpr unsigned {name} = {value};\n");
         let mut source = constants.map(constant).concat() + include_str!("../probes/probe.cuh");
-        if let Some(precision) = self.wgmma {
-            source.extend([8, 40].map(|width| Probes::wgmma_wrapper(width, 2, precision)));
+        if let Some(operands) = self.wgmma {
+            source.extend([8, 40].map(|width| Probes::wgmma_wrapper(width, 2, operands)));
         }
         Kernel {
             name: "run_probe".into(),

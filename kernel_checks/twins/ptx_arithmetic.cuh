@@ -36,6 +36,20 @@ DEVICE bf16x2 round_to_bf16x2(float low, float high) { return round_to_bf16(low)
 inline u32 round_to_f16(double value) { return value != value ? 0x7FFF : __builtin_bit_cast(u16, _Float16(value)); }
 DEVICE u32 round_to_f16x2(float low, float high) { return round_to_f16(low) | round_to_f16(high) << 16; }
 
+// The nearest code, and the even one in a tie.
+__attribute__((noinline)) inline u32 round_to_e4m3(float value) {
+  if (value != value) return 0x7F;
+  u32 code = 0;
+  for (; code < 0x7E; ++code) {
+    const float middle = (model::e4m3_value(code) + model::e4m3_value(code + 1)) / 2;
+    if (fabsf(value) < middle || (fabsf(value) == middle && code % 2 == 0)) break;
+  }
+  return code | __float_as_uint(value) >> 31 << 7;
+}
+
+DEVICE u16 round_to_e4m3x2(float low, float high) { return round_to_e4m3(low) | round_to_e4m3(high) << 8; }
+DEVICE u32 max_u16x2(u32 a, u32 b) { return max(a & 0xFFFF, b & 0xFFFF) | max(a >> 16, b >> 16) << 16; }
+
 DEVICE float f16_to_float(u16 bits) {
   const u32 moved = u32(bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
   return (bits & 0x7C00) == 0x7C00 ? __uint_as_float(moved | 0x7F800000) : __uint_as_float(moved) * 0x1p112f;

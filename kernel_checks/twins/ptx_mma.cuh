@@ -26,9 +26,9 @@ template <int PENDING_GROUPS>
 DEVICE void wgmma_wait() { model::wgmma_wait(PENDING_GROUPS); }
 
 template <int SUMS, int SLICES>
-void wgmma_slices(float (&sums)[SUMS], const Pair (&a)[SLICES][4], const u64 (&b)[SLICES], bool accumulate, bool f16) {
-  for (int slice = 0; slice < SLICES; ++slice) model::wgmma(sums, 2 * SUMS, a[slice], b[slice], accumulate || slice > 0, f16);
+void wgmma_slices(float (&sums)[SUMS], const Pair (&a)[SLICES][4], const u64 (&b)[SLICES], bool accumulate, bool f16, bool fp8) {
+  for (int slice = 0; slice < SLICES; ++slice) model::wgmma(sums, 2 * SUMS, a[slice], b[slice], accumulate || slice > 0, f16, fp8);
 }
 
 // The only `asm volatile(...)` from here on is the body of a generated wgmma wrapper.
-#define volatile(...) (""); wgmma_slices(sums, a, b, ACCUMULATE, IS_F16)
+#define volatile(...) (""); wgmma_slices(sums, a, b, ACCUMULATE, IS_F16, IS_FP8)

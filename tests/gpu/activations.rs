@@ -3,15 +3,18 @@
 #[path = "../support/activations.rs"]
 mod on_any_device;
 
-use nibble_moe::{BlockFormat, DType, Device, Quantizer, Shape, Spec, Tensor, Verifier};
+use nibble_moe::{
+    BlockFormat, DType, Device, Layer, Quantizer, Route, Shape, Spec, Tensor, Verifier, bf16,
+};
+use nibble_moe_runtime::verify::{Batch, Kind, Oracle, synthetic_tensors};
 
 use crate::{
     Outcome, Test,
-    support::{shape, spec},
+    support::{Tensors, replace, shape, spec},
 };
 
-/// Past the narrowest tiles.
-const MAX_TOKENS: usize = 300;
+/// With 12 experts and top-4, it reaches the widest tiles.
+const MAX_TOKENS: usize = 450;
 
 /// With odd widths, MXFP8's last blocks are partial.
 const LAYERS: [(&str, &str, [usize; 4]); 4] = [
@@ -44,6 +47,7 @@ pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new("activations::vectors", quantizers_match_the_vectors),
         Test::new("activations::every_value", every_value_is_quantized_as_on_the_cpu),
+        Test::new("activations::too_wide_for_fp8", scales_too_wide_for_fp8),
         Test::new("activations::orders", every_order_in_every_mode),
         Test::new("activations::replaced", replaced_experts_keep_or_bring_their_input_scales),
     ];
@@ -73,6 +77,39 @@ fn verified(spec: Spec, shape: &Shape, max_tokens: usize, device: &Device) -> Ou
     let verification = Verifier::new(spec, shape).max_tokens(max_tokens).run(device)?;
     println!("{verification}");
     if verification.passed() { Ok(()) } else { Err("an element is out of its bound".into()) }
+}
+
+/// Such weights take the 16-bit path from the start, and cannot replace others that are in FP8.
+fn scales_too_wide_for_fp8(device: &Device) -> Outcome {
+    let spec = spec("weights: MxFp4 as Bf16, epilogue: SwiGlu, activations: MxFp8");
+    let shape = shape([256, 128, 4, 2]);
+    let fitting = synthetic_tensors(&spec, &shape, Kind::Varied, 1)?;
+    let (mut wide, mut scales) = (fitting.clone(), fitting["down.scale"].to_vec::<u8>()?);
+    scales.iter_mut().step_by(2).for_each(|scale| *scale -= 20);
+    replace(&mut wide, "down.scale", &scales);
+
+    let batch = Batch::for_layer(&spec, &shape, Kind::Varied, 20, 1);
+    let x = batch.input(DType::Bf16).to(device)?;
+    let ids = Tensor::from_slice(&[20, 2], &batch.ids)?.to(device)?;
+    let weights = Tensor::from_slice(&[20, 2], &batch.weights)?.to(device)?;
+    let check = |layer: &Layer, tensors| -> Outcome {
+        let output = layer.call(&x, Route::top_k(&ids, &weights)).run()?.to_vec::<bf16>()?;
+        let output = Vec::from_iter(output.into_iter().map(bf16::to_f32));
+        let expected = Oracle::new(&spec, &shape, tensors)?.expect_joined(&batch, None, None);
+        Ok(expected.check_values(&output).map_err(|mismatch| mismatch.to_string())?)
+    };
+    let build = |tensors: &Tensors| {
+        Layer::builder(spec.clone(), &shape).tensors(tensors.clone()).max_tokens(20).build(device)
+    };
+    let (in_fp8, in_16_bits) = (build(&fitting)?, build(&wide)?);
+    check(&in_16_bits, &wide)?;
+    in_16_bits.replace_weights(fitting.clone())?;
+    check(&in_16_bits, &fitting)?;
+    match in_fp8.replace_weights(wide.clone()) {
+        Ok(()) => check(&in_fp8, &wide),
+        Err(error) if error.to_string().contains("FP8 cannot hold") => check(&in_fp8, &fitting),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Each 16-bit pattern is the largest of some block, beside values that are up to 2^15 smaller.

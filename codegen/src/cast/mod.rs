@@ -16,7 +16,7 @@ pub(crate) use elements::{Elements, FloatType};
 pub(crate) use moves::{Gather, Move};
 pub(crate) use scaling::{ScaleBits, Scaling};
 
-use crate::spec::{Format, Precision, Span};
+use crate::spec::{Definition, Format, Gemm, Precision, Span};
 
 /// In BF16, a block with weights may have a scale this many binades below its matrix's largest…
 pub(crate) const SCALE_SPREAD_LIMIT: i32 = 100;
@@ -38,6 +38,8 @@ pub(crate) struct Cast {
     pub slices_per_scale: u32,
     /// Whether a strip's eight pairs of rows share one copy of their scale words.
     pub rows_share_scales: bool,
+    /// Whether the codes lie as `fp8_cast.cuh` needs them, at some cost to this cast.
+    pub serves_fp8: bool,
 }
 
 /// What a cast asks of memory and of registers, which is all that schedules know of it.
@@ -78,7 +80,13 @@ impl Cast {
             top_exponent,
             slices_per_scale: 1 << span_slices.trailing_zeros().min(most_slices.ilog2()),
             rows_share_scales: matches!(span, Span::Tile(..)) || scaling == Scaling::Indexed,
+            serves_fp8: false,
         }
+    }
+
+    pub fn in_layer(definition: &Definition, gemm: Gemm) -> Self {
+        let cast = Self::of(definition.matrix(gemm).format, definition.precision);
+        Self { serves_fp8: definition.may_use_fp8(), ..cast }
     }
 
     pub fn footprint(self) -> Footprint {
@@ -150,6 +158,6 @@ impl Cast {
 
     /// Where each of the MMA's four registers takes its bits from.
     pub fn gathers(self) -> [Gather; 4] {
-        moves::gathers(self.elements, self.precision)
+        moves::gathers(self)
     }
 }

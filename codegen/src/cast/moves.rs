@@ -2,7 +2,7 @@
 
 use std::array;
 
-use super::{Elements, FloatType};
+use super::{Cast, Elements, FloatType};
 use crate::spec::Precision;
 
 const BOTH_HALVES: u32 = 0x0001_0001;
@@ -21,9 +21,10 @@ pub(crate) struct Gather {
     pub moves: Vec<Move>,
 }
 
-pub(super) fn gathers(elements: Elements, precision: Precision) -> [Gather; 4] {
+pub(super) fn gathers(Cast { elements, precision, serves_fp8, .. }: Cast) -> [Gather; 4] {
     let registers_per_word = 16 / elements.bits();
     let of_a_word: Vec<Vec<Move>> = match elements {
+        _ if serves_fp8 => e2m1_in_nibbles(),
         Elements::Integer { bits, .. } => integers(bits),
         Elements::Float(FloatType::E2M1) if precision == Precision::Bf16 => e2m1_as_bf16(),
         Elements::Float(float) => floats(float, FloatType::of(precision)),
@@ -85,6 +86,14 @@ fn in_both_halves((by, mask): (u32, u16)) -> Move {
         rotation: if mask >> by == 0 { by + 16 } else { by },
         mask: u32::from(mask) * BOTH_HALVES,
     }
+}
+
+/// Magnitudes in whole nibbles, and signs in the nibbles' top bits, though not each in its own.
+fn e2m1_in_nibbles() -> Vec<Vec<Move>> {
+    let register = |(magnitude, sign)| {
+        vec![shift(magnitude, 6, 0x01C0 * BOTH_HALVES), shift(sign, 15, 0x8000 * BOTH_HALVES)]
+    };
+    [(0, 7), (8, 3), (4, 15), (12, 11)].map(register).into()
 }
 
 /// Better than [`floats`] finds: one multiply makes the last register's three moves.

@@ -7,7 +7,7 @@ use super::{
     writer::Writer,
 };
 use crate::{
-    Kernel, Target,
+    DType, Kernel, Target,
     cast::Cast,
     order::{Gate, Order, Step},
     schedule::{Slot, Tiled},
@@ -17,6 +17,10 @@ use crate::{
 pub(crate) const TOP_K_THREADS: u32 = 128;
 pub(crate) const SORT_THREADS: u32 = 1024;
 pub(crate) const SUM_THREADS: u32 = 128;
+
+fn fp8_suffix(is_fp8: bool) -> &'static str {
+    if is_fp8 { "_fp8" } else { "" }
+}
 
 /// Each kernel comes with the gates that are in force on the target.
 pub(crate) struct CallEmitter<'a> {
@@ -52,9 +56,10 @@ impl CallEmitter<'_> {
         })
     }
 
-    pub fn sort(&self) -> (Kernel, Vec<Gate>) {
-        let entry = Entry::fixed("sort", "sorts the slots by expert", SORT_THREADS);
-        self.kernel(entry, Step::Sort, |_| ())
+    pub fn sort(&self, is_fp8: bool) -> (Kernel, Vec<Gate>) {
+        let mut entry = Entry::fixed("sort", "sorts the slots by expert", SORT_THREADS);
+        entry.name += fp8_suffix(is_fp8);
+        self.kernel(entry, Step::Sort, |out| out.constant("bool", "IS_FP8", is_fp8))
     }
 
     pub fn sum(&self) -> (Kernel, Vec<Gate>) {
@@ -101,8 +106,9 @@ impl CallEmitter<'_> {
             if tiled.stages_results(matrix) { "sm90_staged_results" } else { "direct_results" };
         let entry = Entry {
             name: format!(
-                "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}{}{}",
+                "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}{}{}{}",
                 self.name_of(gemm),
+                fp8_suffix(tiled.is_fp8),
                 if split_k > 1 { format!("_split{split_k}") } else { String::new() },
                 if tiled.persistent { "" } else { "_per_tile" }
             ),
@@ -121,26 +127,29 @@ impl CallEmitter<'_> {
             out.constant("u32", "MATH_WARPS", math_warps);
             out.constant("int", "MATH_REGISTERS", registers.math);
             out.constant("int", "LOADER_REGISTERS", registers.loader);
+            out.constant("bool", "IS_FP8", tiled.is_fp8);
             out.constant("bool", "HAS_WGMMA", tiled.uses_wgmma);
             out.constant("bool", "BARRIERS_CAN_SUSPEND", arch.facts().has_bulk_copies);
             let widths = tiled.widths();
             let listed: Vec<_> = widths.iter().map(u32::to_string).collect();
             out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
             if self.is_block_scaled() {
-                let definition = self.layer.definition;
-                cast::block_scaled(
-                    out,
-                    Cast::of(definition.matrix(gemm).format, definition.precision),
-                );
+                cast::block_scaled(out, Cast::in_layer(self.layer.definition, gemm));
             }
             if !tiled.uses_wgmma {
                 return;
             }
             let slices = tiled.slices_per_group(matrix, arch);
             out.constant("u32", "SLICES_PER_GROUP", slices);
+            let precision = self.layer.definition.precision.dtype();
             for width in widths {
                 out.blank();
-                wgmma::wrapper(out, width, slices, self.layer.definition.precision);
+                wgmma::wrapper(
+                    out,
+                    width,
+                    slices,
+                    if tiled.is_fp8 { DType::F8E4M3 } else { precision },
+                );
             }
         })
     }

@@ -7,6 +7,7 @@ use super::{
 };
 use crate::{
     Shape,
+    cast::Cast,
     packing::{PROJECTIONS, PackedLayout, halves},
     problem::Problem,
     spec::{Definition, Epilogue, Gemm, Precision},
@@ -40,6 +41,7 @@ pub(super) fn header(
     out.constant("u32", "FIRST_LOCAL_EXPERT", shape.local_experts().start);
     out.constant("u32", "LOCAL_EXPERTS", problem.local_experts);
     out.constant("bool", "HAS_BIAS", definition.bias);
+    out.constant("bool", "LIFTS_ROWS", definition.may_use_fp8());
     out.constant("bool", "WEIGHTS_INPUT", definition.weights_its_input());
     let output = if definition.f32_output { "float" } else { "Value" };
     out.lines(format_args!("using OutputValue = {output};"));
@@ -79,8 +81,9 @@ fn matrix(
         out.constant("u32", "UNITS", packed.units);
         out.constant("u64", "UNITS_AT", layout.units[gemm as usize]);
         out.constant("u64", "BIASES_AT", layout.biases[gemm as usize]);
+        out.constant("u64", "ROW_FACTORS_AT", layout.row_factors[gemm as usize]);
         out.blank();
-        cast::forward(out, definition.matrix(gemm).format, definition.precision);
+        cast::forward(out, Cast::in_layer(definition, gemm));
     });
 }
 

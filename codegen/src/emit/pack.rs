@@ -29,7 +29,7 @@ pub(super) fn parameters(
     out.constant("int", "NEGLIGIBLE_SCALE_EXPONENT", NEGLIGIBLE_SCALE_EXPONENT);
     for &gemm in definition.gemms() {
         let matrix = definition.matrix(gemm);
-        let cast = Cast::of(matrix.format, definition.precision);
+        let cast = Cast::in_layer(definition, gemm);
         let sources = halves(definition, gemm).map(|half| definition.source(half, shape));
         out.blank();
         out.structure(format_args!("Host{gemm:?} : {gemm:?}"), |out| {

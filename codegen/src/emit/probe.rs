@@ -2,9 +2,8 @@
 
 use super::{wgmma, writer::Writer};
 use crate::{
-    Target,
+    DType, Target,
     kernel::{Arguments, Kernel, Launch},
-    spec::Precision,
 };
 
 const THREADS: u32 = 256;
@@ -37,16 +36,16 @@ impl Probes {
             out.constant("u32", "ROUNDS", ROUNDS);
             out.lines(include_str!("../../cuda/probe_noise.cuh"));
             if has_wgmma {
-                wgmma::wrapper(out, TOKENS, COLUMNS / 16, Precision::Bf16);
+                wgmma::wrapper(out, TOKENS, COLUMNS / 16, DType::Bf16);
             }
         });
         [read, multiply]
     }
 
     /// The text of a generated `wgmma` wrapper, for tests that compare it with its twin.
-    pub fn wgmma_wrapper(width: u32, slices: u32, precision: Precision) -> String {
+    pub fn wgmma_wrapper(width: u32, slices: u32, operands: DType) -> String {
         let mut out = Writer::default();
-        wgmma::wrapper(&mut out, width, slices, precision);
+        wgmma::wrapper(&mut out, width, slices, operands);
         out.finish()
     }
 

@@ -33,6 +33,14 @@ impl Emitter<'_> {
         })
     }
 
+    /// It is launched in plain stream order, after [`Self::pack`].
+    pub fn lift_rows(&self) -> Kernel {
+        let entry = Entry::fixed("lift_rows", "lifts each row's scales", PACK_THREADS);
+        self.kernel(Entry { parameter_type: "LiftCall", ..entry }, |out| {
+            out.constant("u64", "TOO_WIDE_FOR_FP8_AT", self.layout.status + 4);
+        })
+    }
+
     /// A layer that only decodes its input names that format, and never quantizes to it.
     fn activation_constants(&self, out: &mut Writer, keeps_codes: bool) {
         let (own, given) = (self.definition.activations, self.definition.quantized_input());
@@ -62,6 +70,20 @@ impl CallEmitter<'_> {
         };
         self.kernel(entry, Step::QuantizeInput, |out| {
             self.layer.activation_constants(out, keeps_codes);
+        })
+    }
+
+    /// The kernel that gives an FP8 GEMM its activations.
+    pub fn fp8_operand(&self, gemm: Gemm) -> (Kernel, Vec<Gate>) {
+        let (algorithm, parameter_type, step) = match gemm {
+            Gemm::GateUp => ("fp8_input", "QuantizeCall", Step::QuantizeInput),
+            Gemm::Down => {
+                ("fp8_intermediate", "Call", Step::QuantizeIntermediate { is_tiled: true })
+            }
+        };
+        let entry = Entry::fixed(algorithm, "quantizes rows to FP8", QUANTIZE_THREADS);
+        self.kernel(Entry { parameter_type, ..entry }, step, |out| {
+            self.layer.activation_constants(out, false);
         })
     }
 

@@ -3,15 +3,20 @@
 use std::ops::Range;
 
 use super::writer::Writer;
-use crate::spec::Precision;
+use crate::DType;
 
 /// A group's slices share one `asm`, since NVRTC's time grows with the operands of each.
-pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32, precision: Precision) {
+pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32, operands: DType) {
     let sums = width / 2;
-    let operand = if precision == Precision::F16 { "f16" } else { "bf16" };
+    // FP8 has no transposed form, and so no argument for it.
+    let (operand, columns, transpose) = match operands {
+        DType::F8E4M3 => ("e4m3", 32, ""),
+        DType::F16 => ("f16", 16, ", 0"),
+        _ => ("bf16", 16, ", 0"),
+    };
     let numbered = |range: Range<u32>| range.map(|i| format!("%{i}")).collect::<Vec<_>>();
     out.lines(format_args!(
-        "#define WGMMA_{width} \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{operand}.{operand} \" \\\n  \"{{{}}}, \"",
+        "#define WGMMA_{width} \"wgmma.mma_async.sync.aligned.m64n{width}k{columns}.f32.{operand}.{operand} \" \\\n  \"{{{}}}, \"",
         wrapped(&numbered(0..sums), 16, ", \" \\\n  \"")
     ));
     out.lines("template <bool ACCUMULATE>");
@@ -24,7 +29,7 @@ pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32, precision: Prec
             let accumulate =
                 if slice == 0 { format!("%{}", sums + 5 * slices) } else { "1".into() };
             out.lines(format_args!(
-                "    WGMMA_{width} \"{{{}}}, %{}, {accumulate}, 1, 1, 0;\\n\"",
+                "    WGMMA_{width} \"{{{}}}, %{}, {accumulate}, 1, 1{transpose};\\n\"",
                 numbered(a..a + 4).join(", "),
                 a + 4
             ));

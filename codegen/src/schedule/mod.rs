@@ -38,6 +38,13 @@ impl Schedule {
             Self::Tiled(tiles) => tiles.both(Tiled::knobs),
         }
     }
+
+    /// The same tiles in FP8, where the layer and the target allow it.
+    pub fn in_fp8(&self, problem: &Problem, target: Target) -> Option<Self> {
+        let Self::Tiled(PerGemm { first, second: Some(second) }) = self else { return None };
+        let first = first.in_fp8(&problem.gate_up, target).filter(|_| problem.may_use_fp8)?;
+        Some(Self::Tiled(PerGemm { first, second: Some(second.in_fp8(&problem.down, target)?) }))
+    }
 }
 
 /// What a schedule is chosen from.

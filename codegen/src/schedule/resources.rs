@@ -36,7 +36,8 @@ impl Tiled {
 
     /// A stage's activations and weights, and its two barriers.
     fn stage_bytes(&self, matrix: &PackedMatrix) -> u32 {
-        self.tile_tokens * self.tile_k * 2 + self.stage_weight_bytes(matrix) + 16
+        let operand_bytes = if self.is_fp8 { 1 } else { 2 };
+        self.tile_tokens * self.tile_k * operand_bytes + self.stage_weight_bytes(matrix) + 16
     }
 
     pub fn result_bytes(&self, matrix: &PackedMatrix) -> u32 {
@@ -114,11 +115,12 @@ impl Tiled {
         self.warpgroup_slabs() * per_slab + others
     }
 
-    /// Slices of 16 columns per commit. Narrow wgmmas are too short to pay for a commit per two.
+    /// Wgmmas per slab and commit, which are at most a unit's. Narrow ones are too short to pay for a
+    /// commit per two.
     pub fn slices_per_group(&self, matrix: &PackedMatrix, arch: Arch) -> u32 {
         let fits =
             self.needed_registers(matrix, 4) + SPARE_REGISTERS <= self.handed_over(arch).math;
-        if self.own_units() > 1 && fits { 4 } else { 2 }
+        if self.own_units() > 1 && fits && !self.is_fp8 { 4 } else { 2 }
     }
 
     fn registers_at_start(&self, arch: Arch) -> u32 {

@@ -98,6 +98,7 @@ fn the_widths_of_a_tile_reach_its_token_count() {
             split_k: 1,
             persistent: true,
             uses_wgmma: true,
+            is_fp8: false,
         };
         assert_eq!(tiled.widths().last(), Some(&tile_tokens));
         // The sort has 32 classes of width.

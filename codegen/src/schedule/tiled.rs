@@ -33,6 +33,8 @@ pub(crate) struct Tiled {
     pub persistent: bool,
     /// Else `mma.sync`, fed by `cp.async`.
     pub uses_wgmma: bool,
+    /// Whether both operands are E4M3, and not of the layer's precision.
+    pub is_fp8: bool,
 }
 
 /// The chosen value alone, or else the preferred one and then the others.
@@ -65,6 +67,7 @@ impl Tiled {
                 split_k,
                 persistent: knobs.scheduler != Some(Scheduler::PerTile),
                 uses_wgmma: target.arch.facts().has_wgmma,
+                is_fp8: false,
             })
         };
         // The complaint about the option that passed the most checks, and the first such.
@@ -78,6 +81,13 @@ impl Tiled {
             }
         }
         Err(complaint.1)
+    }
+
+    /// The same tile in FP8, if there is such a one. Its stages hold pairs of units.
+    pub fn in_fp8(&self, matrix: &PackedMatrix, target: Target) -> Option<Self> {
+        let tile_k = self.tile_k.next_multiple_of(2 * UNIT_COLUMNS);
+        let fp8 = Self { tile_k, is_fp8: true, ..*self }.with_stages(None, matrix, target);
+        fp8.ok().filter(|_| self.uses_wgmma && self.split_k == 1)
     }
 
     /// A failure comes with the number of the check that failed.

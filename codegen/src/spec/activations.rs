@@ -3,7 +3,8 @@
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use super::{
-    BlockScale, Definition, Element, Format, Gemm, GlobalScale, Kind, ScaleType, Span, Spec,
+    BlockScale, Definition, Element, Format, Gemm, GlobalScale, Kind, Precision, ScaleType, Span,
+    Spec,
 };
 use crate::{DType, Error};
 
@@ -150,6 +151,21 @@ impl Definition {
     /// The format in which the layer takes input that is already quantized, if there is one.
     pub fn quantized_input(&self) -> Option<BlockFormat> {
         self.dispatch.or(self.activations.filter(|it| !it.per_expert).map(|it| it.format))
+    }
+
+    /// Whether Hopper multiplies it in FP8, provided that each row's scales lie close together.
+    pub fn may_use_fp8(&self) -> bool {
+        let is_mxfp4 = |Format { element, scale, .. }| {
+            let in_blocks = |it: BlockScale| {
+                let per_32 = matches!(it.per, Span::Columns(columns) if columns % 32 == 0);
+                it.of_type == ScaleType::Ue8m0 && per_32 && !it.act_order
+            };
+            element == Element::E2m1 && scale.is_some_and(in_blocks)
+        };
+        self.activations.is_some_and(|it| it.format == BlockFormat::MxFp8)
+            && self.precision == Precision::Bf16
+            && is_mxfp4(self.gate_up.format)
+            && is_mxfp4(self.down.format)
     }
 
     /// Whether it has `input_scale` tensors.

@@ -62,6 +62,81 @@ fn mxfp8_in_f16_from_plain_and_from_quantized_input() {
     }
 }
 
+const W4A8: &str = "weights: MxFp4 as Bf16, bias: true, activations: MxFp8";
+
+/// Odd counts of units that end in half a unit, and an input that is too long to hold in registers.
+#[test]
+fn w4a8_multiplies_in_fp8_on_hopper_alone() {
+    for (rest, widths, input) in [
+        ("epilogue: SwiGlu, routing: Llama4", [288, 160], None),
+        ("epilogue: Relu2, output: F32", [4128, 64], Some(ScaleLayout::Swizzled8x4)),
+    ] {
+        let tiling = TILING.replace("Down, tile_rows: 128", "Down, tile_rows: 256");
+        let spec = spec(&format!("{W4A8}, {rest}, {tiling}"));
+        let mut layer =
+            Layer::new(&spec, &sizes([widths[0], widths[1], 3, 2]).build().unwrap(), &[]);
+        layer.quantized_input = input;
+        let batch = layer.batch(45);
+        check(&mut layer, &batch, [Route::TopK; 3], "_fp8");
+        check_chains(&mut layer, &MAIN_LOOPS[1..]);
+    }
+}
+
+/// Rows far apart in size are no obstacle, and nor is any scale on a block of zeros.
+#[test]
+fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
+    let (spec, shape) =
+        (spec(&format!("{W4A8}, epilogue: SwiGlu, {TILING}")), sizes([64, 96, 3, 2]));
+    let shape = shape.build().unwrap();
+    for (spread, kernel) in [(11, "_fp8"), (12, "quantize_panels")] {
+        let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
+        let mut edit = |name: &str, edit: &dyn Fn(usize, u8) -> u8| {
+            let old = tensors.get_mut(name).unwrap();
+            let bytes = Vec::from_iter((0..).zip(bytes_of(old)).map(|(at, it)| edit(at, it)));
+            *old = Tensor::from_bytes(old.dtype(), old.shape(), bytes).unwrap();
+        };
+        let top = |row: usize| 140 - (row % 40) as u8;
+        edit("down.scale", &|at, _| {
+            [top(at / 3), top(at / 3) - spread, 60 + at as u8 % 100][at % 3]
+        });
+        // In every other row the first block is nearly empty, so that errors in the second show.
+        edit("down.weight", &|at, old| match at % 48 {
+            0 => 0x11,
+            ..16 if at / 48 % 2 == 0 => 0,
+            ..32 => old,
+            _ => 0x80,
+        });
+        let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
+        let batch = layer.batch(20);
+        check(&mut layer, &batch, [Route::TopK; 3], kernel);
+    }
+}
+
+#[test]
+fn mistakes_on_the_fp8_path_are_caught() {
+    let spec = spec(&format!("{W4A8}, epilogue: SwiGlu, {TILING}"));
+    let mut layer = Layer::new(&spec, &sizes([1056, 288, 3, 2]).build().unwrap(), &[]);
+    let batch = layer.batch(20);
+    layer.check(&batch, Route::TopK, SEEDS[0]).unwrap();
+    for (kernel, right, wrong) in [
+        ("down", "0x14100C08", "0x13100C08"),
+        ("down", "SHORTFALL = 0x1p-6f", "SHORTFALL = 0x1.08p-6f"),
+        ("gate_up", "0x4443 - block", "0x4442 + block"),
+        (
+            "fp8_intermediate",
+            "column(2 * t) | u32(column(2 * t + 1))",
+            "column(2 * t + 1) | u32(column(2 * t))",
+        ),
+    ] {
+        let source = |candidate: &Kernel| {
+            let text = host_source(candidate);
+            if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
+        };
+        let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
+        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
+    }
+}
+
 #[test]
 fn nvfp4_input_in_every_layout() {
     let mut layer = small("activations: NvFp4");

@@ -59,6 +59,7 @@ pub struct Layer {
     oracle: Oracle,
     memory: Memory,
     packed: u64,
+    fits_fp8: bool,
 }
 
 impl Layer {
@@ -85,6 +86,8 @@ impl Layer {
                 &packed[Packing::new(spec, shape).encode_scale_offset()..][..4],
             )
         });
+        let packing = Packing::new(spec, shape);
+        let fits_fp8 = packing.fits_fp8(&packed[packing.status_range()]);
         let packed = memory.add(&packed, 256, Access::Read);
         memory.freeze();
         let oracle = Oracle::new(spec, shape, tensors).unwrap();
@@ -100,6 +103,7 @@ impl Layer {
             oracle,
             memory,
             packed,
+            fits_fp8,
         }
     }
 
@@ -157,6 +161,7 @@ impl Layer {
         let call = CallAddresses {
             tokens: batch.tokens as u32,
             packed: self.packed,
+            fits_fp8: self.fits_fp8,
             workspace: memory.add(&workspace, 256, Access::Write),
             input,
             input_stride: input_stride as u64,

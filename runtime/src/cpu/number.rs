@@ -30,7 +30,8 @@ pub(crate) trait Number: Copy + Send + Sync + From<f32> {
     fn add_to(self, total: &mut Self::Total);
     fn from_total(total: Self::Total) -> Self;
 
-    fn operand(values: &[Self], width: usize) -> Self::Operand;
+    /// `may_be_fp8` is whether a kernel may multiply them as FP8, with one scale for each row.
+    fn operand(values: &[Self], width: usize, may_be_fp8: bool) -> Self::Operand;
     /// The product of each row of activations with each row of weights, as `[tokens, rows]`.
     fn multiply(operand: &Self::Operand, rows: Rows) -> Vec<Self>;
 
@@ -102,7 +103,7 @@ impl Number for f32 {
         total as f32
     }
 
-    fn operand(values: &[Self], _: usize) -> Vec<f64> {
+    fn operand(values: &[Self], _: usize, _: bool) -> Vec<f64> {
         values.iter().map(|&value| value.into()).collect()
     }
 

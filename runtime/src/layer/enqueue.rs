@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc};
 use nibble_moe_codegen::{CallAddresses, DType, Kernel, Launch, RouteAddresses, ScaleAddresses};
 
 use super::{
-    Job, Prepared, Stage,
+    Job, Prepared, Stage, Weights,
     job::{Options, stride},
     prepared::Buffer,
 };
@@ -52,7 +52,7 @@ impl Addresses {
         Self { tokens, logit_type: has_logits.then_some(DType::F32), ..Self::default() }
     }
 
-    fn of_stage(&self, stage: &Stage, packed: u64) -> CallAddresses {
+    fn of_stage(&self, stage: &Stage, weights: &Weights) -> CallAddresses {
         let wiring = stage.wiring;
         let [(input, input_stride), (output, output_stride), (logits, stride)] =
             [wiring.input, wiring.output, Buffer::Logits].map(|it| self.buffers[it as usize]);
@@ -72,7 +72,8 @@ impl Addresses {
         };
         CallAddresses {
             tokens: self.tokens,
-            packed,
+            packed: weights.memory.extent().address,
+            fits_fp8: weights.in_fp8,
             workspace: self.scratch,
             input,
             input_stride,
@@ -90,7 +91,7 @@ impl Prepared {
     fn steps(&self, addresses: Addresses) -> impl Iterator<Item = Step<'_>> {
         let on_gpu = self.stages.iter().filter_map(|stage| Some((stage, stage.gpu()?)));
         on_gpu.flat_map(move |(stage, gpu)| {
-            let call = addresses.of_stage(stage, gpu.weights.memory.extent().address);
+            let call = addresses.of_stage(stage, &gpu.weights);
             gpu.kernels.plan.launches(&call).map(move |launch| Step {
                 stage,
                 kernel: &gpu.kernels.plan.kernels()[launch.kernel],

@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nibble_moe_codegen::{Packing, Plan, Shape, Spec, Target, spec::Tile};
+use nibble_moe_codegen::{
+    Facts, Packing, Plan, Shape, Spec, Target,
+    spec::{Definition, Tile},
+};
 
 use super::{pack::pack, tensors::Draft};
 use crate::{
@@ -14,6 +17,9 @@ use crate::{
     cuda::{Context, Module},
     jit::{self, Shared},
 };
+
+pub(super) const TOO_WIDE_FOR_FP8: &str =
+    "the scales of a row of weights are over 2^11 apart, which FP8 cannot hold";
 
 #[derive(Clone)]
 pub(crate) struct GpuStage {
@@ -31,6 +37,8 @@ pub(crate) struct Kernels {
 /// Packed weights, which serve every plan of their spec and shape.
 pub(crate) struct Weights {
     pub memory: Tensor,
+    /// Whether calls multiply them in FP8. Captured graphs rely on it, so it never changes.
+    pub(super) in_fp8: bool,
     pub(super) packer: Arc<Packer>,
     /// Of a copy. Packed weights may hold addresses, which still lead there.
     _original: Option<Tensor>,
@@ -84,10 +92,19 @@ pub(super) fn build(
         let (modules, local_experts) =
             (take(packing.kernels().len()), draft.shape.local_experts().len());
         let packer = Arc::new(Packer { packing, local_experts, modules });
-        let memory = pack(context, &packer, draft).map_err(|error| draft.blame(error))?;
+        let (memory, fits_fp8) =
+            pack(context, &packer, draft).map_err(|error| draft.blame(error))?;
+        let could = Definition::of(&draft.spec).may_use_fp8() && Facts::of(target.arch).has_wgmma;
+        if could && !fits_fp8 {
+            tracing::warn!(
+                "`{}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}",
+                draft.spec.name()
+            );
+        }
+        let in_fp8 = could && fits_fp8;
         stages.push(GpuStage {
             kernels,
-            weights: Arc::new(Weights { memory, packer, _original: None }),
+            weights: Arc::new(Weights { memory, in_fp8, packer, _original: None }),
         });
     }
     Ok((stages, BuildTimes { modules: loaded - started, packing: loaded.elapsed() }))
@@ -122,6 +139,7 @@ impl Weights {
         let memory = self.memory.to(&self.memory.device())?;
         Ok(Arc::new(Self {
             memory,
+            in_fp8: self.in_fp8,
             packer: self.packer.clone(),
             _original: Some(self.memory.clone()),
         }))

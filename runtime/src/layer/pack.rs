@@ -19,21 +19,26 @@ const STAGING_BYTES: usize = 64 << 20;
 /// What the packing kernels ask of their sources.
 const ALIGNMENT: usize = 16;
 
-/// Packs checked tensors into a new allocation, and waits until that is done.
-pub(super) fn pack(context: &'static Context, packer: &Packer, draft: &Draft) -> Result<Tensor> {
+/// Packs checked tensors into a new allocation, as [`pack_into`] does.
+pub(super) fn pack(
+    context: &'static Context,
+    packer: &Packer,
+    draft: &Draft,
+) -> Result<(Tensor, bool)> {
     let packed = Tensor::zeros(&Device(Some(context)), DType::U8, &[packer.packing.bytes()])?;
-    pack_into(context, packer, &packed, draft, 0..packer.local_experts).map(|()| packed)
+    pack_into(context, packer, &packed, draft, 0..packer.local_experts)
+        .map(|fits_fp8| (packed, fits_fp8))
 }
 
 /// Packs some local experts, which are all that the draft's tensors hold, and waits until that is
-/// done. Their part of `packed` is zeroed, and so is its status.
+/// done. Their part of `packed` is zeroed, and so is its status. Returns whether they fit FP8.
 pub(super) fn pack_into(
     context: &'static Context,
     Packer { packing, local_experts, modules }: &Packer,
     packed: &Tensor,
     Draft { spec, tensors, .. }: &Draft,
     experts: Range<usize>,
-) -> Result<()> {
+) -> Result<bool> {
     let definition = Definition::of(spec);
     for &gemm in definition.gemms() {
         if let Some(scales) = tensors.get(definition.input_scale_name(gemm)) {
@@ -84,7 +89,8 @@ pub(super) fn pack_into(
         }
         Ok(())
     })?;
-    packing.check_status(&packed.rows(packing.status_range())?.to_vec()?)
+    let status = packed.rows(packing.status_range())?.to_vec()?;
+    packing.check_status(&status).map(|()| packing.fits_fp8(&status))
 }
 
 /// How tensors that the kernels cannot read in place pass through a buffer, some experts at a time.

@@ -9,6 +9,7 @@ use nibble_moe_codegen::{DType, spec::Role};
 
 use super::{
     Prepared, Stage,
+    gpu::TOO_WIDE_FOR_FP8,
     pack::pack_into,
     prepared::Engine,
     router,
@@ -162,8 +163,14 @@ fn replace_on_gpu(context: &'static Context, changes: &[(&Stage, Draft)]) -> Res
     })?;
     let packed = changes.iter().try_for_each(|(stage, draft)| {
         let weights = weights(stage);
-        pack_into(context, &weights.packer, &weights.memory, draft, local_range(stage, draft))
-            .map_err(|error| draft.blame(error))
+        let experts = local_range(stage, draft);
+        match pack_into(context, &weights.packer, &weights.memory, draft, experts) {
+            Ok(false) if weights.in_fp8 => Err(Error::Tensor(format!(
+                "`{}` multiplies in FP8, but now {TOO_WIDE_FOR_FP8}; build it again",
+                draft.spec.name()
+            ))),
+            packed => packed.map(drop).map_err(|error| draft.blame(error)),
+        }
     });
     if packed.is_err() {
         Transfer::run(&current, |transfer| {

@@ -18,6 +18,8 @@ const COARSE_SUM: f32 = 16_000.0;
 const SPARSE_SUM: f32 = 128.0;
 /// Quantized to NVFP4, 1 is a code of 6 times a scale with four significant bits: up to 3·15 units.
 const NVFP4_QUANTA: f32 = 45.0;
+/// FP8's accumulator has 10 bits fewer, of which products of either sign need only some.
+const FP8_QUANTA: f32 = 128.0;
 /// Values in a fine token. The bound on a sum that rounds grows with the number of its terms.
 const FINE_VALUES: usize = 64;
 /// The root mean square of a [`Kind::Varied`] token.
@@ -60,8 +62,11 @@ impl Batch {
             let first = Recipe::new(Definition::of(spec), Projection::Up, shape, Kind::Varied);
             // A linear has no second product to magnify the first one's bound.
             if !spec.is_linear() {
-                let finer =
-                    if Definition::of(spec).has_input_scales() { NVFP4_QUANTA } else { 1.0 };
+                let finer = match Definition::of(spec) {
+                    definition if definition.has_input_scales() => NVFP4_QUANTA,
+                    definition if definition.may_use_fp8() => FP8_QUANTA,
+                    _ => 1.0,
+                };
                 sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));
             }
             gain = gain.max(first.excess_gain());

@@ -4,6 +4,7 @@ use nibble_moe_codegen::DType;
 use nibble_moe_codegen::spec::{BinaryOp, Comparison, UnaryOp};
 
 use super::accumulate::{Activations, SPLIT_ERROR, Total};
+use super::fp8::Fp8Activations;
 use crate::cpu::Rows;
 use crate::cpu::block_format::Rule;
 use crate::cpu::number::{self, Number};
@@ -101,7 +102,8 @@ impl From<f32> for Interval {
 }
 
 impl Number for Interval {
-    type Operand = Activations;
+    /// For the 16-bit MMA, and for FP8 if a kernel may use that.
+    type Operand = (Activations, Option<Fp8Activations>);
     type Total = Total;
 
     fn unary(self, op: UnaryOp) -> Self {
@@ -187,11 +189,14 @@ impl Number for Interval {
         total.range()
     }
 
-    fn operand(values: &[Self], width: usize) -> Activations {
-        Activations::new(values, width)
+    fn operand(values: &[Self], width: usize, may_be_fp8: bool) -> Self::Operand {
+        (Activations::new(values, width), may_be_fp8.then(|| Fp8Activations::new(values, width)))
     }
 
-    fn multiply(operand: &Activations, rows: Rows) -> Vec<Self> {
-        operand.multiply(rows)
+    fn multiply((wide, narrow): &Self::Operand, rows: Rows) -> Vec<Self> {
+        let in_fp8 = narrow.as_ref().map(|narrow| narrow.multiply(&rows)).unwrap_or_default();
+        let mut sums = wide.multiply(rows);
+        sums.iter_mut().zip(in_fp8).for_each(|(sum, other)| *sum = sum.either(other));
+        sums
     }
 }

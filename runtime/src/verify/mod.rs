@@ -8,6 +8,7 @@ mod accumulate;
 mod batch;
 mod block;
 mod expected;
+mod fp8;
 mod interval;
 mod oracle;
 mod random;

@@ -110,7 +110,7 @@ fn floats(out: &mut Writer, cast: Cast, float: FloatType) {
         if cast.precision == Precision::F16 { "an F16" } else { "a BF16" },
         -cast.shortfalls()[0]
     ));
-    if (float, cast.precision) == (FloatType::E2M1, Precision::Bf16) {
+    if (float, cast.precision) == (FloatType::E2M1, Precision::Bf16) && !cast.serves_fp8 {
         out.lines(E2M1_AS_BF16);
     } else {
         registers(out, cast, |_| 0);

@@ -9,14 +9,10 @@ pub(super) use block_scaled::block_scaled;
 pub(super) use inverse::inverse;
 
 use super::writer::Writer;
-use crate::{
-    cast::{Cast, Move},
-    spec::{Format, Precision},
-};
+use crate::cast::{Cast, Move};
 
 /// The sizes of a fragment, and `cast`, as members of a matrix.
-pub(super) fn forward(out: &mut Writer, format: Format, precision: Precision) {
-    let cast = Cast::of(format, precision);
+pub(super) fn forward(out: &mut Writer, cast: Cast) {
     out.constant("u32", "CODE_BITS", cast.elements.bits());
     out.constant("u32", "SCALE_WORDS", cast.scale_words());
     out.constant("bool", "ROWS_SHARE_SCALES", cast.rows_share_scales);
