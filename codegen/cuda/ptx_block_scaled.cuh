@@ -9,7 +9,7 @@
 #pragma once
 #include "types.cuh"
 
-#if !defined(__CUDA_ARCH_FEAT_SM120_ALL) && !defined(__CUDA_ARCH_FEAT_SM121_ALL)
+#if !defined(__CUDA_ARCH_FEAT_SM120_ALL) && __CUDA_ARCH_SPECIFIC__ / 100 != 12
 #error "`mma: BlockScaled` needs a real sm_120 or sm_121 that NVRTC knows; leave it out, or use NVRTC 12.9 or later"
 #endif
 

@@ -10,7 +10,10 @@ pub fn uniform_addresses(listing: &Listing) -> Vec<String> {
         let address = &copy.operands[usize::from(copy.parts[1] != "G")];
         let low: u32 = address.trim_matches(['[', 'U', 'R', ']']).parse().unwrap();
         let high = format!("UR{}", low + 1);
-        let writer = all[..index].iter().rev().find(|it| it.operands.first() == Some(&high));
+        // One form of R2UR names a predicate first.
+        let writer = all[..index].iter().rev().find(|it| {
+            it.operands.iter().take(1 + usize::from(it.operation() == "R2UR")).any(|it| *it == high)
+        });
         writer.is_none_or(|it| it.operation() != "R2UR")
     });
     suspect.map(|(_, copy)| copy.text.clone()).collect()

@@ -46,7 +46,7 @@ impl Instruction {
     }
 
     fn targets(&self) -> impl Iterator<Item = &str> {
-        let jumps = ["BRA", "BRX", "CALL", "WARPSYNC", "bra"].contains(&self.operation());
+        let jumps = ["BRA", "BRX", "BRXU", "CALL", "WARPSYNC", "bra"].contains(&self.operation());
         let operands = self.operands.iter().filter(move |_| jumps);
         let bare = operands.map(|operand| operand.trim_matches(['`', '(', ')', '"', '*']));
         bare.filter(|operand| operand.starts_with(['.', '$']))
@@ -59,7 +59,7 @@ impl Instruction {
             "BRA" => self.operands.len() > 1,
             // A jump within one wrapper's own text is passed over, with its label.
             "bra" => self.targets().next().is_none(),
-            operation => !["BRX", "EXIT", "RET", "ret"].contains(&operation),
+            operation => !["BRX", "BRXU", "EXIT", "RET", "ret"].contains(&operation),
         }
     }
 }
