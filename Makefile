@@ -17,7 +17,7 @@ PEERS := .tools/staged/versions.json
 # The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
 export VIRTUAL_ENV := $(abspath $(VENV))
 
-.PHONY: demo test lint test-kernels test-python test-wheel snapshots bench-stage gpu-stage
+.PHONY: demo test lint test-kernels test-python test-candle test-wheel test-packages snapshots bench-stage gpu-stage
 .DELETE_ON_ERROR:
 
 # Declares a layer, compiles its kernels, and runs a checkpoint's block through it.
@@ -53,6 +53,16 @@ test-python: $(TORCH)
 	cargo build --locked -p nibble-moe-python
 	$(call python-package,debug,$(STAGE)/python)
 	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/pytest
+
+# The candle crate on the CPU, and its example. Apart from `test`, since candle is slow to build.
+test-candle:
+	cargo test --locked -p nibble-moe-candle --test modules
+	cargo run --locked -p nibble-moe-candle --example block -- tests/fixtures/mxfp4_gpt_oss
+
+# Packages every published crate. Then, outside the checkout, installs the last commit's command,
+# builds a new crate on it by git URL, and runs a checkpoint with each.
+test-packages: $(TOOLS)
+	CARGO_TARGET_DIR="$(abspath $(TARGET))/packages" .ci/test_packages
 
 # Installs the last commit's Python package in three ways, outside the checkout, and runs each.
 test-wheel: $(TORCH)

@@ -21,19 +21,40 @@ exit $status
 # As cargo does, each test runs in its package's folder and is told where the command is.
 TEST = """echo "== {name}"
 (cd {folder} && env "CARGO_BIN_EXE_nibble-moe=$here/nibble-moe" "$here/{name}" "$@") || status=1"""
+# The C programs, each with its first argument. They are run only when no test is named.
+C_PROGRAMS = {
+    "capi/examples/run_block.c": "tests/fixtures/modelopt_nvfp4_qwen3",
+    "capi/tests/contract.c": "tests/fixtures",
+}
+C_TEST = """[ $# -gt 0 ] || {{ echo "== {name}"; "$here/{name}" {argument} cuda; }} || status=1"""
+
+
+def stage_c(stage: Path, library: str) -> list[str]:
+    subprocess.run(["strip", "-o", stage / Path(library).name, library], check=True)
+    tests = []
+    for source, argument in C_PROGRAMS.items():
+        name = f"c-{Path(source).stem}"
+        link = [f"-L{stage}", "-lnibble_moe_c", "-ldl", "-lm", "-Wl,-rpath,$ORIGIN"]
+        subprocess.run(["cc", "-Icapi/include", source, "-o", stage / name, *link], check=True)
+        tests.append(C_TEST.format(name=name, argument=argument))
+    return tests
 
 
 def main() -> None:
     stage = Path(sys.argv[1])
     build = ["cargo", "test", "--locked", "--no-run", "--message-format=json-render-diagnostics"]
     build += [f"--test={name}" for name in GPU_TESTS]
+    # It is not staged, but has cargo build the C library.
+    build.append("--test=programs")
     messages = subprocess.run(build, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     shutil.rmtree(stage, ignore_errors=True)
     stage.mkdir(parents=True)
     tests = []
     for artifact in map(json.loads, messages.splitlines()):
-        if not artifact.get("executable"):
+        if artifact.get("target", {}).get("name") == "nibble_moe_c":
+            tests += stage_c(stage, next(it for it in artifact["filenames"] if it.endswith(".so")))
+        if not artifact.get("executable") or artifact["target"]["name"] == "programs":
             continue
         name = artifact["target"]["name"]
         if artifact["target"]["kind"] == ["test"]:

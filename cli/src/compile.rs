@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use indicatif::HumanBytes;
-use nibble_moe::{Arch, Bundle, Bundler, Shape, Spec};
+use nibble_moe::{Activations, Arch, Bundle, Bundler, Shape, Spec};
 use nibble_moe_checkpoint::{Checkpoint, Description, Options, Rank, Scope, Shard};
 use rayon::prelude::*;
 
@@ -47,6 +47,9 @@ pub(crate) struct Compile {
     /// Each of this many ranges of the experts.
     #[arg(long, value_name = "RANKS", requires = "source", value_parser = ranks())]
     expert_parallel: Option<usize>,
+    /// The routed experts' activations: bf16, mxfp8 or nvfp4. By default, bf16 or what is declared.
+    #[arg(long, requires = "source")]
+    activations: Option<Activations>,
     /// The most tokens in one call. By default, 8192.
     #[arg(long, value_name = "COUNT")]
     max_tokens: Option<usize>,
@@ -114,6 +117,7 @@ impl Compile {
                     items.push((spec, shape));
                     continue;
                 }
+                let spec = spec.with_activations(self.activations.unwrap_or(spec.activations()))?;
                 for shard in self.shards() {
                     let local = shard.local_experts(shape.experts())?;
                     items.push((spec.clone(), shape.to_builder().local_experts(local).build()?));
@@ -129,7 +133,8 @@ impl Compile {
         ensure!(!model.is_file(), "{shown} is not a checkpoint's folder, so it needs --shape");
         let checkpoint = Checkpoint::open(model)?;
         let describe = |name: &str, scope, shard| {
-            let options = Options { shard, ..Options::default() };
+            let activations = self.activations.filter(|_| scope == Scope::Block);
+            let options = Options { shard, activations, ..Options::default() };
             let Description { spec, shape, .. } = checkpoint.describe(name, scope, &options)?;
             Ok((spec, shape))
         };

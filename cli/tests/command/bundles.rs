@@ -5,7 +5,7 @@ use std::{
     io::Write,
 };
 
-use nibble_moe::{Activations, Arch, Bundle, Bundler, Checkpoint, Shape};
+use nibble_moe::{Activations, Arch, Bundle, Bundler, Checkpoint, Shape, Weights};
 use nibble_moe_runtime::{Compiler, setup::Gpu};
 
 use crate::{
@@ -19,6 +19,7 @@ pub const TESTS: &[Test] = tests![
     a_block_runs_with_no_nvrtc_on_every_card_that_can,
     another_releases_bundle_is_rebuilt_with_its_tuning,
     a_macros_imports_and_the_activations_are_kept,
+    a_checkpoints_block_serves_its_experts_and_must_match_its_text,
     every_rank_is_served,
     a_damaged_bundle_is_refused_even_on_the_cpu,
     mistakes_are_named_and_nothing_is_written,
@@ -26,6 +27,7 @@ pub const TESTS: &[Test] = tests![
 pub const GPU_TESTS: &[Test] = tests![a_bundle_computes_with_no_nvrtc_and_no_cache];
 
 const MODEL: &str = "modelopt_nvfp4_qwen3";
+const BLOCK: &str = "model.layers.0.mlp";
 const NO_NVRTC: &str = "NIBBLE_MOE_NVRTC=absent NIBBLE_MOE_CACHE=cache";
 /// Made by release 0.0.1, as it says, for the matrix of `OLD_RUN` on sm_86, with a tuning file.
 const OLD: &[u8] = include_bytes!("../../../tests/fixtures/v1.bundle");
@@ -98,6 +100,12 @@ fn another_releases_bundle_is_rebuilt_with_its_tuning(scratch: &Scratch) {
         status == 0 && said.contains("blocks of 256") && !said.contains("the bundle"),
         "{said}"
     );
+    // Kernels follow from what is declared, and not from its name.
+    scratch.write("head.moe", "pub linear Renamed { weights: NvFp4 as Bf16 }");
+    assert_eq!(on("86").0, 0);
+    scratch.write("head.moe", "pub linear Head { weights: NvFp4 as Bf16, output: F32 }");
+    assert_says(&on("86").1, &["another declaration of that name"]);
+    scratch.write("head.moe", "pub linear Head { weights: NvFp4 as Bf16 }");
     // sm_80's code would run here too, but needs more shared memory.
     let (status, said) = on("89");
     assert!(status == 0 && said.contains("cubin 86") && !said.contains("cubin 80"), "{said}");
@@ -126,13 +134,26 @@ fn a_macros_imports_and_the_activations_are_kept(scratch: &Scratch) {
     let embedded = Bundle::from_bytes(bundle.as_bytes().to_vec()).unwrap();
     let rebuilt = Bundler::from_bundle(&embedded).unwrap().compile().unwrap();
     assert!(rebuilt.as_bytes() == bundle.as_bytes());
+}
+
+fn a_checkpoints_block_serves_its_experts_and_must_match_its_text(scratch: &Scratch) {
+    scratch.link(MODEL);
+    let checkpoint = Checkpoint::open(scratch.path(MODEL)).unwrap();
+    let count = |parts: &[fn(&Checkpoint, &str) -> nibble_moe::Result<Weights>]| {
+        let weights = parts.iter().map(|part| part(&checkpoint, BLOCK).unwrap());
+        let bundler = weights.fold(Bundler::new(), |all, it| all.item(it.spec(), it.shape()));
+        let listing = bundler.card(Arch::Sm86, 40).max_tokens(1).compile().unwrap().to_string();
+        listing.split(' ').next().unwrap().parse::<u32>().unwrap()
+    };
+    assert_eq!(
+        count(&[Checkpoint::block]),
+        count(&[Checkpoint::block, Checkpoint::routed_experts])
+    );
 
     // The checkpoint gives this layer a router, which its text lacks.
-    scratch.link(MODEL);
     let layer = "pub layer L { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: Renormalize }";
     let layer = nibble_moe::parse(layer).unwrap().layers()[0].clone();
-    let checkpoint = Checkpoint::open(scratch.path(MODEL)).unwrap().declaration(layer);
-    let weights = checkpoint.block("model.layers.0.mlp").unwrap();
+    let weights = checkpoint.declaration(layer).block(BLOCK).unwrap();
     let refusal = Bundler::new().item(weights.spec(), weights.shape()).arch(Arch::Sm80).compile();
     assert_says(&refusal.unwrap_err().to_string(), &["`L` was adapted to a checkpoint"]);
 }
@@ -141,12 +162,13 @@ fn every_rank_is_served(scratch: &Scratch) {
     scratch.link(MODEL);
     let tokens = vec![0; 2 * 256];
     scratch.save("x", "hidden_states", safetensors::Dtype::BF16, &[1, 256], &tokens);
-    let ranks = "--tensor-parallel 2 --expert-parallel 2";
+    let ranks = "--tensor-parallel 2 --expert-parallel 2 --activations nvfp4";
     scratch.succeeds(&format!("compile {MODEL} {ranks} --arch sm_86:40 --max-tokens 1 --out b"));
     for (tensor, expert) in [(0, 1), (1, 0)] {
         let rank = format!("--tensor-parallel {tensor}/2 --expert-parallel {expert}/2");
         let settings = format!("{NO_NVRTC} MOCK_GPUS=86");
-        let (status, said) = run(scratch, &settings, &format!("--bundle b --input x {rank}"));
+        let (status, said) =
+            run(scratch, &settings, &format!("--bundle b --input x --activations nvfp4 {rank}"));
         assert!(status == 0 && !said.contains("the bundle"), "{said}");
     }
 }

@@ -85,6 +85,11 @@ impl Request<'_> {
                 Some((kernel, &bundle.cubins.get(&source_key(kernel, card.arch))?[..]))
             });
             let cubins: Vec<_> = cubins.collect::<Option<_>>()?;
+            if card.arch != own.arch && cubins.iter().any(|(kernel, _)| kernel.is_block_scaled()) {
+                let (made_for, own) = (card.arch, own.arch);
+                let tied = format!("its block-scaled kernels run only on {made_for}");
+                return Some(Err(format!("{tied}; add `--arch {own}`")));
+            }
             // SAFETY: the host has vouched for the bundle, which matches its checksum, and each
             // cubin is filed under its kernel's source.
             Some(unsafe { jit::load_cubins(context, &cubins) }.map_err(|it| it.to_string()))

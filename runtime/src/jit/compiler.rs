@@ -199,9 +199,15 @@ impl Compiler {
     }
 }
 
-/// A digest of what a kernel does on an architecture, whichever NVRTC compiles it.
+/// A digest of what a kernel does on an architecture, whichever NVRTC compiles it. It leaves out
+/// each file's opening comment, which alone holds the name that the layer was declared with.
 pub(crate) fn source_key(kernel: &Kernel, arch: Arch) -> Key {
-    Unit::of(kernel).digest(&[Facts::of(arch).name])
+    fn code(text: &str) -> &str {
+        text.strip_prefix("//").and_then(|it| it.split_once('\n')).map_or(text, |(_, rest)| rest)
+    }
+    let headers = kernel.headers().map(|(name, text)| (name, code(text))).collect();
+    Unit { source: code(&kernel.source), headers, ..Unit::of(kernel) }
+        .digest(&[Facts::of(arch).name])
 }
 
 /// Hashes each part with its length, so that no byte can pass for its neighbour's.

@@ -1,0 +1,59 @@
+//! Kernels that were compiled ahead of time.
+
+use std::{
+    ffi::{c_char, c_void},
+    slice,
+};
+
+use nibble_moe::Error;
+
+use crate::{
+    arguments::{self, null},
+    status::Status,
+};
+
+/// Kernels from `nibble-moe compile`. It is machine code, so trust it as you would a library.
+pub struct Bundle(pub(crate) nibble_moe::Bundle);
+
+/// Reads a bundle's file.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_bundle_open(
+    path: *const c_char,
+    bundle: *mut *mut Bundle,
+) -> Status {
+    // SAFETY: by the header's terms.
+    unsafe {
+        arguments::hand_out("bundle", bundle, || {
+            nibble_moe::Bundle::open(arguments::path(path).ok_or_else(|| null("path"))?).map(Bundle)
+        })
+    }
+}
+
+/// Reads a bundle in memory, at any alignment. The bytes must stay as they are until it is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_bundle_from_bytes(
+    bytes: *const c_void,
+    length: usize,
+    bundle: *mut *mut Bundle,
+) -> Status {
+    // SAFETY: by the header's terms. A module keeps no part of the bundle that it was built with.
+    unsafe {
+        arguments::hand_out("bundle", bundle, || {
+            if bytes.is_null() {
+                return Err(null("bytes"));
+            }
+            if isize::try_from(length).is_err() {
+                return Err(Error::Usage(format!("`length` is {length}, more than any memory")));
+            }
+            let bytes = slice::from_raw_parts(bytes.cast::<u8>(), length);
+            nibble_moe::Bundle::from_bytes(bytes).map(Bundle)
+        })
+    }
+}
+
+/// Frees a bundle, or nothing if it is null. Modules that were built with it stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_bundle_free(bundle: *mut Bundle) {
+    // SAFETY: by the header's terms.
+    unsafe { arguments::free(bundle) }
+}

@@ -1,0 +1,118 @@
+//! Modules from a Hugging Face model.
+
+use std::{
+    ffi::{CString, c_char},
+    ptr,
+};
+
+use nibble_moe::Error;
+
+use crate::{
+    arguments::{self, Versioned, null},
+    build::{Options, Settings},
+    module::Module,
+    status::{Status, c_string},
+};
+
+/// A whole MoE block: the router, the routed experts and what surrounds them.
+pub const NIBBLE_MOE_BLOCK: usize = 0;
+/// Routed experts, whose calls bring their routing.
+pub const NIBBLE_MOE_LAYER: usize = 1;
+/// One matrix.
+pub const NIBBLE_MOE_LINEAR: usize = 2;
+
+/// A Hugging Face model. Its files are mapped, and must not be rewritten in place while it or a
+/// module from it on the CPU exists.
+pub struct Checkpoint {
+    model: nibble_moe::Checkpoint,
+    blocks: Vec<CString>,
+}
+
+/// What to take from a checkpoint. The outputs of all ranks add up to the whole block's.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub size: usize,
+    /// `NIBBLE_MOE_BLOCK`, `NIBBLE_MOE_LAYER` or `NIBBLE_MOE_LINEAR`.
+    pub kind: usize,
+    /// A block's prefix, or a matrix such as "lm_head". By default, the model's only block.
+    pub name: *const c_char,
+    /// Which part of each expert's width, from 0.
+    pub tensor_rank: usize,
+    /// Of how many. By default, 1.
+    pub tensor_ranks: usize,
+    /// Which range of the experts, from 0.
+    pub expert_rank: usize,
+    /// Of how many. By default, 1.
+    pub expert_ranks: usize,
+}
+
+// SAFETY: it holds integers and pointers of one size.
+unsafe impl Versioned for Part {
+    const FIRST_BYTES: usize = 56;
+}
+
+/// Opens a folder, or a model in the Hugging Face cache by its name. Nothing is downloaded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_checkpoint_open(
+    model: *const c_char,
+    checkpoint: *mut *mut Checkpoint,
+) -> Status {
+    // SAFETY: by the header's terms.
+    unsafe {
+        arguments::hand_out("checkpoint", checkpoint, || {
+            let path = arguments::path(model).ok_or_else(|| null("model"))?;
+            let model = nibble_moe::Checkpoint::open(path)?;
+            Ok(Checkpoint { blocks: model.blocks().iter().map(|it| c_string(it)).collect(), model })
+        })
+    }
+}
+
+/// The prefix of each MoE block in layer order, and null after the last. It lasts as long as the
+/// checkpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_checkpoint_block(
+    checkpoint: *const Checkpoint,
+    index: usize,
+) -> *const c_char {
+    // SAFETY: by the header's terms.
+    let checkpoint = unsafe { checkpoint.as_ref() };
+    checkpoint.and_then(|it| it.blocks.get(index)).map_or(ptr::null(), |name| name.as_ptr())
+}
+
+/// Frees a checkpoint, or nothing if it is null. Modules from it stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_checkpoint_free(checkpoint: *mut Checkpoint) {
+    // SAFETY: by the header's terms.
+    unsafe { arguments::free(checkpoint) }
+}
+
+/// Builds a module from a checkpoint. It may compile, allocate and wait for the device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_load(
+    checkpoint: *const Checkpoint,
+    part: *const Part,
+    options: *const Options,
+    module: *mut *mut Module,
+) -> Status {
+    // SAFETY: by the header's terms.
+    unsafe {
+        arguments::hand_out("module", module, || {
+            let model = arguments::handle("checkpoint", checkpoint)?.model.clone();
+            let (part, settings) = (arguments::read("part", part)?, Settings::read(options)?);
+            let model = model
+                .tensor_parallel(part.tensor_rank, part.tensor_ranks.max(1))
+                .expert_parallel(part.expert_rank, part.expert_ranks.max(1));
+            let model =
+                settings.activations.into_iter().fold(model, |it, mode| it.activations(mode));
+            let name = arguments::text(part.name);
+            let weights = match part.kind {
+                NIBBLE_MOE_BLOCK => model.block(&model.choose_block(name.as_deref())?),
+                NIBBLE_MOE_LAYER => model.routed_experts(&model.choose_block(name.as_deref())?),
+                NIBBLE_MOE_LINEAR => model.linear(&name.ok_or_else(|| null("part->name"))?),
+                kind => Err(Error::Usage(format!("`part` has the unknown `kind` {kind}"))),
+            }?;
+            settings.build(weights.spec(), weights.shape(), weights.tensors().collect())
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! Queueing a call.
+
+use std::ffi::c_void;
+
+use nibble_moe::{DType, Error, Result, Route, Stream, Workspace};
+
+use crate::{
+    arguments::{self, Versioned, null},
+    module::{Built, Module},
+    status::{Status, guard},
+    tensor::Tensor,
+};
+
+/// One call. All its memory is on the module's device, and what is written overlaps nothing else.
+///
+/// A layer takes `ids` and `weights`, or `logits`, or `ids` and `logits`. A block may take `ids`, in
+/// place of its router's choice.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub size: usize,
+    /// `[tokens, input_width]`, with each row aligned to 16 bytes.
+    pub x: *const Tensor,
+    /// `[tokens, output_width]`, with each row aligned to 16 bytes.
+    pub out: *const Tensor,
+    /// Dense I32 `[tokens, top_k]`. An id of no local expert adds nothing.
+    pub ids: *const Tensor,
+    /// Dense F32 `[tokens, top_k]`, used as given.
+    pub weights: *const Tensor,
+    /// F32, BF16 or F16 `[tokens, experts]`, for the declared routing.
+    pub logits: *const Tensor,
+    /// Aligned to 256 bytes, with any contents. Modules may share it, on one stream at a time.
+    pub workspace: *mut c_void,
+    pub workspace_bytes: usize,
+    /// A `cudaStream_t` or `CUstream` of the device's primary context. By default, the default one.
+    pub stream: *mut c_void,
+}
+
+// SAFETY: it holds integers and pointers of one size.
+unsafe impl Versioned for Call {
+    const FIRST_BYTES: usize = 72;
+}
+
+/// Queues a call on its stream. It never compiles, allocates device memory or waits, so a CUDA graph
+/// can capture it. The call's memory must last until it has run. The CPU is done when it returns.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_launch(module: *const Module, call: *const Call) -> Status {
+    // SAFETY: by the header's terms.
+    guard(|| unsafe {
+        launch(arguments::handle("module", module)?, arguments::read("call", call)?)
+    })
+}
+
+unsafe fn launch(Module { built, place, .. }: &Module, call: Call) -> Result<()> {
+    // SAFETY: the host keeps the memory until the call has run, and orders its other uses.
+    let operand = |name, tensor| unsafe { place.operand(name, tensor) };
+    let x = &operand("x", call.x)?.ok_or_else(|| null("x"))?;
+    let out = &mut operand("out", call.out)?.ok_or_else(|| null("out"))?;
+    let (ids, weights) = (operand("ids", call.ids)?, operand("weights", call.weights)?);
+    let logits = operand("logits", call.logits)?;
+
+    let (address, bytes) = (call.workspace as u64, call.workspace_bytes);
+    // SAFETY: as above.
+    let memory =
+        unsafe { nibble_moe::Tensor::from_raw(&place.device, address, DType::U8, &[bytes], bytes) };
+    let memory = memory.map_err(|error| Error::Tensor(format!("`workspace`: {error}")))?;
+    let workspace = &mut Workspace::from_tensor(memory)?;
+    // SAFETY: the header asks for a stream of the primary context.
+    let stream = &unsafe { Stream::from_raw(&place.device, call.stream as u64) };
+
+    let misrouted = |takes: &str| Err(Error::Usage(format!("`module` is a {takes}")));
+    match (built, &ids, &weights, &logits) {
+        (Built::Layer(layer), ..) => {
+            let route = match (&ids, &weights, &logits) {
+                (Some(ids), Some(weights), None) => Route::top_k(ids, weights),
+                (None, None, Some(logits)) => Route::logits(logits),
+                (Some(ids), None, Some(logits)) => Route::ids_and_logits(ids, logits),
+                _ => return misrouted("layer, and takes `ids` with `weights`, or else `logits`"),
+            };
+            layer.call(x, route).launch(out, workspace, stream)
+        }
+        (Built::Block(block), _, None, None) => {
+            let call = ids.iter().fold(block.call(x), |call, ids| call.ids(ids));
+            call.launch(out, workspace, stream)
+        }
+        (Built::Linear(linear), None, None, None) => linear.call(x).launch(out, workspace, stream),
+        (Built::Block(_), ..) => misrouted("block, and takes no `weights` or `logits`"),
+        (Built::Linear(_), ..) => misrouted("linear, and takes no `ids`, `weights` or `logits`"),
+    }
+}

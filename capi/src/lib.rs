@@ -1,0 +1,14 @@
+//! The C interface. `include/nibble_moe.h` is generated from this crate, and is what is kept stable.
+//!
+//! Every `unsafe` function here has the header's terms: a pointer is null or points to what its
+//! type says, a string ends in a NUL, and a handle is live.
+#![allow(clippy::missing_safety_doc)]
+
+mod arguments;
+mod build;
+mod bundle;
+mod checkpoint;
+mod launch;
+mod module;
+mod status;
+mod tensor;

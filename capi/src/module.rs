@@ -1,0 +1,162 @@
+//! What has been built.
+
+use std::ffi::{CString, c_char};
+
+use nibble_moe::{Block, Error, Layer, Linear};
+use nibble_moe_codegen::spec::Definition;
+use nibble_moe_runtime::internal;
+
+use crate::{
+    arguments::{self, Versioned},
+    status::{Status, c_string, guard},
+    tensor::{Place, Tensor, code_of},
+};
+
+/// A layer, a linear or a block with its packed weights, on one device. Threads may share it.
+pub struct Module {
+    pub(crate) built: Built,
+    pub(crate) place: Place,
+    warnings: CString,
+}
+
+pub(crate) enum Built {
+    Layer(Layer),
+    Linear(Linear),
+    Block(Block),
+}
+
+/// Uses what all three have in common.
+macro_rules! any {
+    ($built:expr, |$it:ident| $body:expr) => {
+        match $built {
+            Built::Layer($it) => $body,
+            Built::Linear($it) => $body,
+            Built::Block($it) => $body,
+        }
+    };
+}
+
+impl Module {
+    pub(crate) fn new(built: Built, place: Place) -> Self {
+        let warnings = match &built {
+            Built::Layer(layer) => internal::tuning_warnings(layer),
+            Built::Linear(linear) => internal::linear_tuning_warnings(linear),
+            Built::Block(block) => internal::block_tuning_warnings(block),
+        };
+        Self { warnings: c_string(&warnings.join("\n")), built, place }
+    }
+}
+
+/// What a host needs to know to call a module.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Info {
+    pub size: usize,
+    pub input_width: usize,
+    pub output_width: usize,
+    pub input_dtype: i32,
+    pub output_dtype: i32,
+    /// Over all ranks. A linear has 1.
+    pub experts: usize,
+    /// A linear has 1.
+    pub top_k: usize,
+    pub max_tokens: usize,
+    /// What the tuning file or the bundle offered that did not apply, or "". It lasts as long as
+    /// the module.
+    pub warnings: *const c_char,
+}
+
+// SAFETY: it holds integers and a pointer, and the two of 4 bytes are neighbours.
+unsafe impl Versioned for Info {
+    const FIRST_BYTES: usize = 64;
+}
+
+/// Fills in `info`, whose `size` the caller has set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_describe(module: *const Module, info: *mut Info) -> Status {
+    guard(|| {
+        // SAFETY: by the header's terms.
+        let Module { built, warnings, .. } = unsafe { arguments::handle("module", module) }?;
+        let (spec, shape, max_tokens) = any!(built, |it| (it.spec(), it.shape(), it.max_tokens()));
+        let described = Info {
+            size: 0,
+            input_width: shape.hidden(),
+            output_width: if spec.is_linear() { shape.intermediate() } else { shape.hidden() },
+            input_dtype: code_of(Definition::of(spec).precision.dtype()),
+            output_dtype: code_of(Definition::of(spec).output_dtype()),
+            experts: shape.experts(),
+            top_k: shape.top_k(),
+            max_tokens,
+            warnings: warnings.as_ptr(),
+        };
+        // SAFETY: as above.
+        unsafe { arguments::write("info", info, described) }
+    })
+}
+
+/// Gives the size of a workspace for calls of up to this many tokens. On the CPU it is 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_workspace_bytes(
+    module: *const Module,
+    tokens: usize,
+    bytes: *mut usize,
+) -> Status {
+    guard(|| {
+        // SAFETY: by the header's terms.
+        let module = unsafe { arguments::handle("module", module) }?;
+        if bytes.is_null() {
+            return Err(arguments::null("bytes"));
+        }
+        let needed = any!(&module.built, |it| it.workspace_bytes_for(tokens));
+        // SAFETY: as above.
+        unsafe { bytes.write(needed) };
+        Ok(())
+    })
+}
+
+/// Takes all the tensors anew and keeps every address, so that captured graphs stay valid. It waits
+/// for the device, so no stream may be capturing. If it refuses them, nothing changes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_replace_weights(
+    module: *const Module,
+    tensors: *const Tensor,
+    tensor_count: usize,
+) -> Status {
+    // SAFETY: by the header's terms.
+    guard(|| unsafe {
+        let Module { built, place, .. } = arguments::handle("module", module)?;
+        let tensors = place.weights(tensors, tensor_count)?;
+        any!(built, |it| it.replace_weights(tensors))
+    })
+}
+
+/// The same for some local routed experts. It takes just the tensors that have an expert axis, with
+/// only these experts on it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_replace_experts(
+    module: *const Module,
+    first_expert: usize,
+    expert_count: usize,
+    tensors: *const Tensor,
+    tensor_count: usize,
+) -> Status {
+    // SAFETY: by the header's terms.
+    guard(|| unsafe {
+        let Module { built, place, .. } = arguments::handle("module", module)?;
+        let ids = first_expert..first_expert.saturating_add(expert_count);
+        let tensors = place.weights(tensors, tensor_count)?;
+        match built {
+            Built::Layer(layer) => layer.replace_experts(ids, tensors),
+            Built::Block(block) => block.replace_experts(ids, tensors),
+            Built::Linear(_) => Err(Error::Usage("`module` is a linear, with no experts".into())),
+        }
+    })
+}
+
+/// Waits for the device and frees a module, or does nothing if it is null. No stream may be
+/// capturing, and graphs that hold its calls must not run again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nibble_moe_free(module: *mut Module) {
+    // SAFETY: by the header's terms.
+    unsafe { arguments::free(module) }
+}
