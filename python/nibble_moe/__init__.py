@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import _native
 
-__all__ = ["Block", "Checkpoint", "Layer", "Linear", "Options", "Weights", "load"]
+__all__ = ["Block", "Checkpoint", "Layer", "Linear", "Options", "Quantizer", "Weights", "load"]
 __version__: str = _native.VERSION
 
 # Names are imported at their first use, so that the command need not wait seconds for torch.
@@ -14,12 +14,14 @@ _HOMES = {
     **dict.fromkeys(["Checkpoint", "Weights", "load"], "._checkpoint"),
     **dict.fromkeys(["Block", "Layer", "Linear"], "._layers"),
     "Options": "._options",
+    "Quantizer": "._quantizer",
 }
 
 if TYPE_CHECKING:
     from ._checkpoint import Checkpoint, Weights, load
     from ._layers import Block, Layer, Linear
     from ._options import Options
+    from ._quantizer import Quantizer
 else:
 
     def __getattr__(name: str) -> object:

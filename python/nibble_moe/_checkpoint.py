@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _native
 from ._layers import Block, Layer, Linear
-from ._options import Options, checked, rank, settle
+from ._options import Activations, Options, checked, rank, settle
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,6 +57,8 @@ class Checkpoint:
         tensor_parallel: (rank, ranks), to read one part of each expert's width.
         expert_parallel: (rank, ranks), to read one range of the experts. The outputs of all
             ranks, of both kinds, sum to the whole block's.
+        activations: What the routed experts' activations are quantized to. By default they stay
+            16-bit, however the model was exported.
         declaration: In place of what the model's family implies. It has one `pub` item of each
             kind that is read.
         names: What the model calls its modules, by role, such as {"gate": "w1"}.
@@ -69,6 +71,7 @@ class Checkpoint:
         *,
         tensor_parallel: tuple[int, int] = _WHOLE,
         expert_parallel: tuple[int, int] = _WHOLE,
+        activations: Activations | None = None,
         declaration: str | None = None,
         names: Mapping[str, str] | None = None,
         by_token_id: bool = False,
@@ -81,6 +84,7 @@ class Checkpoint:
             rank("expert_parallel", expert_parallel),
             dict(names or {}),
             bool(by_token_id),
+            checked("activations", activations, str | None, "a str"),
         )
 
     @property
@@ -117,6 +121,7 @@ def load(
     routed_experts: Literal[False] = False,
     tensor_parallel: tuple[int, int] = ...,
     expert_parallel: tuple[int, int] = ...,
+    activations: Activations | None = None,
     **options: Unpack[Options],
 ) -> Block: ...
 @overload
@@ -127,6 +132,7 @@ def load(
     routed_experts: Literal[True],
     tensor_parallel: tuple[int, int] = ...,
     expert_parallel: tuple[int, int] = ...,
+    activations: Activations | None = None,
     **options: Unpack[Options],
 ) -> Layer: ...
 @overload
@@ -139,6 +145,7 @@ def load(
     linear: str | None = None,
     tensor_parallel: tuple[int, int] = _WHOLE,
     expert_parallel: tuple[int, int] = _WHOLE,
+    activations: Activations | None = None,
     **options: Unpack[Options],
 ) -> Block | Layer | Linear:
     """Builds one module of a Hugging Face model. `Checkpoint` serves many, and has more options.
@@ -150,11 +157,17 @@ def load(
         linear: In place of a block, a matrix such as "lm_head".
         tensor_parallel: (rank, ranks), to read one part of each expert's width.
         expert_parallel: (rank, ranks), to read one range of the experts.
+        activations: What the routed experts' activations are quantized to.
         options: See `Options`.
     """
     if linear is not None and (block is not None or routed_experts):
         raise TypeError("`linear` cannot be combined with `block` or `routed_experts`")
-    checkpoint = Checkpoint(model, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel)
+    checkpoint = Checkpoint(
+        model,
+        tensor_parallel=tensor_parallel,
+        expert_parallel=expert_parallel,
+        activations=activations,
+    )
     if linear is not None:
         return checkpoint.linear(linear).build(**options)
     if routed_experts:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ._module import Module, Routed, build
-from ._options import Options, bounds, positive
+from ._options import Activations, Options, ScaleLayout, bounds, checked, pair, positive
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,6 +27,7 @@ class Layer(Routed):
         name: Which `pub layer` to build, if the declaration has several.
         experts: The number of experts over all ranks, if `tensors` holds only some of them.
         local_experts: The ids of those that it holds. Any other id adds nothing.
+        activations: What the experts' activations are quantized to, whatever is declared.
         options: See `Options`.
     """
 
@@ -39,10 +40,11 @@ class Layer(Routed):
         name: str | None = None,
         experts: int | None = None,
         local_experts: range | None = None,
+        activations: Activations | None = None,
         **options: Unpack[Options],
     ) -> None:
-        sizes = _sizes(top_k, experts, local_experts)
-        super().__init__(build("layer", declaration, name, tensors, sizes, options))
+        routed = _experts(top_k, experts, local_experts, activations)
+        super().__init__(build("layer", declaration, name, tensors, routed, options))
 
     def forward(
         self,
@@ -54,6 +56,8 @@ class Layer(Routed):
         out: Tensor | None = None,
         unsummed: bool = False,
         routing_out: tuple[Tensor, Tensor] | None = None,
+        input_scales: Tensor | None = None,
+        scale_layout: ScaleLayout = "linear",
     ) -> Tensor:
         """Runs the layer on the current stream. It must outlive any graph that captures this.
 
@@ -66,10 +70,14 @@ class Layer(Routed):
             out: Where to write the result. By default, a new tensor.
             unsummed: Leaves the result as [..., top_k, hidden], for the caller to weight and add.
             routing_out: With `logits`, where to write the int32 ids and float32 weights.
+            input_scales: Takes `x` as codes with these block scales, as from a `Quantizer`.
+            scale_layout: How those scales are laid out.
         """
-        written = (out, *_pair(routing_out), None)
+        written = (out, *pair("routing_out", routing_out), None)
         slots = self.top_k if unsummed else None
-        return self._run((x, topk_ids, topk_weights, logits), written, slots)
+        return self._run(
+            (x, topk_ids, topk_weights, logits, input_scales), written, scale_layout, slots
+        )
 
     if TYPE_CHECKING:
         __call__ = forward
@@ -93,7 +101,7 @@ class Linear(Module):
 
     def forward(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """Takes [..., in_features] to [..., out_features], on the current stream."""
-        return self._run((x, None, None, None), (out, None, None, None))
+        return self._run((x, None, None, None, None), (out, None, None, None))
 
     if TYPE_CHECKING:
         __call__ = forward
@@ -120,10 +128,11 @@ class Block(Routed):
         top_k: int,
         name: str | None = None,
         local_experts: range | None = None,
+        activations: Activations | None = None,
         **options: Unpack[Options],
     ) -> None:
-        sizes = _sizes(top_k, None, local_experts)
-        super().__init__(build("block", declaration, name, tensors, sizes, options))
+        routed = _experts(top_k, None, local_experts, activations)
+        super().__init__(build("block", declaration, name, tensors, routed, options))
 
     def forward(
         self,
@@ -148,24 +157,19 @@ class Block(Routed):
             raise TypeError(
                 "this block chooses experts by token id; pass `topk_ids=token_table[input_ids]`"
             )
-        return self._run((x, topk_ids, None, None), (out, *_pair(routing_out), logits_out))
+        written = (out, *pair("routing_out", routing_out), logits_out)
+        return self._run((x, topk_ids, None, None, None), written)
 
     if TYPE_CHECKING:
         __call__ = forward
 
 
-def _sizes(top_k: int, experts: int | None, local: range | None) -> dict[str, object]:
+def _experts(
+    top_k: int, experts: int | None, local: range | None, activations: str | None
+) -> dict[str, object]:
     return {
+        "activations": checked("activations", activations, str | None, "a str"),
         "top_k": positive("top_k", top_k),
         "experts": None if experts is None else positive("experts", experts),
         "local_experts": None if local is None else bounds("local_experts", local),
     }
-
-
-def _pair(routing_out: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
-    if routing_out is None:
-        return None, None
-    is_pair = isinstance(routing_out, (tuple, list)) and len(routing_out) == 2
-    if not is_pair or routing_out[0] is None or routing_out[1] is None:
-        raise TypeError("`routing_out` must be a pair of tensors, for the ids and the weights")
-    return routing_out

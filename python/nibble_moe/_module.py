@@ -19,13 +19,13 @@ from ._options import Options, bounds, checked, named_tensors, settle
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-#: The input, the ids, the weights and the logits.
-Read = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+#: The input, the ids, the weights, the logits and the input's scales.
+Read = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 #: The output, and the ids, weights and logits that are recorded.
 Written = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _ARGUMENTS = (
-    *("x", "topk_ids", "topk_weights", "logits"),
+    *("x", "topk_ids", "topk_weights", "logits", "input_scales"),
     *("out", "routing_out[0]", "routing_out[1]", "logits_out"),
 )
 
@@ -35,7 +35,7 @@ def build(
     declaration: str,
     name: str | None,
     tensors: Mapping[str, Tensor],
-    sizes: dict[str, object] | None,
+    experts: dict[str, object] | None,
     options: Options,
 ) -> _native.Module:
     checked("declaration", declaration, str, "a str")
@@ -44,7 +44,7 @@ def build(
     last = {"layer": "down.weight", "linear": "weight", "block": "experts.down.weight"}[kind]
     # The native code refuses a missing weight, or one on a device that it cannot read.
     home = getattr(tensors.get(last), "device", torch.device("cpu"))
-    return _native.Module(kind, declaration, name, tensors, sizes, settle(options, home))
+    return _native.Module(kind, declaration, name, tensors, experts, settle(options, home))
 
 
 class Module(torch.nn.Module):
@@ -81,21 +81,25 @@ class Module(torch.nn.Module):
         features = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{self._native.name}, {features}, device={self.device}"
 
-    def _run(self, read: Read, written: Written, slots: int | None = None) -> Tensor:
+    def _run(
+        self, read: Read, written: Written, scale_layout: str = "linear", slots: int | None = None
+    ) -> Tensor:
         """With `slots`, the output is left unsummed and has that many rows per token."""
         tensors = read + written
         if is_compiling() or _is_observed(tensors):
-            out = self._run_operator(read, written, slots)
+            out = self._run_operator(read, written, scale_layout, slots)
         else:
             # The dispatcher would add about as much time as the launch takes.
-            out = self._native.run((*tensors, slots is not None))
+            out = self._native.run((*tensors, scale_layout, slots is not None))
         if not is_compiling():
             for tensor in written:
                 if tensor is not None:
                     increment_version(tensor)
         return out
 
-    def _run_operator(self, read: Read, written: Written, slots: int | None) -> Tensor:
+    def _run_operator(
+        self, read: Read, written: Written, scale_layout: str, slots: int | None
+    ) -> Tensor:
         for name, value in zip(_ARGUMENTS, read + written):
             if not isinstance(value, Tensor) and (value is not None or name == "x"):
                 raise TypeError(f"`{name}` must be a torch.Tensor, not {type(value).__name__}")
@@ -107,7 +111,9 @@ class Module(torch.nn.Module):
             each = (self.out_features,) if slots is None else (slots, self.out_features)
             out = x.new_empty((*x.shape[:-1], *each), dtype=self.output_dtype)
         with torch.no_grad():
-            torch.ops.nibble_moe.run(self._handle, *read, out, *written[1:], slots is not None)
+            torch.ops.nibble_moe.run(
+                self._handle, *read, out, *written[1:], scale_layout, slots is not None
+            )
         if torch.is_grad_enabled():
             for value in read:
                 if value is not None and value.requires_grad:

@@ -15,7 +15,7 @@ class Module:
         declaration: str,
         name: str | None,
         tensors: dict[str, Tensor],
-        sizes: dict[str, object] | None,
+        experts: dict[str, object] | None,
         options: dict[str, object],
     ) -> None: ...
     name: str
@@ -26,7 +26,16 @@ class Module:
     max_tokens: int
     tuning_warnings: list[str]
     def replace(self, ids: tuple[int, int] | None, tensors: dict[str, Tensor]) -> None: ...
-    def run(self, arguments: tuple[Tensor | bool | None, ...]) -> Tensor: ...
+    def run(self, arguments: tuple[Tensor | str | bool | None, ...]) -> Tensor: ...
+
+class Quantizer:
+    def __init__(
+        self, format: str, layout: str, encode_scale: float | None, device: torch.device
+    ) -> None: ...
+    device: torch.device
+    dtypes: list[torch.dtype]
+    granules: tuple[int, int, int, int]
+    def run(self, arguments: tuple[Tensor, ...]) -> None: ...
 
 class Checkpoint:
     def __init__(
@@ -36,6 +45,7 @@ class Checkpoint:
         expert_parallel: tuple[int, int],
         names: dict[str, str],
         by_token_id: bool,
+        activations: str | None,
     ) -> None: ...
     folder: Path
     blocks: list[str]

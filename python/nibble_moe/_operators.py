@@ -11,12 +11,13 @@ from torch import Tensor
 
 from . import _native
 
-_MODULES: weakref.WeakValueDictionary[int, _native.Module] = weakref.WeakValueDictionary()
+_Native = _native.Module | _native.Quantizer
+_MODULES: weakref.WeakValueDictionary[int, _Native] = weakref.WeakValueDictionary()
 # Far from any real size, which the compiler would take to be the same variable.
 _KEYS = itertools.count(1 << 24)
 
 
-def new_handle(module: _native.Module) -> Tensor:
+def new_handle(module: _Native) -> Tensor:
     """An empty tensor whose width names the module, and which is never made again.
 
     An int would be a constant to `torch.compile`, which would then compile once for each layer.
@@ -31,15 +32,6 @@ def new_handle(module: _native.Module) -> Tensor:
     return handle
 
 
-torch.library.define(
-    "nibble_moe::run",
-    "(Tensor handle, Tensor x, Tensor? topk_ids, Tensor? topk_weights, Tensor? logits,"
-    " Tensor(a!) out, Tensor(b!)? ids_out, Tensor(c!)? weights_out, Tensor(d!)? logits_out,"
-    " bool unsummed) -> ()",
-    tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag),
-)
-
-
 def _run(handle: Tensor, *arguments: Any) -> None:
     module = _MODULES.get(handle.shape[1])
     if module is None:
@@ -47,8 +39,21 @@ def _run(handle: Tensor, *arguments: Any) -> None:
     module.run(arguments)
 
 
-torch.library.impl("nibble_moe::run", "default", _run)
-torch.library.register_fake("nibble_moe::run", lambda *arguments: None)
+def _define(name: str, parameters: str) -> None:
+    """An operator that writes into tensors from its caller, and so has no shapes to infer."""
+    tags = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
+    torch.library.define(name, f"(Tensor handle, Tensor x, {parameters}) -> ()", tags=tags)
+    torch.library.impl(name, "default", _run)
+    torch.library.register_fake(name, lambda *arguments: None)
+
+
+_define(
+    "nibble_moe::run",
+    "Tensor? topk_ids, Tensor? topk_weights, Tensor? logits, Tensor? input_scales, Tensor(a!) out,"
+    " Tensor(b!)? ids_out, Tensor(c!)? weights_out, Tensor(d!)? logits_out, str scale_layout,"
+    " bool unsummed",
+)
+_define("nibble_moe::quantize", "Tensor(a!) codes, Tensor(b!) scales")
 
 
 # Tracing a backward pass must succeed, since `torch.compile` does so whether or not it will run.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from types import UnionType
 
 _T = TypeVar("_T")
+
+Activations = Literal["bf16", "mxfp8", "nvfp4"]
+ScaleLayout = Literal["linear", "128x4", "8x4"]
 
 
 class Options(TypedDict, total=False):
@@ -93,3 +96,12 @@ def rank(name: str, value: tuple[int, int]) -> tuple[int, int]:
                 raise ValueError(f"`{name}` is {value}, but needs 0 <= rank < ranks")
             return index, count
     raise TypeError(f"`{name}` must be (rank, ranks), not {value!r}")
+
+
+def pair(name: str, value: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
+    if value is None:
+        return None, None
+    is_pair = isinstance(value, (tuple, list)) and len(value) == 2
+    if not is_pair or not isinstance(value[0], Tensor) or not isinstance(value[1], Tensor):
+        raise TypeError(f"`{name}` must be a pair of tensors")
+    return value

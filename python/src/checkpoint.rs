@@ -23,12 +23,16 @@ impl Checkpoint {
         expert_parallel: (usize, usize),
         names: BTreeMap<String, String>,
         by_token_id: bool,
+        activations: Option<&str>,
     ) -> PyResult<Self> {
         let mut checkpoint = py
             .detach(|| nibble_moe::Checkpoint::open(model))
             .map_err(exception)?
             .tensor_parallel(tensor_parallel.0, tensor_parallel.1)
             .expert_parallel(expert_parallel.0, expert_parallel.1);
+        if let Some(mode) = activations {
+            checkpoint = checkpoint.activations(mode.parse().map_err(exception)?);
+        }
         for (role, name) in names {
             checkpoint = checkpoint.name(role, name);
         }

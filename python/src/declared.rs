@@ -9,10 +9,11 @@ use pyo3::{
 
 use crate::exception;
 
-/// What the tensors do not say. A linear has none of it.
+/// What the tensors do not say about routed experts.
 #[derive(FromPyObject, Default)]
 #[pyo3(from_item_all)]
-pub(crate) struct Sizes {
+pub(crate) struct Experts {
+    pub activations: Option<String>,
     top_k: usize,
     experts: Option<usize>,
     local_experts: Option<(usize, usize)>,
@@ -46,7 +47,7 @@ pub(crate) fn choose(declaration: &str, kind: &str, name: Option<&str>) -> PyRes
     })
 }
 
-pub(crate) fn shape(spec: &Spec, tensors: &[(String, Tensor)], sizes: Sizes) -> PyResult<Shape> {
+pub(crate) fn shape(spec: &Spec, tensors: &[(String, Tensor)], sizes: Experts) -> PyResult<Shape> {
     let definition = Definition::of(spec);
     if spec.is_linear() {
         let [_, rows, columns] = measure(tensors, "weight", &definition.gate_up, false)?;

@@ -4,6 +4,7 @@
 mod checkpoint;
 mod declared;
 mod module;
+mod quantizer;
 mod torch;
 
 use nibble_moe::Error;
@@ -22,6 +23,8 @@ mod _native {
     use crate::checkpoint::{Checkpoint, Weights};
     #[pymodule_export]
     use crate::module::Module;
+    #[pymodule_export]
+    use crate::quantizer::Quantizer;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -43,9 +43,9 @@ def test_the_operator_passes_opcheck(device):
     block = nibble_moe.load(FIXTURES / "modelopt_nvfp4_qwen3", device=device, max_tokens=16)
     slots = x.new_zeros(len(x), TOP_K, x.shape[1])
     for module, *arguments in [
-        (layer, ids.long(), chosen, None, new(x), None, None, None, False),
-        (layer, None, None, logits, slots, new(ids), new(chosen), None, True),
-        (block, None, None, None, new(x), None, None, new(logits), False),
+        (layer, ids.long(), chosen, None, None, new(x), None, None, None, "linear", False),
+        (layer, None, None, logits, None, slots, new(ids), new(chosen), None, "linear", True),
+        (block, None, None, None, None, new(x), None, None, new(logits), "linear", False),
     ]:
         torch.library.opcheck(torch.ops.nibble_moe.run.default, (module._handle, x, *arguments))
 

@@ -10,7 +10,7 @@ use nibble_moe_runtime::internal;
 use pyo3::{exceptions::PyTypeError, prelude::*, types::PyDict};
 
 use crate::{
-    declared::{self, Sizes},
+    declared::{self, Experts},
     exception,
     torch::{self, Borrowed, Place},
 };
@@ -113,13 +113,17 @@ impl Module {
         declaration: &str,
         name: Option<&str>,
         tensors: &Bound<PyDict>,
-        sizes: Option<Sizes>,
+        experts: Option<Experts>,
         options: Options,
     ) -> PyResult<Self> {
-        let spec = declared::choose(declaration, kind, name)?;
+        let mut spec = declared::choose(declaration, kind, name)?;
+        let experts = experts.unwrap_or_default();
+        if let Some(mode) = &experts.activations {
+            spec = mode.parse().and_then(|mode| spec.with_activations(mode)).map_err(exception)?;
+        }
         // SAFETY: building waits for the device, and keeps no reference to the tensors.
         let borrowed = unsafe { Borrowed::new(tensors) }?;
-        let shape = declared::shape(&spec, &borrowed.tensors, sizes.unwrap_or_default())?;
+        let shape = declared::shape(&spec, &borrowed.tensors, experts)?;
         declared::check_types(&spec, &shape, &borrowed.tensors)?;
         Self::build(tensors.py(), spec, &shape, borrowed.tensors.clone(), options)
     }

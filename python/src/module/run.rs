@@ -4,10 +4,11 @@ use nibble_moe::{DType, Route, Tensor, Workspace};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
+    types::PyString,
 };
 
 use super::{Built, Module, with};
-use crate::{exception, torch};
+use crate::{exception, quantizer, torch};
 
 type Optional<'py> = Option<Bound<'py, PyAny>>;
 
@@ -22,21 +23,38 @@ pub(super) struct Arguments<'py>(
     Optional<'py>,
     Optional<'py>,
     Optional<'py>,
+    Optional<'py>,
+    Bound<'py, PyString>,
     bool,
 );
 
 pub(super) fn run<'py>(module: &Module, arguments: Arguments<'py>) -> PyResult<Bound<'py, PyAny>> {
     use DType::*;
-    let Arguments(given, ids, weights, logits, out, ids_out, weights_out, logits_out, unsummed) =
-        arguments;
+    let Arguments(
+        given,
+        ids,
+        weights,
+        logits,
+        input_scales,
+        out,
+        ids_out,
+        weights_out,
+        logits_out,
+        layout,
+        unsummed,
+    ) = arguments;
     let (py, place, shape) = (given.py(), &module.place, module.shape());
     let ([precision, output_type], (hidden, width)) = (module.types(), module.widths());
     let (experts, top_k) = (shape.experts(), shape.top_k());
 
+    // The runtime checks quantized input against the declared format, which may be padded.
+    let is_quantized = input_scales.is_some();
+    let input_types: &[DType] = if is_quantized { &[U8, F8E4M3] } else { &[precision] };
     // SAFETY: every tensor that is borrowed here is held until the launch on torch's stream.
-    let x = unsafe { place.rows("x", &given, &[precision]) }?;
+    let x = unsafe { place.rows("x", &given, input_types) }?;
     let (x_shape, tokens) = (torch::shape(&given)?, x.shape()[0]);
-    let Some(leading) = x_shape.strip_suffix(&[hidden]) else {
+    let Some((_, leading)) = x_shape.split_last().filter(|it| *it.0 == hidden || is_quantized)
+    else {
         return Err(PyValueError::new_err(format!(
             "`x` has shape {x_shape:?}, but must be [..., {hidden}]"
         )));
@@ -73,6 +91,15 @@ pub(super) fn run<'py>(module: &Module, arguments: Arguments<'py>) -> PyResult<B
         slots("routing_out[0]", &ids_out, I32)?.zip(slots("routing_out[1]", &weights_out, F32)?);
     let mut logits_out = optional("logits_out", &logits_out, &[F32], experts)?;
 
+    let input_scales = input_scales.as_ref().map(|scales| {
+        let dtypes = [U8, F8E4M3, F8E8M0];
+        // SAFETY: as for `x`.
+        let scales =
+            unsafe { place.shaped("input_scales", scales, &dtypes, |it| Ok(it.to_vec())) }?;
+        PyResult::Ok((scales, quantizer::scale_layout(layout.to_str()?)?))
+    });
+    let input_scales = input_scales.transpose()?;
+
     let each = &[top_k, width][usize::from(!unsummed)..];
     let (out, mut target) = match out {
         Some(out) => {
@@ -102,6 +129,9 @@ pub(super) fn run<'py>(module: &Module, arguments: Arguments<'py>) -> PyResult<B
                     layer.call(&x, route(&ids, &weights, &logits, routing_out.is_some())?);
                 if let Some((ids, weights)) = &mut routing_out {
                     call = call.record_routing(ids, weights);
+                }
+                if let Some((scales, layout)) = &input_scales {
+                    call = call.input_scales(scales, *layout);
                 }
                 if unsummed {
                     call = call.unsummed();

@@ -1,0 +1,88 @@
+//! Quantizing activations apart from any layer.
+
+use nibble_moe::{BlockFormat, DType, ScaleLayout};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::{
+    exception,
+    torch::{self, Place},
+};
+
+#[pyclass(frozen, weakref, module = "nibble_moe._native")]
+pub(crate) struct Quantizer {
+    quantizer: nibble_moe::Quantizer,
+    format: BlockFormat,
+    layout: ScaleLayout,
+    place: Place,
+}
+
+#[pymethods]
+impl Quantizer {
+    #[new]
+    fn new(
+        format: &str,
+        layout: &str,
+        encode_scale: Option<f32>,
+        device: &Bound<PyAny>,
+    ) -> PyResult<Self> {
+        use BlockFormat::*;
+        let format =
+            named("format", format, [("nvfp4", NvFp4), ("mxfp8", MxFp8), ("mxfp4", MxFp4)])?;
+        let (layout, place) = (scale_layout(layout)?, Place::new(device)?);
+        let quantizer = device.py().detach(|| nibble_moe::Quantizer::new(format, &place.device));
+        let mut quantizer = quantizer.map_err(exception)?.scale_layout(layout);
+        if let Some(encode_scale) = encode_scale {
+            quantizer = quantizer.encode_scale(encode_scale);
+        }
+        Ok(Self { quantizer, format, layout, place })
+    }
+
+    #[getter]
+    fn device(&self) -> &Py<PyAny> {
+        &self.place.torch_device
+    }
+
+    /// Of the codes and the scales.
+    #[getter]
+    fn dtypes<'py>(&self, py: Python<'py>) -> PyResult<Vec<&'py Bound<'py, PyAny>>> {
+        let dtypes = [self.format.code_dtype(), self.format.scale_dtype()];
+        dtypes.into_iter().map(|it| torch::dtype(py, it)).collect()
+    }
+
+    /// The values per byte and per scale, and the rows and columns of a tile of scales.
+    #[getter]
+    fn granules(&self) -> (usize, usize, usize, usize) {
+        let (block, [rows, columns]) = (self.format.block(), self.layout.shape(1, 1));
+        (block / self.format.code_bytes(block), block, rows, columns)
+    }
+
+    /// Queues the quantization on torch's current stream.
+    fn run(&self, arguments: (Bound<PyAny>, Bound<PyAny>, Bound<PyAny>)) -> PyResult<()> {
+        let (py, format) = (arguments.0.py(), self.format);
+        // SAFETY: the arguments are held until the launch on torch's stream.
+        let borrow = |name, value, dtypes: &[DType]| unsafe {
+            self.place.shaped(name, value, dtypes, |shape| Ok(shape.to_vec()))
+        };
+        let x = borrow("x", &arguments.0, &[DType::Bf16, DType::F16])?;
+        let mut codes = borrow("codes", &arguments.1, &[format.code_dtype(), DType::U8])?;
+        let mut scales = borrow("scales", &arguments.2, &[format.scale_dtype(), DType::U8])?;
+        let stream = self.place.stream(py)?;
+        py.detach(|| self.quantizer.launch(&x, &mut codes, &mut scales, &stream)).map_err(exception)
+    }
+}
+
+pub(crate) fn scale_layout(name: &str) -> PyResult<ScaleLayout> {
+    use ScaleLayout::*;
+    named(
+        "scale_layout",
+        name,
+        [("linear", Linear), ("128x4", Swizzled128x4), ("8x4", Swizzled8x4)],
+    )
+}
+
+fn named<T: Copy>(argument: &str, name: &str, choices: [(&str, T); 3]) -> PyResult<T> {
+    choices.iter().find(|it| it.0 == name).map(|it| it.1).ok_or_else(|| {
+        let names = choices.map(|it| it.0).join(", ");
+        PyValueError::new_err(format!("`{argument}` is {name:?}, but must be one of {names}"))
+    })
+}
