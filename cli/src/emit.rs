@@ -2,8 +2,8 @@
 
 use std::{fs, io::Write, path::PathBuf};
 
-use anyhow::{Context, Result};
-use nibble_moe::{Arch, Emitted};
+use anyhow::{Context, Result, ensure};
+use nibble_moe::{Arch, Emitted, Spec};
 use nibble_moe_codegen::{kernel_paths, kernels_of};
 use nibble_moe_runtime::Compiler;
 
@@ -17,6 +17,10 @@ pub(crate) struct Emit {
     /// The GPU architecture, such as sm_90a or sm_120.
     #[arg(long)]
     arch: Arch,
+    /// Also write the kernels of dispatch and combine between so many ranks. A layer that declares
+    /// `dispatch` gets them anyway, for 2.
+    #[arg(long, value_name = "COUNT")]
+    ranks: Option<usize>,
     /// What to write.
     #[arg(long)]
     format: Format,
@@ -35,12 +39,25 @@ enum Format {
     Cubin,
 }
 
+fn is_layer(spec: &Spec) -> bool {
+    !spec.is_block() && !spec.is_linear()
+}
+
 impl Emit {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
         // Every item is generated before any is written, so that a failure leaves nothing.
-        let mut items = Vec::new();
-        for (spec, shape) in self.items.read()? {
-            let files = spec.emit(&shape, self.arch).and_then(|e| self.files(&e));
+        let (declared, mut items) = (self.items.read()?, Vec::new());
+        ensure!(
+            self.ranks.is_none() || declared.iter().any(|(spec, _)| is_layer(spec)),
+            "--ranks is given, but {} has no `pub layer`",
+            self.items.file.display()
+        );
+        for (spec, shape) in declared {
+            let emitted = match self.ranks.filter(|_| is_layer(&spec)) {
+                Some(ranks) => spec.emit_for_ranks(&shape, self.arch, ranks),
+                None => spec.emit(&shape, self.arch),
+            };
+            let files = emitted.and_then(|e| self.files(&e));
             items.push((files.with_context(|| format!("cannot emit `{}`", spec.name()))?, spec));
         }
         if self.format != Format::Cuda {

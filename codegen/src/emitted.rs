@@ -4,11 +4,14 @@ use std::ops::Range;
 
 use crate::{
     Arch, Error, MAX_TOKENS, Packing, Plan, Shape, Spec, Target,
+    exchange::{ExchangePlan, Placement},
     kernel::{HEADERS, Kernel, LAYER_HEADER},
     problem::Problem,
     schedule::Chooser,
     spec::{Definition, Role},
 };
+
+const DEFAULT_RANKS: usize = 2;
 
 /// The CUDA source of every kernel of a layer, linear or block. Its text may change in any release.
 #[derive(Debug, Clone)]
@@ -19,8 +22,33 @@ pub struct Emitted {
 }
 
 impl Spec {
-    /// Generates the kernels for every token count. Needs no GPU and no NVRTC.
+    /// Generates the kernels for every token count. Needs no GPU and no NVRTC. A layer that declares
+    /// `dispatch` also gets those of dispatch and combine, for 2 ranks.
     pub fn emit(&self, shape: &Shape, arch: Arch) -> Result<Emitted, Error> {
+        let can_be_split = !self.is_block() && shape.experts() >= DEFAULT_RANKS;
+        if Definition::of(self).declares_dispatch && can_be_split {
+            return self.emit_for_ranks(shape, arch, DEFAULT_RANKS);
+        }
+        self.emit_alone(shape, arch)
+    }
+
+    /// [`Self::emit`] for any layer, with the kernels of dispatch and combine between so many ranks
+    /// in the folder `dispatch`.
+    pub fn emit_for_ranks(
+        &self,
+        shape: &Shape,
+        arch: Arch,
+        ranks: usize,
+    ) -> Result<Emitted, Error> {
+        // The kernels depend on neither the experts' places nor the token count.
+        let plan =
+            ExchangePlan::new(self, shape, Placement::new(shape.experts(), ranks, None)?, 1)?;
+        let mut emitted = self.emit_alone(shape, arch)?;
+        emitted.add("dispatch/".into(), plan.kernels());
+        Ok(emitted)
+    }
+
+    fn emit_alone(&self, shape: &Shape, arch: Arch) -> Result<Emitted, Error> {
         let mut emitted = Emitted { kernels: Vec::new(), folders: Vec::new() };
         let parts = Definition::of(self).parts(shape)?;
         if parts.is_empty() {

@@ -41,6 +41,9 @@ pub enum Error {
     /// A bundle cannot be made, read or written, or lacks kernels that cannot be compiled either.
     #[error("{0}")]
     Bundle(String),
+    /// Dispatch and combine have stopped, because a rank is missing, has failed or disagrees.
+    #[error("{0}")]
+    Exchange(String),
     /// There are no kernels for an architecture.
     #[error("{0}")]
     Arch(String),

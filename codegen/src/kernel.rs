@@ -27,8 +27,11 @@ pub const HEADERS: &[Header] = headers![
     "cast_scaling.cuh",
     "cast_table.cuh",
     "casts.cuh",
+    "combine.cuh",
     "constants.cuh",
     "direct_results.cuh",
+    "dispatch.cuh",
+    "exchange.cuh",
     "fp8_cast.cuh",
     "fp8_input.cuh",
     "fp8_intermediate.cuh",
@@ -50,10 +53,13 @@ pub const HEADERS: &[Header] = headers![
     "ptx_memory.cuh",
     "ptx_mma.cuh",
     "ptx_sync.cuh",
+    "ptx_system.cuh",
     "quantize_input.cuh",
     "quantize_intermediate.cuh",
     "quantize_row.cuh",
     "quantizer.cuh",
+    "receive.cuh",
+    "reply.cuh",
     "ring.cuh",
     "share.cuh",
     "slot_gemm.cuh",
@@ -69,6 +75,7 @@ pub const HEADERS: &[Header] = headers![
     "tile_values.cuh",
     "top_k.cuh",
     "types.cuh",
+    "wait_for_ranks.cuh",
 ];
 
 /// The name of the generated header that all of a layer's kernels share.

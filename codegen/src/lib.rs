@@ -9,6 +9,7 @@ mod dtype;
 mod emit;
 mod emitted;
 mod error;
+pub mod exchange;
 mod kernel;
 mod order;
 mod packing;

@@ -20,7 +20,8 @@ pub const TWINS: &[(&str, &str)] = twins![
     "ptx_block_scaled.cuh",
     "ptx_memory.cuh",
     "ptx_mma.cuh",
-    "ptx_sync.cuh"
+    "ptx_sync.cuh",
+    "ptx_system.cuh"
 ];
 
 /// Fortified builds refuse a `longjmp` to another stack.

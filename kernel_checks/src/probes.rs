@@ -56,6 +56,7 @@ pub const PROBES: &[Probe] = &[
     probe!("builtins", Sm80),
     probe!("arithmetic", Sm80),
     probe!("loads", Sm80),
+    probe!("system", Sm80),
     probe!("mma", Sm80),
     probe!("block_scaled", Sm120),
     Probe { name: "wgmma_bf16", wgmma: Some(DType::Bf16), ..probe!("wgmma", Sm90a) },

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -36,6 +37,28 @@ class Quantizer:
     dtypes: list[torch.dtype]
     granules: tuple[int, int, int, int]
     def run(self, arguments: tuple[Tensor, ...]) -> None: ...
+
+class Exchange:
+    @staticmethod
+    def window_bytes(module: Module, options: dict[str, object]) -> int: ...
+    def __init__(
+        self,
+        module: Module,
+        options: dict[str, object],
+        rank: int,
+        is_staged: bool,
+        addresses: list[int],
+        memory: object,
+    ) -> None: ...
+    experts: list[int]
+    def check(self) -> None: ...
+    def run(
+        self,
+        module: Module,
+        tensors: tuple[Tensor | None, ...],
+        tokens_per_rank: int,
+        transfer: Callable[[int, int, bool], None] | None,
+    ) -> Tensor: ...
 
 class Checkpoint:
     def __init__(

@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::checkpoint::{Checkpoint, Weights};
     #[pymodule_export]
-    use crate::module::Module;
+    use crate::module::{Module, dispatch::Exchange};
     #[pymodule_export]
     use crate::quantizer::Quantizer;
 
@@ -45,7 +45,7 @@ mod _native {
 /// A `RuntimeError` if the machine is at fault, and a `ValueError` if the arguments are.
 fn exception(error: Error) -> PyErr {
     match error {
-        Error::Arch(_) | Error::Compiler(_) | Error::Device(_) => {
+        Error::Arch(_) | Error::Compiler(_) | Error::Device(_) | Error::Exchange(_) => {
             PyRuntimeError::new_err(error.to_string())
         }
         _ => PyValueError::new_err(error.to_string()),

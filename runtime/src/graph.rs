@@ -23,9 +23,11 @@ impl Graph {
     pub(crate) fn new(device: Device, jobs: Vec<Arc<dyn Work>>) -> Result<Self> {
         let exec = device.0.filter(|_| !jobs.is_empty()).map(|context| {
             let current = context.enter()?;
-            GraphExec::capture(&current, |queue| {
+            let exec = GraphExec::capture(&current, |queue| {
                 jobs.iter().try_for_each(|job| job.queue(&current, queue))
-            })
+            })?;
+            // Left to the first launch, this could be held up by a rank that waits for that launch.
+            exec.upload(&current).map(|()| exec)
         });
         let exec = exec.transpose()?;
         let mut workspaces: Vec<_> =

@@ -7,6 +7,7 @@ pub mod bundle;
 mod cpu;
 mod cuda;
 mod device;
+mod exchange;
 mod files;
 mod graph;
 pub mod internal;
@@ -27,6 +28,7 @@ mod workspace;
 
 pub use arrange::{arrange, interleave_scales};
 pub use device::Device;
+pub use exchange::{Exchange, ExchangeBuilder, Round, staged};
 pub use graph::Graph;
 pub use jit::{Compiled, Compiler, add_site_packages};
 pub use layer::{Block, Builder, Call, Layer, Linear, Route};

@@ -94,7 +94,7 @@ fn another_mode_takes_the_dispatch_along() {
     let layer = |fields: &str| spec(&format!("weights: NvFp4 as Bf16, epilogue: Relu2, {fields}"));
     let w4a4 = layer("activations: NvFp4, dispatch: NvFp4");
     let changed = |spec: &nibble_moe::Spec, mode: &str| spec.with_activations(mode.parse()?);
-    assert_eq!(changed(&w4a4, "bf16"), Ok(layer("")));
+    assert_eq!(changed(&w4a4, "bf16"), Ok(layer("dispatch: Bf16")));
     assert_eq!(changed(&w4a4, "mxfp8"), Ok(layer("activations: MxFp8, dispatch: MxFp8")));
     let both = layer("activations: NvFp4, dispatch: MxFp8");
     assert_eq!(changed(&layer("dispatch: MxFp8"), "nvfp4"), Ok(both));

@@ -3,6 +3,7 @@
 mod activations;
 mod arrange;
 mod bound;
+mod dispatch;
 mod emulation;
 mod formats;
 mod hazards;

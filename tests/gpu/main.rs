@@ -8,6 +8,7 @@ mod blocks;
 mod casts;
 #[path = "../support/device.rs"]
 mod device;
+mod dispatch;
 mod examples;
 mod layers;
 mod linears;
@@ -58,6 +59,7 @@ fn main() -> ExitCode {
         outputs::tests(),
         blocks::tests(),
         activations::tests(),
+        dispatch::tests(),
         twins::tests(),
     ]
     .into_iter()
@@ -91,6 +93,10 @@ fn main() -> ExitCode {
 fn child(name: &str) -> Command {
     let mut command = Command::new(env::current_exe().expect("a process has a program"));
     command.env(CHILD, name);
+    if name.starts_with("dispatch::") {
+        // Streams that shared a hardware queue would leave a sender behind the rank that awaits it.
+        command.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    }
     command
 }
 

@@ -2,6 +2,7 @@
 
 mod call;
 mod cast;
+pub(crate) mod exchange;
 mod expr;
 mod layer;
 mod pack;

@@ -92,6 +92,8 @@ pub struct Definition {
     /// What a token crosses between ranks as, if not in the layer's precision. Not `MxFp4`, and
     /// `NvFp4` only where the activations are, with input scales per layer.
     pub dispatch: Option<BlockFormat>,
+    /// Whether `dispatch` is written at all, which only decides what `emit` includes.
+    pub declares_dispatch: bool,
     /// How far its kernels overlap.
     pub pdl: Pdl,
     /// In a block, what surrounds these experts. The name is then the block's.
@@ -160,6 +162,7 @@ impl Definition {
             tiling: Vec::new(),
             activations: None,
             dispatch: None,
+            declares_dispatch: false,
             pdl: Pdl::default(),
             block: None,
         }

@@ -138,6 +138,7 @@ fn read(
         tiling: tiling?,
         activations: quantization?,
         dispatch: payload?,
+        declares_dispatch: dispatch?.is_some(),
         pdl: pdl?,
         block: None,
     };

@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, env};
 
 use listing::Listing;
 use nibble_moe_codegen::{
-    Arch, BlockFormat, Facts, Kernel, Plan, QuantizerCall, Target, kernel_paths, kernels_of,
+    Arch, BlockFormat, Facts, Kernel, Plan, QuantizerCall, Shape, Target, kernel_paths, kernels_of,
 };
 use nibble_moe_kernels_generated::VARIANTS;
 use nibble_moe_runtime::Compiler;
@@ -92,6 +92,27 @@ fn quantizers_have_no_faults() {
     kernels.extend(formats.map(QuantizerCall::kernel));
     let found: Vec<_> = kernels.par_iter().flat_map(|kernel| faults(kernel, target.arch)).collect();
     assert!(found.is_empty(), "{}", found.join("\n"));
+}
+
+#[test]
+fn dispatch_and_combine_have_no_faults() {
+    let cases = [
+        ("NvFp4 as Bf16", [7168, 256, 8], 8, Arch::Sm90a),
+        ("NvFp4 as F16, dispatch: MxFp8, output: F32", [2880, 128, 32], 64, Arch::Sm80),
+        ("NvFp4 as Bf16, dispatch: NvFp4, activations: NvFp4", [2688, 128, 6], 2, Arch::Sm120),
+    ];
+    for (fields, [hidden, experts, top_k], ranks, arch) in cases {
+        let text = format!("pub layer Tested {{ weights: {fields}, epilogue: SwiGlu }}");
+        let spec = nibble_moe_dsl::parse(&text).unwrap().layers()[0].clone();
+        let sizes = Shape::builder().hidden(hidden).intermediate(256).experts(experts).top_k(top_k);
+        let emitted = spec.emit_for_ranks(&sizes.build().unwrap(), arch, ranks).unwrap();
+        let paths = kernel_paths(&emitted).zip(kernels_of(&emitted));
+        let kernels = Vec::from_iter(paths.filter(|(path, _)| path.starts_with("dispatch/")));
+        assert_eq!(kernels.len(), 5);
+        for (path, kernel) in kernels {
+            assert_eq!(faults(kernel, arch), [""; 0], "{path} for {fields}");
+        }
+    }
 }
 
 macro_rules! a_test_for_each {

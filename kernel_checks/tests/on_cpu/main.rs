@@ -3,6 +3,7 @@
 mod activations;
 mod calls;
 mod compile;
+mod dispatch;
 mod formats;
 mod layer;
 mod layers;

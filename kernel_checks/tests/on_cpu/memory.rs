@@ -54,6 +54,12 @@ impl Memory {
         &buffer.pages[buffer.start..][..buffer.bytes]
     }
 
+    /// The same, for the host to change between launches.
+    pub fn write(&mut self, address: u64) -> &mut [u8] {
+        let buffer = &mut self.buffers[((address - FIRST_ADDRESS) / SPACING) as usize];
+        &mut buffer.pages[buffer.start..][..buffer.bytes]
+    }
+
     /// Makes every buffer so far complete and read-only.
     pub fn freeze(&mut self) {
         for buffer in &mut self.buffers {

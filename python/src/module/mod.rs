@@ -1,5 +1,6 @@
 //! A layer, a linear or a block on one of torch's devices.
 
+pub(crate) mod dispatch;
 mod run;
 
 use std::path::PathBuf;

@@ -167,7 +167,7 @@ fn dense(name: &str, tensor: Tensor) -> PyResult<Tensor> {
     )))
 }
 
-fn route<'a>(
+pub(super) fn route<'a>(
     ids: &'a Option<Tensor>,
     weights: &'a Option<Tensor>,
     logits: &'a Option<Tensor>,

@@ -16,7 +16,7 @@ use crate::{Error, Result, lock};
 /// The primary context of one GPU, which hosts such as PyTorch share, and the kernels that it gets.
 /// It is retained for the life of the process, as the CUDA runtime retains it.
 pub(crate) struct Context {
-    handle: sys::CUcontext,
+    pub(super) handle: sys::CUcontext,
     pub ordinal: usize,
     pub name: String,
     pub driver: Driver,

@@ -95,7 +95,7 @@ impl GraphExec {
     }
 
     /// Does now the set-up that the first launch would do, and runs nothing.
-    pub(super) fn upload(&self, current: &Current) -> Result<()> {
+    pub fn upload(&self, current: &Current) -> Result<()> {
         let queue = Queue::new(current)?;
         // SAFETY: both handles are valid, and the context is current.
         check("upload a graph", unsafe { sys::cuGraphUpload(*self.handle(), queue.handle) })?;

@@ -7,6 +7,7 @@ mod driver;
 mod graph;
 mod memory;
 mod module;
+mod peers;
 mod stream;
 
 use std::ffi::CStr;
@@ -18,6 +19,7 @@ pub use driver::Driver;
 pub(crate) use graph::GraphExec;
 pub(crate) use memory::{Allocation, Rows, Transfer, copy};
 pub(crate) use module::Module;
+pub(crate) use peers::Mapped;
 pub(crate) use stream::{Event, Queue};
 
 use crate::{Error, Result};

@@ -38,6 +38,11 @@ impl<'a> Route<'a> {
     pub fn ids_and_logits(ids: &'a Tensor, logits: &'a Tensor) -> Self {
         Self { ids: Some(ids), ..Self::logits(logits) }
     }
+
+    /// The ids and weights, unless there is routing to do.
+    pub(crate) fn given_choice(self) -> Option<[&'a Tensor; 2]> {
+        Some([self.ids?, self.weights?])
+    }
 }
 
 /// A [`Layer`], a [`Linear`](super::Linear) or a [`Block`] with its inputs, from its `call`.
@@ -118,6 +123,11 @@ impl<'a, T> Call<'a, T> {
     fn recording_choice(mut self, ids: &Tensor, weights: &Tensor) -> Self {
         self.options.recorded_choice = Some((ids.clone(), weights.clone()));
         self
+    }
+
+    /// Stops once it has routed from the logits into these.
+    pub(crate) fn only_routing(self, ids: &Tensor, weights: &Tensor) -> Self {
+        self.recording_choice(ids, weights).only_first(1)
     }
 
     /// Leaves out the later launches. No kernel reads what they would write.

@@ -41,6 +41,9 @@ impl Job {
                 Some(logits) => self.choose(cpu, &widen(logits)?)?,
                 None => self.given_choice()?,
             };
+            if self.options.first_launches.is_some() {
+                return Ok(());
+            }
             let gate_logits =
                 wiring.gate.map(|column| Vec::from_iter(logit_rows().map(|row| row[column])));
             let formats = quantized.zip(stage.definition().activations);

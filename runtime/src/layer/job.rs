@@ -37,7 +37,8 @@ pub(super) struct Options {
     pub recorded_latent: Option<Tensor>,
     pub recorded_routed: Option<Tensor>,
     pub unsummed: bool,
-    /// Only so many of its launches are queued, to time them.
+    /// Only so many of its launches are queued, to time them or to route alone. The CPU then routes
+    /// and does no more.
     pub first_launches: Option<usize>,
 }
 

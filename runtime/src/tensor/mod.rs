@@ -332,7 +332,7 @@ fn size_of(dtype: DType, shape: &[usize]) -> Result<usize> {
     }
 }
 
-fn zeroed<T: Element>(count: usize) -> Result<Vec<T>> {
+pub(crate) fn zeroed<T: Element>(count: usize) -> Result<Vec<T>> {
     bytemuck::allocation::try_zeroed_vec(count).map_err(|()| {
         Error::Device(format!("the host could not allocate {} bytes", count * T::DTYPE.size()))
     })

@@ -1,0 +1,64 @@
+// Reads each token's results from the ranks that it went to, and adds them in FP32 and by rising
+// rank. If the exchange has failed, the output is NaN.
+#pragma once
+#include "exchange.cuh"
+#include "output.cuh"
+
+constexpr u32 LOADS_IN_FLIGHT = MOST_TARGETS < 16 / sizeof(OutputValue) ? MOST_TARGETS : 16 / sizeof(OutputValue);
+
+DEVICE Chunk<OutputValue> sum_of_ranks(const OutputValue* const* segments, const Place* places, u32 chunk) {
+  float sums[8] = {};
+#pragma unroll 1
+  for (u32 first = 0; first < MOST_TARGETS; first += LOADS_IN_FLIGHT) {
+    Place sources[LOADS_IN_FLIGHT];
+    Chunk<OutputValue> values[LOADS_IN_FLIGHT] = {};
+#pragma unroll
+    for (u32 i = 0; i < LOADS_IN_FLIGHT; ++i) sources[i] = first + i < MOST_TARGETS ? places[first + i] : Place{Place::NOWHERE};
+#pragma unroll
+    for (u32 i = 0; i < LOADS_IN_FLIGHT; ++i) {
+      if (sources[i].exists()) values[i].load(segments[sources[i].rank()] + u64(sources[i].index()) * HIDDEN + 8 * chunk);
+    }
+#pragma unroll
+    for (u32 i = 0; i < LOADS_IN_FLIGHT; ++i) {
+#pragma unroll
+      for (u32 j = 0; j < 8; ++j) sums[j] += values[i][j];
+    }
+  }
+  return Chunk<OutputValue>::of(sums);
+}
+
+DEVICE void combine(const Exchange& call) {
+  static_assert(RANKS <= THREADS);
+  __shared__ const OutputValue* segments[RANKS];
+  __shared__ bool is_spoiled;
+  auto fill_output = [&](auto value_of) {
+    for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < call.tokens * CHUNKS; i += gridDim.x * THREADS) {
+      const u32 token = i / CHUNKS, chunk = i % CHUNKS;
+      value_of(token, chunk).store(call.output + u64(token) * call.output_stride + 8 * chunk);
+    }
+  };
+
+  if (const u32 peer = threadIdx.x; peer < RANKS) {
+    segments[peer] = reinterpret_cast<const OutputValue*>(call.state->windows[peer] + call.results_at) + call.first_row_at(peer) * HIDDEN;
+  }
+  __syncthreads();
+  if (!call.state->has_failed) {
+    fill_output([&](u32 token, u32 chunk) { return sum_of_ranks(segments, call.places + token * MOST_TARGETS, chunk); });
+  }
+
+  // A rank that fails waits no more, so its next layer may have overwritten what was just read.
+  // It says so first, and the fence keeps this look behind those reads.
+  __syncthreads();
+  if (threadIdx.x < 32) {
+    fence_system();
+    const u64 failed = failed_ranks(call);
+    if (threadIdx.x == 0) {
+      if (failed != 0) call.fail(Fault::PeerFailed, failed);
+      is_spoiled = load_acquire(&call.state->has_failed);
+    }
+  }
+  __syncthreads();
+  if (!is_spoiled) return;
+  const float nan = __uint_as_float(0x7FFFFFFF);
+  fill_output([&](u32, u32) { return Chunk<OutputValue>::of({nan, nan, nan, nan, nan, nan, nan, nan}); });
+}

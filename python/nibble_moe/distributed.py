@@ -1,0 +1,231 @@
+"""Dispatch and combine between the expert-parallel ranks of a `torch.distributed` group."""
+
+from __future__ import annotations
+
+import operator
+import socket
+import warnings
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from . import _native
+from ._layers import Layer
+from ._operators import forbid_backward
+from ._options import checked, positive
+
+__all__ = ["Exchange"]
+
+_T = TypeVar("_T")
+_TRANSPORTS = ("auto", "peer", "all_to_all")
+
+
+class Exchange:
+    """Sends tokens to the ranks that hold their experts, and adds up what comes back.
+
+    Every rank of the group builds one at the same time, with the same options. It serves all
+    layers that have the sizes, types, `dispatch` and experts of the first, one call at a time.
+    Keep it until every rank has finished its last call.
+
+    Args:
+        layer: This rank's experts.
+        group: 2 to 64 ranks. By default, all.
+        max_tokens: The most tokens that one rank brings to a call.
+        expert_ranks: The rank of each expert. A rank's layer then holds its experts by rising id,
+            and unless their ids are consecutive, its `local_experts` is any range of as many. By
+            default, the layers' `local_experts` say where the experts are.
+        transport: "peer" writes into the other ranks' memory, and "all_to_all" goes through the
+            group. "auto" is the first for GPUs of one machine that can map each other's memory.
+        timeout: How many seconds a rank waits for the others. With "all_to_all" the group's own
+            timeout applies.
+
+    Attributes:
+        transport: "peer" or "all_to_all".
+        experts: The ids of the experts that this rank holds.
+        max_tokens: As given.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        group: dist.ProcessGroup | None = None,
+        *,
+        max_tokens: int = 256,
+        expert_ranks: Iterable[int] | None = None,
+        transport: Literal["auto", "peer", "all_to_all"] = "auto",
+        timeout: float = 60.0,
+    ) -> None:
+        checked("layer", layer, Layer, "a nibble_moe.Layer")
+        if transport not in _TRANSPORTS:
+            raise ValueError(f"`transport` is {transport!r}, but must be one of {_TRANSPORTS}")
+        if transport == "peer" and layer.device.type not in _MAPPERS:
+            raise ValueError('ranks on the CPU cannot map memory; use `transport="all_to_all"`')
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        if rank < 0:
+            raise ValueError("this process is not in `group`")
+        self._group, self._device = group, layer.device
+        self.max_tokens = positive("max_tokens", max_tokens)
+        table = None if expert_ranks is None else _table(expert_ranks)
+        options: dict[str, object] = {
+            "ranks": ranks,
+            "expert_ranks": table,
+            "max_tokens": self.max_tokens,
+            "timeout": checked("timeout", timeout, int | float, "a number of seconds"),
+        }
+        size = _native.Exchange.window_bytes(layer._native, options)
+        self._agree(
+            {
+                "the release of nibble-moe": _native.VERSION,
+                "`max_tokens`": self.max_tokens,
+                "`expert_ranks`": table,
+                "`transport`": transport,
+                "the type of device": layer.device.type,
+                "the layer's width, experts and k": (layer.in_features, layer.experts, layer.top_k),
+                "the layer's types": (str(layer.dtype), str(layer.output_dtype)),
+                "the bytes that the layer's `dispatch` needs": size,
+            }
+        )
+        if table is None:
+            options["expert_ranks"] = _table_of(self._gather(layer.local_experts), layer.experts)
+
+        mapped = None if transport == "all_to_all" else self._map(size, transport == "peer")
+        self.transport = "all_to_all" if mapped is None else "peer"
+        if mapped is None:
+            self._window = torch.zeros(size, dtype=torch.uint8, device=self._device)
+            self._outbox = torch.zeros_like(self._window)
+            memory = (self._window, self._outbox)
+            mapped = [tensor.data_ptr() for tensor in memory], memory
+        is_staged = self.transport == "all_to_all"
+        self._native = _native.Exchange(layer._native, options, rank, is_staged, *mapped)
+        self.experts = self._native.experts
+        # No rank may send before all have cleared their windows.
+        self._gather(None)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self,
+        layer: Layer,
+        x: Tensor,
+        *,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        logits: Tensor | None = None,
+        out: Tensor | None = None,
+        tokens_per_rank: int | None = None,
+    ) -> Tensor:
+        """Runs this rank's tokens through all ranks' experts, on the current stream.
+
+        Every rank must call it, even with no tokens. The tensors are those of a `Layer`'s call.
+
+        Args:
+            layer: This rank's experts. Its `max_tokens` is at least ranks times `tokens_per_rank`.
+            tokens_per_rank: A bound on every rank's token count, which all must give alike. A
+                tight one is faster. By default, `max_tokens`.
+        """
+        checked("layer", layer, Layer, "a nibble_moe.Layer")
+        bound = self.max_tokens
+        if tokens_per_rank is not None:
+            bound = positive("tokens_per_rank", tokens_per_rank or 1)
+        read = (x, topk_ids, topk_weights, logits)
+        transfer = self._transfer if self.transport == "all_to_all" else None
+        result = self._native.run(layer._native, (*read, out), bound, transfer)
+        increment_version(result)
+        for tensor in read:
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                forbid_backward(result, tensor)
+        self.check()
+        return result
+
+    def check(self) -> None:
+        """Raises a `RuntimeError` if a rank has timed out or disagreed. It never waits.
+
+        Outputs are NaN from then on, and every rank needs a new exchange.
+        """
+        self._native.check()
+
+    def _transfer(self, start: int, end: int, to_window: bool) -> None:
+        window, outbox = self._window[start:end], self._outbox[start:end]
+        target, source = (window, outbox) if to_window else (outbox, window)
+        dist.all_to_all_single(target, source, group=self._group)
+
+    def _gather(self, value: _T) -> list[_T]:
+        """Every rank's value, once all have finished the work that they had queued."""
+        values: list[Any] = [None] * dist.get_world_size(self._group)
+        if self._device.type == "cuda":
+            # NCCL moves objects through the current device.
+            with torch.cuda.device(self._device):
+                torch.cuda.synchronize()
+                dist.all_gather_object(values, value, self._group)
+        else:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def _agree(self, terms: dict[str, object]) -> None:
+        first, *others = self._gather(terms)
+        for rank, theirs in enumerate(others, 1):
+            for name, value in first.items():
+                if theirs.get(name) != value:
+                    raise ValueError(
+                        f"the ranks differ in {name}: rank 0 has {value}, and rank {rank} has "
+                        f"{theirs.get(name)}"
+                    )
+
+    def _map(self, size: int, is_required: bool) -> tuple[list[int], object] | None:
+        """The address of every rank's window, and what keeps them. All ranks get them, or none."""
+        mapper = _MAPPERS.get(self._device.type)
+        machines = set(self._gather(socket.gethostname()))
+        if mapper is None or (len(machines) > 1 and not is_required):
+            return None
+        outcome: int | str
+        try:
+            bases, outcome, memory = mapper(size, self._device, self._group)
+        except RuntimeError as error:
+            outcome = str(error)
+        outcomes = self._gather(outcome)
+        offsets = [offset for offset in outcomes if isinstance(offset, int)]
+        if len(offsets) == len(outcomes):
+            return [base + offset for base, offset in zip(bases, offsets)], memory
+        reason = next(reason for reason in outcomes if isinstance(reason, str))
+        problem = f"the ranks cannot map each other's memory: {reason}"
+        if is_required:
+            raise RuntimeError(problem)
+        warnings.warn(f"using all_to_all, since {problem}", RuntimeWarning, stacklevel=3)
+        return None
+
+
+def _symmetric_memory(
+    size: int, device: torch.device, group: dist.ProcessGroup | None
+) -> tuple[list[int], int, object]:
+    """Each rank's allocation, this rank's window's offset in its own, and what keeps them."""
+    import torch.distributed._symmetric_memory as symmetric
+
+    window = symmetric.empty(size, dtype=torch.uint8, device=device)
+    handle = symmetric.rendezvous(window, group or dist.distributed_c10d._get_default_group())
+    bases = list(handle.buffer_ptrs)
+    return bases, window.data_ptr() - bases[handle.rank], (window, handle)
+
+
+_MAPPERS = {"cuda": _symmetric_memory}
+
+
+def _table(expert_ranks: Iterable[int]) -> list[int]:
+    checked("expert_ranks", expert_ranks, Iterable, "a sequence of ranks")
+    table = [operator.index(rank) for rank in expert_ranks]
+    for expert, rank in enumerate(table):
+        if not 0 <= rank < 2**32:
+            raise ValueError(f"`expert_ranks` puts expert {expert} on {rank}, which is no rank")
+    return table
+
+
+def _table_of(held: list[range], experts: int) -> list[int]:
+    owners = sorted((expert, rank) for rank, ids in enumerate(held) for expert in ids)
+    if [expert for expert, _ in owners] != list(range(experts)):
+        raise ValueError(
+            f"the ranks' layers hold the experts {held}, but each of the {experts} must be on "
+            "exactly one rank; correct `local_experts`, or pass `expert_ranks`"
+        )
+    return [rank for _, rank in owners]

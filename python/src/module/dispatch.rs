@@ -1,0 +1,147 @@
+//! One rank's end of dispatch and combine, for `nibble_moe.distributed`.
+
+use std::time::Duration;
+
+use nibble_moe::{DType, ExchangeBuilder, Layer, Round, Stream, Workspace};
+use nibble_moe_runtime::staged;
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+};
+
+use super::{Built, Module, run::route};
+use crate::{exception, torch};
+
+type Optional<'py> = Option<Bound<'py, PyAny>>;
+type Step = fn(&Round, &Stream) -> nibble_moe::Result<()>;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Options {
+    ranks: usize,
+    expert_ranks: Option<Vec<usize>>,
+    max_tokens: usize,
+    timeout: f64,
+}
+
+/// The input, the ids, the weights, the logits and the output.
+#[derive(FromPyObject)]
+struct Tensors<'py>(Bound<'py, PyAny>, Optional<'py>, Optional<'py>, Optional<'py>, Optional<'py>);
+
+#[pyclass(frozen, module = "nibble_moe._native")]
+pub(crate) struct Exchange {
+    /// Dropping it waits for the device, so it comes before the memory.
+    exchange: nibble_moe::Exchange,
+    _memory: Py<PyAny>,
+}
+
+fn layer_of(module: &Module) -> PyResult<&Layer> {
+    match &module.built {
+        Built::Layer(layer) => Ok(layer),
+        _ => Err(PyTypeError::new_err("`layer` must be a nibble_moe.Layer")),
+    }
+}
+
+fn builder(layer: &Layer, options: Options) -> PyResult<ExchangeBuilder> {
+    let Options { ranks, expert_ranks, max_tokens, timeout } = options;
+    let timeout = Duration::try_from_secs_f64(timeout).ok().filter(|it| !it.is_zero());
+    let timeout = timeout
+        .ok_or_else(|| PyValueError::new_err("`timeout` must be a positive number of seconds"))?;
+    let builder = nibble_moe::Exchange::builder(layer.spec().clone(), layer.shape(), ranks);
+    let builder = builder.max_tokens(max_tokens).timeout(timeout);
+    Ok(expert_ranks.into_iter().fold(builder, ExchangeBuilder::expert_ranks))
+}
+
+#[pymethods]
+impl Exchange {
+    #[staticmethod]
+    fn window_bytes(module: &Module, options: Options) -> PyResult<usize> {
+        builder(layer_of(module)?, options)?.window_bytes().map_err(exception)
+    }
+
+    /// `addresses` are every rank's window or, if it is staged, its own window and outbox. `memory`
+    /// keeps them valid.
+    #[new]
+    fn new(
+        module: &Module,
+        options: Options,
+        rank: usize,
+        is_staged: bool,
+        addresses: Vec<u64>,
+        memory: Bound<PyAny>,
+    ) -> PyResult<Self> {
+        let layer = layer_of(module)?;
+        let (builder, device) = (builder(layer, options)?, layer.device());
+        // SAFETY: `nibble_moe.distributed` allocated `window_bytes` for each, has compared the ranks'
+        // options, and lets none start before all are attached.
+        let exchange = memory.py().detach(|| unsafe {
+            match addresses[..] {
+                [window, outbox] if is_staged => {
+                    staged::attach(&builder, device, rank, window, outbox)
+                }
+                _ => builder.attach(device, rank, &addresses),
+            }
+        });
+        Ok(Self { exchange: exchange.map_err(exception)?, _memory: memory.unbind() })
+    }
+
+    #[getter]
+    fn experts(&self) -> Vec<usize> {
+        self.exchange.experts().to_vec()
+    }
+
+    fn check(&self) -> PyResult<()> {
+        self.exchange.status().map_err(exception)
+    }
+
+    /// Queues a round on torch's current stream. If it is staged, `transfer(start, end, to_window)`
+    /// queues the all-to-all of those bytes.
+    fn run<'py>(
+        &self,
+        module: &Module,
+        tensors: Tensors<'py>,
+        tokens_per_rank: usize,
+        transfer: Optional<'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        use DType::*;
+        let Tensors(given, ids, weights, logits, out) = tensors;
+        let (py, place, layer) = (given.py(), &module.place, layer_of(module)?);
+        let [precision, output_type] = module.types();
+        // SAFETY: every tensor that is borrowed here is held until the launches on torch's stream.
+        let rows = |name, value: &Bound<PyAny>, dtypes: &[DType]| unsafe {
+            place.rows(name, value, dtypes)
+        };
+        let optional = |name, value: &Optional, dtypes: &[DType]| {
+            value.as_ref().map(|value| rows(name, value, dtypes)).transpose()
+        };
+        let x = rows("x", &given, &[precision])?;
+        let narrow_ids = ids.map(|ids| torch::narrow_ids("topk_ids", ids)).transpose()?;
+        let ids = optional("topk_ids", &narrow_ids, &[I32])?;
+        let weights = optional("topk_weights", &weights, &[F32])?;
+        let logits = optional("logits", &logits, &[F32, Bf16, F16])?;
+        let out = out.map_or_else(|| place.empty(py, output_type, &torch::shape(&given)?), Ok)?;
+        let mut target = rows("out", &out, &[output_type])?;
+        let received = self.exchange.ranks().saturating_mul(tokens_per_rank.max(1));
+        let scratch = place.empty(py, U8, &[layer.workspace_bytes_for(received)])?;
+        // SAFETY: as for the others.
+        let workspace =
+            unsafe { place.shaped("workspace", &scratch, &[U8], |it| Ok(it.to_vec())) }?;
+        let mut workspace = Workspace::from_tensor(workspace).map_err(exception)?;
+
+        let (route, stream) = (route(&ids, &weights, &logits, false)?, place.stream(py)?);
+        let round = self.exchange.round(layer, &x, route, &mut target, &mut workspace);
+        let round = round.tokens_per_rank(tokens_per_rank);
+        let launch = |step: Step| py.detach(|| step(&round, &stream)).map_err(exception);
+        let Some(transfer) = transfer else {
+            return launch(|round, stream| round.launch(stream)).map(|()| out);
+        };
+        let [mailboxes, records, results] = &staged::spans(&self.exchange, tokens_per_rank);
+        launch(|round, stream| round.dispatch(stream))?;
+        transfer.call1((mailboxes.start, mailboxes.end, true))?;
+        transfer.call1((records.start, records.end, true))?;
+        launch(|round, stream| round.compute(stream))?;
+        transfer.call1((mailboxes.start, mailboxes.end, true))?;
+        transfer.call1((results.start, results.end, false))?;
+        launch(|round, stream| round.combine(stream)).map(|()| out)
+    }
+}

@@ -1,0 +1,129 @@
+//! Dispatch and combine between expert-parallel ranks. `exchange.cuh` describes the protocol.
+
+mod builder;
+mod cpu;
+mod gpu;
+mod report;
+mod round;
+pub mod staged;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub use builder::ExchangeBuilder;
+use nibble_moe_codegen::{Shape, Spec, exchange::ExchangePlan};
+pub use round::Round;
+
+use self::{builder::Window, cpu::CpuRank, gpu::GpuRank};
+use crate::{Device, Layer, Result, Route, Tensor, Workspace};
+
+/// One rank's end of dispatch and combine: it sends its tokens to the ranks that hold their experts,
+/// runs its own experts on what arrives, and adds up what comes back.
+///
+/// Layers with the same sizes, types and `dispatch` may share it, one round at a time.
+pub struct Exchange(Arc<Rank>);
+
+struct Rank {
+    plan: ExchangePlan,
+    rank: usize,
+    device: Device,
+    experts: Vec<usize>,
+    timeout: Duration,
+    addresses: Addresses,
+    /// Ids and weights: of this rank's tokens if it routes them, and of the rows that it receives.
+    chosen: [Tensor; 2],
+    received: [Tensor; 2],
+    engine: Engine,
+    /// Every rank's, if they are ours. They are dropped last, once this rank's work is done.
+    _windows: Option<Arc<[Window]>>,
+}
+
+struct Addresses {
+    window: u64,
+    /// Where each rank's part is written and read: its window, or if staged, this rank's outbox.
+    targets: Vec<u64>,
+    is_staged: bool,
+}
+
+enum Engine {
+    Cpu(CpuRank),
+    Gpu(GpuRank),
+}
+
+impl Exchange {
+    /// Starts one for 2 to 64 ranks, from the declaration of a `layer` and its sizes. The shape's
+    /// local experts are ignored. Every rank must give the same.
+    pub fn builder(spec: Spec, shape: &Shape, ranks: usize) -> ExchangeBuilder {
+        ExchangeBuilder::new(spec, shape, ranks)
+    }
+
+    /// Describes a round, in which every rank must take part, with or without tokens. The arguments
+    /// are those of a layer's call, with this rank's tokens and the ids of all ranks' experts.
+    ///
+    /// The layer holds [`Self::experts`], and serves `ranks × tokens_per_rank` tokens.
+    pub fn round<'a>(
+        &'a self,
+        layer: &'a Layer,
+        x: &'a Tensor,
+        route: Route<'a>,
+        out: &'a mut Tensor,
+        workspace: &'a mut Workspace,
+    ) -> Round<'a> {
+        Round { rank: &self.0, layer, x, route, out, workspace, tokens_per_rank: self.max_tokens() }
+    }
+
+    /// Whether all is well so far. It never waits, so poll it, or ask once the stream has finished.
+    ///
+    /// After an error the exchange is over for all ranks: nothing waits or is sent any more, and
+    /// outputs are NaN. Build a new one.
+    pub fn status(&self) -> Result<()> {
+        self.0.status()
+    }
+
+    /// The ids of the experts that this rank holds, in the order that its layer has them. If they
+    /// are consecutive they are its `local_experts`; if not, those are any range of as many.
+    pub fn experts(&self) -> &[usize] {
+        &self.0.experts
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.0.plan.placement.ranks()
+    }
+
+    /// The most tokens that one rank may bring to a round.
+    pub fn max_tokens(&self) -> usize {
+        self.0.plan.max_tokens
+    }
+}
+
+impl Rank {
+    fn status(&self) -> Result<()> {
+        let report = match &self.engine {
+            Engine::Cpu(cpu) => &cpu.report,
+            Engine::Gpu(gpu) => gpu.report.get(),
+        };
+        report.status(self.rank, self.timeout)
+    }
+}
+
+impl fmt::Debug for Exchange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exchange")
+            .field("rank", &self.rank)
+            .field("ranks", &self.plan.placement.ranks())
+            .field("device", &self.device)
+            .field("max_tokens", &self.plan.max_tokens)
+            .finish_non_exhaustive()
+    }
+}
