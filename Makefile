@@ -12,12 +12,15 @@ VENV := .tools/venv
 TOOLS := $(VENV)/installed
 TORCH_VENV := .tools/torch
 TORCH := $(TORCH_VENV)/installed
+OLD_TRANSFORMERS := .tools/old-transformers
+VLLM_VENV := .tools/vllm
 PEERS := .tools/staged/versions.json
 
 # The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
 export VIRTUAL_ENV := $(abspath $(VENV))
 
-.PHONY: demo test lint test-kernels test-python test-candle test-wheel test-packages snapshots bench-stage gpu-stage
+.PHONY: demo test lint test-kernels test-python test-candle test-wheel test-packages
+.PHONY: test-old-transformers test-vllm snapshots python-stage bench-stage gpu-stage
 .DELETE_ON_ERROR:
 
 # Declares a layer, compiles its kernels, and runs a checkpoint's block through it.
@@ -48,11 +51,24 @@ test-kernels: $(TOOLS)
 		cargo test --locked -p nibble-moe-kernel-checks
 
 # The Python package's types and tests. Apart from `test`, since torch is a 5 GB install.
-test-python: $(TORCH)
+test-python: $(TORCH) python-stage
 	$(TORCH_VENV)/bin/mypy
+	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/pytest
+
+# The oldest transformers that we support. It hides the newer Hub client and its pytest plugin.
+test-old-transformers: $(OLD_TRANSFORMERS)/installed python-stage
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH="$(STAGE)/python:$(OLD_TRANSFORMERS)" \
+		$(TORCH_VENV)/bin/pytest python/tests/test_transformers.py
+
+# The plugin in real vLLM layers, on the CPU. vLLM is a 9 GB install, and this needs Python 3.11.
+test-vllm: $(VLLM_VENV)/installed python-stage
+	rm -rf "$(STAGE)/vllm-calls"
+	NIBBLE_MOE_VLLM_CALLS="$(STAGE)/vllm-calls" PYTHONPATH="$(STAGE)/python" \
+		$(VLLM_VENV)/bin/pytest python/vllm_tests python/tests/test_vllm_forward.py
+
+python-stage:
 	cargo build --locked -p nibble-moe-python
 	$(call python-package,debug,$(STAGE)/python)
-	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/pytest
 
 # The candle crate on the CPU, and its example. Apart from `test`, since candle is slow to build.
 test-candle:
@@ -102,6 +118,15 @@ $(TOOLS): .ci/tools.txt
 $(TORCH): .ci/torch.txt
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/pip install --quiet --no-compile --no-cache-dir --requirement $<
+	touch $@
+
+$(OLD_TRANSFORMERS)/installed: .ci/old-transformers.txt | $(TORCH)
+	$(TORCH_VENV)/bin/pip install --quiet --no-compile --upgrade --target $(@D) --requirement $<
+	touch $@
+
+$(VLLM_VENV)/installed: .ci/vllm.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-cache-dir --requirement $<
 	touch $@
 
 $(PEERS): | $(TOOLS)

@@ -18,6 +18,8 @@ use crate::{
 };
 
 const MIXED: &str = "MIXED_PRECISION";
+/// What any matrix may have. The last two are for an FP8 attention cache, and never enter a product.
+const COMMON: [&str; 6] = ["weight", "weight_scale", "input_scale", "bias", "k_scale", "v_scale"];
 
 /// What `config.json` and `hf_quant_config.json` say. Either may be missing.
 #[derive(Debug)]
@@ -72,10 +74,10 @@ impl ModelOpt {
             return Err(Error::Checkpoint(format!("{weight}, as in {found}, but {setting}")));
         }
         if !is_fp4 {
-            module.allow_only(&["weight", "weight_scale", "input_scale", "bias"])?;
+            module.allow_only(&COMMON)?;
             return fp8::with_one_scale(module, weight, wanted);
         }
-        module.allow_only(&["weight", "weight_scale", "weight_scale_2", "input_scale", "bias"])?;
+        module.allow_only(&[&COMMON[..], &["weight_scale_2"]].concat())?;
         let matrix = fp4(&module.name, weight, module.tensor("weight_scale")?, 16, wanted)?;
         let global = (GlobalScale::Multiplier, module.tensor("weight_scale_2")?.scalar()?);
         Ok(Matrix { global: Some(global), ..matrix })
