@@ -101,6 +101,7 @@ def main() -> int:
     add = parser.add_argument
     add("--staged", type=Path, required=True, help="the folder that stage.py filled")
     add("--sweep", action="store_true", help="the cells of sweep.json; skips the profile")
+    add("--w4a8", action="store_true", help="8-bit activations, on the MXFP4 workloads")
     add("--workloads", nargs="+", help="names from workloads.json or sweep.json")
     add("--tokens", nargs="+", type=int)
     add("--routings", nargs="+", choices=get_args(Routing))
@@ -120,7 +121,12 @@ def main() -> int:
     names = dict.fromkeys(args.workloads or spec["workloads"])
     if not names.keys() <= spec["workloads"].keys():
         parser.error(f"--workloads must be among {', '.join(spec['workloads'])}")
-    workloads = [Workload(name, **spec["workloads"][name]) for name in names]
+    workloads = [Workload(name, **spec["workloads"][name], w4a8=args.w4a8) for name in names]
+    if args.w4a8:
+        workloads = [work for work in workloads if work.format == "mxfp4"]
+        args.peers = [name for name in args.peers if name == "humming"]
+    if not workloads:
+        parser.error("--w4a8 needs an MXFP4 workload")
     tokens = sorted(set(args.tokens or spec["tokens"]))
     routings = dict.fromkeys(args.routings or spec["routings"])
     cells = [Cell(count, routing) for count in tokens for routing in routings]
@@ -164,7 +170,7 @@ def main() -> int:
         sys.exit(f"could not measure the ceilings: {report['error']}")
     report["peers"] = json.loads((args.staged / "versions.json").read_text())
     report |= {"cold_caches": cold, "jobs": args.jobs, "compile_phase_s": round(compile_s)}
-    report |= {"sustained": args.sustained, "replays": args.replays}
+    report |= {"sustained": args.sustained, "replays": args.replays, "w4a8": args.w4a8}
     report["runs"] = {work.name: {} for work in workloads}
     # One at a time: each has the GPU to itself. A run that is cut short leaves whole workloads.
     for work, name in product(workloads, adapters):

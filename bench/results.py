@@ -60,7 +60,8 @@ def _markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def heading(report: Result) -> str:
     ceilings = "{card}: reads {read_gb_s} GB/s, BF16 {bf16_tflop_s} TFLOP/s".format(**report)
-    return ceilings + (", sustained" if report["sustained"] else "") + ". Times in microseconds."
+    modes = [mode for mode in ("sustained", "w4a8") if report.get(mode)]
+    return ", ".join([ceilings, *modes]) + ". Times in microseconds."
 
 
 def table(report: Result, gemms: bool = True) -> str:

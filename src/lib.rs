@@ -32,3 +32,15 @@ struct AuthoringManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/activations.md")]
 struct ActivationsManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/runtime.md")]
+struct RuntimeManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/bundles.md")]
+struct BundlesManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/dispatch.md")]
+struct DispatchManual;

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from layer import OAI_ALPHA, OAI_LIMIT, Forward, Layer, Weight
+from workload import Rounding
 
 # The referee puts this folder on the path, where this file would pass for the package.
 _HERE = Path(__file__).resolve().parent
@@ -36,6 +37,10 @@ def _tensors(prefix: str, weight: Weight) -> dict[str, Tensor]:
     return {f"{prefix}.{part}": tensor for part, tensor in parts.items() if tensor is not None}
 
 
+def rounding(variant: str) -> Rounding:
+    return "mxfp8"
+
+
 def prepare(layer: Layer, tokens: Sequence[int], like: str | None = None) -> Mapping[str, Forward]:
     work = layer.workload
     declaration = f"""
@@ -43,6 +48,7 @@ def prepare(layer: Layer, tokens: Sequence[int], like: str | None = None) -> Map
             weights: {_FORMATS[work.format]} as Bf16,
             {"gate_up: GateFirst," if work.gated else ""}
             {"bias: true," if work.bias else ""}
+            {"activations: MxFp8," if work.w4a8 else ""}
             epilogue: {_EPILOGUES[work.activation]},
         }}
     """

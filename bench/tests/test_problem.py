@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layer import Batch, Layer, is_local, random_batches, random_layer, reference
-from measure import MAX_ROW_ERROR, errors, floor
+from measure import MAX_ROW_ERROR, errors, floor, is_wrong
 from workload import Workload
 
 WHOLE = Workload("whole", "nvfp4", 64, 32, 32, 4, "swiglu", bias=True)
@@ -64,6 +64,16 @@ def test_a_zero_row_must_be_exactly_zero(other_row, stray):
     assert errors([got], [want]) == {"rel_l2": 0, "worst_row": 0}
     got[0, 1] = stray
     assert errors([got], [want])["worst_row"] > MAX_ROW_ERROR
+
+
+@pytest.mark.parametrize("rounding", ["mxfp8", "fp8-token", "fp8-128"])
+def test_the_w4a8_check_refuses_16_bit_activations(rounding):
+    work = replace(WHOLE, format="mxfp4", hidden=256, intermediate=128, w4a8=True)
+    layer, batch = random_layer(work, "cpu"), random_batches(work, 40, "cpu")[0]
+    (want,), (wide,) = reference(layer, [batch], rounding), reference(layer, [batch])
+    assert not is_wrong(errors([want.bfloat16()], [want]), work)
+    found = errors([wide.bfloat16()], [want])
+    assert is_wrong(found, work) and found["rel_l2"] < 0.08
 
 
 def test_the_floor_counts_local_work_only():

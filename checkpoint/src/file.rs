@@ -76,15 +76,17 @@ fn parse(bytes: &Bytes) -> std::result::Result<(Vec<(String, TensorInfo)>, Bytes
     }
     let start = 8 + length as usize;
     let header = bytes.get(8..start).ok_or_else(|| truncated(start as u64))?;
-    let mut tensors = serde_json::Deserializer::from_slice(header)
-        .deserialize_map(Header)
+    let mut json = serde_json::Deserializer::from_slice(header);
+    let mut tensors = (json.deserialize_map(Header))
+        .and_then(|tensors| json.end().map(|()| tensors))
         .map_err(|error| format!("it is not a safetensors file: in its header, {error}"))?;
 
     tensors.sort_by_key(|(_, info)| info.data_offsets);
     let mut end = 0;
     for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in &tensors {
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size));
-        if *from != end || bits.and_then(|bits| from.checked_add(bits / 8)) != Some(*to) {
+        let bytes = bits.filter(|bits| bits % 8 == 0).map(|bits| bits / 8);
+        if *from != end || bytes.and_then(|bytes| from.checked_add(bytes)) != Some(*to) {
             return Err(format!(
                 "its header is damaged: `{name}` is {dtype} {shape:?} and follows byte {end}, \
                  but is placed at {from}..{to}"

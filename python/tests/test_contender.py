@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from layer import random_batches, random_layer, reference
-from measure import MAX_ERROR, MAX_ROW_ERROR, errors
+from measure import MAX_ERROR, MAX_ROW_ERROR, errors, is_wrong
 from workload import Workload
 
 BENCH = Path(__file__).parents[2] / "bench"
@@ -27,3 +27,14 @@ def test_the_contender_declares_what_the_referee_computes(name, device):
     assert list(variants) == ["default"]
     found = errors([variants["default"](*batch)], reference(layer, [batch]))
     assert found["rel_l2"] < MAX_ERROR and found["worst_row"] < MAX_ROW_ERROR
+
+
+@pytest.mark.parametrize("name", [n for n, it in WORKLOADS.items() if it["format"] == "mxfp4"])
+def test_the_contender_follows_its_w4a8_reference(name, device):
+    sizes = {"hidden": 128, "intermediate": 64, "experts": 32}
+    work = Workload(name, **WORKLOADS[name] | sizes, w4a8=True)
+    layer, batch = random_layer(work, device), random_batches(work, 9, device)[0]
+    contender = runpy.run_path(BENCH / "contenders/nibble_moe.py")
+    output = contender["prepare"](layer, [9])["default"](*batch)
+    expected = reference(layer, [batch], contender["rounding"]("default"))
+    assert not is_wrong(errors([output], expected), work)

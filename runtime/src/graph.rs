@@ -51,11 +51,11 @@ impl Graph {
             captured.extend_from_slice(&self.jobs);
             return Ok(());
         }
-        let _weights = hold_weights();
         let Some(queue) = &stream.queue else {
             return self.jobs.iter().try_for_each(|job| job.run());
         };
         let Some(exec) = &self.exec else { return Ok(()) };
+        let _weights = hold_weights(Some(queue.context));
         let current = queue.context.enter()?;
         let workspaces = self.workspaces.iter().filter_map(Tensor::gpu);
         let _claims: Vec<_> =

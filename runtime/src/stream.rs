@@ -25,7 +25,8 @@ impl Stream {
     /// # Safety
     /// The handle is a stream of the device's primary context for as long as the result is used.
     /// The host orders it against every other stream that uses the same tensors or workspace, and
-    /// if it captures a graph there, keeps the layers, tensors and workspaces alive for the graph.
+    /// if it captures a graph there, keeps the layers, exchanges, tensors and workspaces alive for
+    /// the graph.
     pub unsafe fn from_raw(device: &Device, handle: u64) -> Self {
         // SAFETY: by the caller's terms.
         Self::of(device.0.map(|context| unsafe { Queue::borrow(context, handle) }))

@@ -26,8 +26,8 @@ pub(crate) fn submit(work: impl Work, stream: &Stream) -> Result<()> {
         captured.push(Arc::new(work));
         return Ok(());
     }
-    let _weights = hold_weights();
     let Some(queue) = &stream.queue else { return work.run() };
+    let _weights = hold_weights(Some(queue.context));
     let current = queue.context.enter()?;
     // In the order of locking that graphs have too.
     let mut memories = work.workspaces().map(|workspace| workspace.and_then(Tensor::gpu));

@@ -3,6 +3,8 @@
 #[path = "../support/ranks.rs"]
 mod ranks;
 
+use std::{thread, time::Duration};
+
 use nibble_moe::{Arch, DType, Device, Exchange, Route, Tensor};
 use ranks::{MAX_TOKENS, PAYLOADS, Reference, SIZES, WHOLE_ROUND};
 
@@ -36,6 +38,22 @@ fn a_missing_rank_ends_in_a_timeout() {
 #[test]
 fn mistakes_stop_the_ranks() {
     ranks::stop_on_mistakes(&Device::cpu()).unwrap();
+}
+
+#[test]
+fn weights_can_be_replaced_while_another_rank_waits() {
+    let reference = Reference::new(&Device::cpu(), PAYLOADS[0].1, SIZES).unwrap();
+    let unrelated = reference.layer(&Vec::from_iter(0..SIZES[2]), 1).unwrap();
+    let mut ranks = reference.ranks(&reference.exchange(2), 2).unwrap();
+    ranks.load(|_| 2, false).unwrap();
+    let [early, late] = &mut ranks.all[..] else { unreachable!() };
+    thread::scope(|scope| {
+        scope.spawn(|| early.launch(WHOLE_ROUND, 2, false).unwrap());
+        thread::sleep(Duration::from_millis(200));
+        unrelated.replace_weights(reference.tensors.clone()).unwrap();
+        late.launch(WHOLE_ROUND, 2, false).unwrap();
+    });
+    ranks.check("after the replacement").unwrap();
 }
 
 #[test]

@@ -125,7 +125,7 @@ nibble_moe::moe! {
     layer Small { weights: Mine as Bf16, epilogue: Relu2 }
 }
 
-fn a_macros_imports_and_the_activations_are_kept(scratch: &Scratch) {
+fn a_macros_imports_and_the_activations_are_kept(_: &Scratch) {
     let shape = Shape::builder().hidden(64).intermediate(64).experts(2).top_k(1).build().unwrap();
     let spec = Small::spec().with_activations(Activations::MxFp8).unwrap();
     let bundle =

@@ -41,6 +41,11 @@ impl Instruction {
         &self.parts[0]
     }
 
+    /// Of 16-bit or of 8-bit operands.
+    pub fn is_wgmma(&self) -> bool {
+        ["HGMMA", "QGMMA"].contains(&self.operation())
+    }
+
     pub fn has(&self, modifier: &str) -> bool {
         self.parts[1..].iter().any(|part| part == modifier)
     }

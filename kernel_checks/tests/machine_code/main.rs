@@ -22,7 +22,7 @@ const ONLY_VARIANTS: &str = "NIBBLE_MOE_TEST_VARIANT";
 
 /// If nvdisasm renamed these, the checks would find nothing.
 const NAMES: [(&str, &str); 4] = [
-    ("wgmma.mma_async", "HGMMA"),
+    ("wgmma.mma_async", "GMMA"),
     ("griddepcontrol.wait", "ACQBULK"),
     ("cp.async.cg", "LDGSTS"),
     ("st.global", "STG"),
@@ -34,18 +34,21 @@ fn faults(kernel: &Kernel, arch: Arch) -> Vec<String> {
         Ok(compiled) => compiled,
         Err(error) => return vec![error.to_string()],
     };
-    let listing = Listing::of_cubin(&compiled.cubin);
-    for (in_ptx, in_sass) in NAMES {
-        let is_listed = listing.instructions.iter().any(|line| line.operation() == in_sass);
-        assert!(is_listed || !compiled.ptx.contains(in_ptx), "no {in_sass} in {}", kernel.name);
-    }
-
     let mut faults = Vec::new();
     let mut add = |kind: &str, lines: Vec<String>| {
         faults.extend(lines.iter().map(|line| format!("{kind}: {line}")));
     };
     add("slow", compiled.performance_faults().map(String::from).collect());
     add("cannot be launched", limits::exceeded(kernel, &compiled.log, Facts::of(arch)));
+    // nvdisasm takes a second to start, and all that follows concerns Hopper or dependent launch.
+    if !Facts::of(arch).has_pdl {
+        return faults;
+    }
+    let listing = Listing::of_cubin(&compiled.cubin);
+    for (in_ptx, in_sass) in NAMES {
+        let is_listed = listing.instructions.iter().any(|line| line.operation().ends_with(in_sass));
+        assert!(is_listed || !compiled.ptx.contains(in_ptx), "no {in_sass} in {}", kernel.name);
+    }
     add("overwrites a wgmma's register", Vec::from_iter(wgmma::overwrites(&listing)));
     add("may lose half of its address", bulk::uniform_addresses(&listing));
     if kernel.waits {

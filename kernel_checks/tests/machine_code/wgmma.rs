@@ -24,7 +24,7 @@ struct Held {
 pub fn overwrites(listing: &Listing) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     listing.follow_paths(BTreeSet::<Held>::new(), |instruction, held| {
-        let (written, is_wgmma) = (written(instruction), instruction.operation() == "HGMMA");
+        let (written, is_wgmma) = (written(instruction), instruction.is_wgmma());
         let clashes = |held: &Held| {
             let adds_to_them = is_wgmma && held.are_sums && written == (held.start..held.end);
             written.start < held.end && held.start < written.end && !adds_to_them
@@ -69,7 +69,9 @@ fn written(instruction: &Instruction) -> Registers {
     let count = match instruction.operation() {
         "BAR" | "BRX" | "FCHK" | "NANOSLEEP" | "RET" | "WARPSYNC" => return 0..0,
         // The shape is 64xNx16.
-        "HGMMA" => instruction.parts[1].split('x').nth(1).unwrap().parse::<u32>().unwrap() / 2,
+        _ if instruction.is_wgmma() => {
+            instruction.parts[1].split('x').nth(1).unwrap().parse::<u32>().unwrap() / 2
+        }
         "HMMA" => 4,
         "LDSM" => instruction.parts.last().unwrap().parse().unwrap_or(1),
         "CS2R" if !instruction.has("32") => 2,

@@ -27,6 +27,9 @@ pub(crate) struct Context {
     /// Waiting for the whole context would abort a capture on any thread, so the two take turns.
     /// A card's stand-ins share it.
     capturing: &'static RwLock<()>,
+    /// Replacing has this to itself, so that no launch meets weights that are half written or that
+    /// will be refused. It waits for the card anyway, so one lock serves all of the card's layers.
+    pub weights: &'static RwLock<()>,
 }
 
 // SAFETY: a context may be current on any number of threads at once.
@@ -103,8 +106,9 @@ impl Context {
         // SAFETY: the device is valid, and the driver writes one handle.
         check("create a context", unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, device) })?;
         card.note().inspect(|note| tracing::warn!("{note}"));
-        let (target, capturing) = (card.target(), Box::leak(Box::default()));
-        Ok(Self { handle, ordinal, name, driver, card, like: None, target, capturing })
+        let [capturing, weights] = &*Box::leak(Box::<[RwLock<()>; 2]>::default());
+        let target = card.target();
+        Ok(Self { handle, ordinal, name, driver, card, like: None, target, capturing, weights })
     }
 
     /// What kernels are generated for, if there are any for this GPU.

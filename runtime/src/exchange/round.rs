@@ -61,7 +61,8 @@ impl Round<'_> {
     }
 
     /// Queues [`Self::dispatch`], [`Self::compute`] and [`Self::combine`]. If it refuses, it has
-    /// queued nothing.
+    /// queued nothing and the other ranks still wait: repeat the round with the same layer, with no
+    /// tokens if need be. Ranks pair their rounds by counting them.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         self.rank.status()?;
         self.submit(&[Step::Dispatch, Step::Compute, Step::Combine], stream)
@@ -168,8 +169,9 @@ impl Round<'_> {
         let (layout, wire) = (&plan.layout, Wire::of(&plan.spec, &plan.shape));
         let view = |at: usize, dtype: DType, bytes: usize, pitch: usize| {
             let (address, shape) = (addresses.window + at as u64, [rows, bytes / dtype.size()]);
-            // SAFETY: the rows lie in the window, which `Checked` keeps or the host's terms do, and
-            // the protocol keeps other ranks away from them while the layer runs.
+            // SAFETY: the rows lie in the window, which `Checked` keeps or the host's terms do.
+            // Other ranks touch them meanwhile only after a failure: on the CPU a lock then keeps
+            // them out, and on a GPU no row is used.
             unsafe { Tensor::from_raw(device, address, dtype, &shape, pitch / dtype.size()) }
         };
         let field =

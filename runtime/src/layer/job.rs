@@ -66,6 +66,7 @@ impl Job {
 
 impl Work for Job {
     fn run(&self) -> Result<()> {
+        let _weights = super::hold_weights(None);
         self.evaluate()
     }
 

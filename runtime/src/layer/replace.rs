@@ -22,13 +22,13 @@ use crate::{
     lock,
 };
 
-/// Replacing has this to itself, so that no launch meets weights that are half written or that will
-/// be refused. It waits for the device anyway, so one lock serves all layers.
-static REPLACING: RwLock<()> = RwLock::new(());
+/// As [`Context::weights`], for all layers on the CPU.
+static CPU_WEIGHTS: RwLock<()> = RwLock::new(());
 
-/// Keeps all weights as they are while work on them is queued, or is done on the CPU.
-pub(crate) fn hold_weights() -> RwLockReadGuard<'static, ()> {
-    REPLACING.read().unwrap_or_else(PoisonError::into_inner)
+/// Keeps a device's weights as they are while work on them is queued, or is done on the CPU. It
+/// must not be held while waiting for another rank, which may be about to replace some.
+pub(crate) fn hold_weights(context: Option<&'static Context>) -> RwLockReadGuard<'static, ()> {
+    context.map_or(&CPU_WEIGHTS, |it| it.weights).read().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Prepared {
@@ -114,7 +114,7 @@ fn replace_on_cpu(changes: Vec<(&Stage, Draft)>) -> Result<()> {
         let first = (!is_whole).then(|| local_range(stage, &draft).start);
         built.push((stage, first, new.map_err(|error| draft.blame(error))?));
     }
-    let _alone = REPLACING.write().unwrap_or_else(PoisonError::into_inner);
+    let _alone = CPU_WEIGHTS.write().unwrap_or_else(PoisonError::into_inner);
     for (stage, first, new) in built {
         let Engine::Cpu(layer) = &stage.engine else { unreachable!("the device is the CPU") };
         let mut layer = lock(layer);
@@ -151,7 +151,7 @@ fn replace_on_gpu(context: &'static Context, changes: &[(&Stage, Draft)]) -> Res
     });
     let places: Vec<(Rows, Rows)> = places.collect();
 
-    let _alone = REPLACING.write().unwrap_or_else(PoisonError::into_inner);
+    let _alone = context.weights.write().unwrap_or_else(PoisonError::into_inner);
     let current = context.enter()?;
     Transfer::run(&current, |transfer| {
         places.iter().try_for_each(|&(live, saved)| {
