@@ -27,23 +27,25 @@ DEVICE Chunk<OutputValue> sum_of_ranks(const OutputValue* const* segments, const
   return Chunk<OutputValue>::of(sums);
 }
 
+template <class ValueOf>
+DEVICE void fill_output(const Exchange& call, ValueOf value_of) {
+  for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < call.tokens * CHUNKS; i += gridDim.x * THREADS) {
+    const u32 token = i / CHUNKS, chunk = i % CHUNKS;
+    value_of(token, chunk).store(call.output + u64(token) * call.output_stride + 8 * chunk);
+  }
+}
+
 DEVICE void combine(const Exchange& call) {
   static_assert(RANKS <= THREADS);
   __shared__ const OutputValue* segments[RANKS];
   __shared__ bool is_spoiled;
-  auto fill_output = [&](auto value_of) {
-    for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < call.tokens * CHUNKS; i += gridDim.x * THREADS) {
-      const u32 token = i / CHUNKS, chunk = i % CHUNKS;
-      value_of(token, chunk).store(call.output + u64(token) * call.output_stride + 8 * chunk);
-    }
-  };
 
   if (const u32 peer = threadIdx.x; peer < RANKS) {
     segments[peer] = reinterpret_cast<const OutputValue*>(call.state->windows[peer] + call.results_at) + call.first_row_at(peer) * HIDDEN;
   }
   __syncthreads();
   if (!call.state->has_failed) {
-    fill_output([&](u32 token, u32 chunk) { return sum_of_ranks(segments, call.places + token * MOST_TARGETS, chunk); });
+    fill_output(call, [&](u32 token, u32 chunk) { return sum_of_ranks(segments, call.places + token * MOST_TARGETS, chunk); });
   }
 
   // A rank that fails waits no more, so its next layer may have overwritten what was just read.
@@ -60,5 +62,5 @@ DEVICE void combine(const Exchange& call) {
   __syncthreads();
   if (!is_spoiled) return;
   const float nan = __uint_as_float(0x7FFFFFFF);
-  fill_output([&](u32, u32) { return Chunk<OutputValue>::of({nan, nan, nan, nan, nan, nan, nan, nan}); });
+  fill_output(call, [&](u32, u32) { return Chunk<OutputValue>::of({nan, nan, nan, nan, nan, nan, nan, nan}); });
 }

@@ -8,17 +8,11 @@ DEVICE void fp8_input(const QuantizeCall& call) {
   before_quantizing();
   if (token >= call.tokens || !has_local_expert(call, token)) return;
 
-  auto from_values = [&](u32 slice) {
-    return load_slice(slice, [&](u32 chunk) { return call.input + u64(token) * call.input_stride + 8 * chunk; });
-  };
-  auto from_codes = [&](u32 slice) {
-    Slice values;
-#pragma unroll
-    for (u32 i = 0; i < 2; ++i) values.halves[i] = decoded(load_given(call, token, 2 * slice + i));
-    return values;
-  };
+  const Value* source = call.input + u64(token) * call.input_stride + 8 * lane_index();
+  auto from_values = [&](u32 pass) { return load_chunk(source + 256 * pass); };
+  auto from_codes = [&](u32 pass) { return decoded(load_given(call, token, 32 * pass + lane_index())); };
   u8* row = reinterpret_cast<u8*>(call.quantized_input + u64(token) * HIDDEN);
-  auto target = [&](u32 slice) { return reinterpret_cast<uint4*>(row) + slice; };
+  auto target = [&](u32 pass) { return reinterpret_cast<uint2*>(row) + 32 * pass + lane_index(); };
   // Rounding by block first gives the bits that the same input would, had the host quantized it.
   const float scale =
       call.input_scales ? quantize_row_to_fp8<HIDDEN, false>(from_codes, target) : quantize_row_to_fp8<HIDDEN, true>(from_values, target);

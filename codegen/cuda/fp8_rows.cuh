@@ -12,86 +12,83 @@ DEVICE u32 mxfp8_scale(bf16x2 magnitudes) {
   return largest < 0x7F800000 ? ue8m0_at_least(__uint_as_float(largest) * (1.0f / E4m3::LARGEST)) : 0xFF;
 }
 
-// 16 consecutive values.
-struct Slice {
-  Chunk<Value> halves[2];
-
-  // Magnitudes order as their bits do, and this way a NaN wins.
-  DEVICE u32 largest_magnitudes(u32 so_far) const {
+// Magnitudes order as their bits do, and this way a NaN wins.
+DEVICE u32 largest_magnitudes(const Chunk<Value>& values, u32 so_far) {
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) so_far = max_u16x2(so_far, halves[i / 4].words[i % 4] & 0x7FFF7FFF);
-    return so_far;
-  }
+  for (u32 word : values.words) so_far = max_u16x2(so_far, word & 0x7FFF7FFF);
+  return so_far;
+}
 
-  // As MXFP8 leaves them. A block is two lanes, and the whole warp must take part.
-  DEVICE Slice rounded_by_block() const {
-    const u32 own = largest_magnitudes(0);
-    const u32 scale = mxfp8_scale(max_u16x2(own, __shfl_xor_sync(ALL_LANES, own, 1)));
-    const float factor = decode_ue8m0(u8(254 - scale)), size = decode_ue8m0(scale);
-    Slice rounded;
+// As MXFP8 leaves them. A block is four lanes, and the whole warp must take part.
+DEVICE Chunk<Value> rounded_by_block(const Chunk<Value>& values) {
+  u32 largest = largest_magnitudes(values, 0);
+  largest = max_u16x2(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+  const u32 scale = mxfp8_scale(max_u16x2(largest, __shfl_xor_sync(ALL_LANES, largest, 2)));
+  const float factor = decode_ue8m0(u8(254 - scale)), size = decode_ue8m0(scale);
+  float rounded[8];
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      float values[8];
-#pragma unroll
-      for (u32 i = 0; i < 8; ++i) values[i] = E4m3::decode(E4m3::encode(halves[half][i] * factor)) * size;
-      rounded.halves[half] = Chunk<Value>::of(values);
-    }
-    return rounded;
+  for (u32 i = 0; i < 8; ++i) {
+    // The last bit of this shift is the last bit of the value as an E4M3.
+    const float value = values[i] * factor;
+    const float shift = fmaxf(__uint_as_float(__float_as_uint(value) & 0x7F800000), 0x1p-6f) * 0x1.8p20f;
+    rounded[i] = (value + shift - shift) * size;
   }
+  return Chunk<Value>::of(rounded);
+}
 
-  // In the order that `fp8_cast.cuh` leaves the weights in.
-  DEVICE uint4 codes(float factor) const {
-    auto column = [&](u32 i) { return round_to_e4m3x2(halves[0][i] * factor, halves[1][i] * factor); };
-    auto of_lane = [&](u32 t) { return column(2 * t) | u32(column(2 * t + 1)) << 16; };
-    return {of_lane(0), of_lane(1), of_lane(2), of_lane(3)};
-  }
-};
+// `fp8_cast.cuh` leaves 16 columns of weights in the order 0, 8, 1, 9, ..., so two lanes interleave
+// their codes. The even one gets the first half. The whole warp must take part.
+DEVICE uint2 interleaved_codes(const Chunk<Value>& values, float factor) {
+  auto pair = [&](u32 i) { return u32(round_to_e4m3x2(values[i] * factor, values[i + 1] * factor)); };
+  const u32 front = pair(0) | pair(2) << 16, back = pair(4) | pair(6) << 16;
+  const bool is_odd = lane_index() % 2;
+  const u32 others = __shfl_xor_sync(ALL_LANES, is_odd ? front : back, 1);
+  const u32 of_even = is_odd ? others : front, of_odd = is_odd ? back : others;
+  return {permute_bytes(of_even, of_odd, 0x5140), permute_bytes(of_even, of_odd, 0x7362)};
+}
 
-// Stores the codes of `load(slice)` at `target(slice)`, and returns their scale. A slice may be
-// stored over any of the same 64 columns.
+// Stores the codes of a row, and returns their scale. In each pass a lane has the chunk
+// `32 * pass + lane`, so that a warp's loads use whole sectors. Its codes may be stored over any
+// values of the same pass.
 template <u32 WIDTH, bool ROUNDS_BY_BLOCK, class Load, class Target>
 DEVICE float quantize_row_to_fp8(Load load, Target target) {
-  constexpr u32 SLICES = WIDTH / 16, PASSES = ceil_div(SLICES, 32), HELD = PASSES <= 8 ? PASSES : 4;
-  Slice held[HELD];
+  constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, 32), HELD = PASSES <= 16 ? PASSES : 8;
+  auto exists = [](u32 pass) { return 32 * pass + lane_index() < CHUNKS; };
+  Chunk<Value> held[HELD];
   auto hold = [&](u32 first) {
 #pragma unroll
-    for (u32 i = 0; i < HELD; ++i) {
-      const u32 slice = first + 32 * i + lane_index();
-      held[i] = slice < SLICES ? load(slice) : Slice{};
-    }
+    for (u32 i = 0; i < HELD; ++i) held[i] = exists(first + i) ? load(first + i) : Chunk<Value>{};
     if constexpr (ROUNDS_BY_BLOCK) {
 #pragma unroll
-      for (Slice& slice : held) slice = slice.rounded_by_block();
+      for (Chunk<Value>& values : held) values = rounded_by_block(values);
     }
   };
 
   u32 largest = 0;
 #pragma unroll 1
-  for (u32 first = 0; first < SLICES; first += 32 * HELD) {
+  for (u32 first = 0; first < PASSES; first += HELD) {
     hold(first);
 #pragma unroll
-    for (const Slice& slice : held) largest = slice.largest_magnitudes(largest);
+    for (const Chunk<Value>& values : held) largest = largest_magnitudes(values, largest);
   }
   const u32 scale = __reduce_max_sync(ALL_LANES, mxfp8_scale(largest));
   const float factor = decode_ue8m0(u8(254 - scale));
 
 #pragma unroll 1
-  for (u32 first = 0; first < SLICES; first += 32 * HELD) {
+  for (u32 first = 0; first < PASSES; first += HELD) {
     if constexpr (HELD < PASSES) hold(first);  // a long row is read again, from L2
     __syncwarp();
 #pragma unroll
     for (u32 i = 0; i < HELD; ++i) {
-      const u32 slice = first + 32 * i + lane_index();
-      if (slice < SLICES) *target(slice) = held[i].codes(factor);
+      const uint2 codes = interleaved_codes(held[i], factor);
+      if (exists(first + i)) *target(first + i) = codes;
     }
   }
   return decode_ue8m0(scale);
 }
 
-template <class Source>
-DEVICE Slice load_slice(u32 slice, Source chunk_at) {
-  Slice values;
-#pragma unroll
-  for (u32 i = 0; i < 2; ++i) values.halves[i].load(chunk_at(2 * slice + i));
+DEVICE Chunk<Value> load_chunk(const Value* source) {
+  Chunk<Value> values;
+  values.load(source);
   return values;
 }

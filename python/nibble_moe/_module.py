@@ -86,15 +86,16 @@ class Module(torch.nn.Module):
     ) -> Tensor:
         """With `slots`, the output is left unsummed and has that many rows per token."""
         tensors = read + written
-        if is_compiling() or _is_observed(tensors):
+        if is_compiling():
+            return self._run_operator(read, written, scale_layout, slots)
+        if _is_observed(tensors):
             out = self._run_operator(read, written, scale_layout, slots)
         else:
             # The dispatcher would add about as much time as the launch takes.
             out = self._native.run((*tensors, scale_layout, slots is not None))
-        if not is_compiling():
-            for tensor in written:
-                if tensor is not None:
-                    increment_version(tensor)
+        for tensor in written:
+            if tensor is not None:
+                increment_version(tensor)
         return out
 
     def _run_operator(

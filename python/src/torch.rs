@@ -106,10 +106,16 @@ pub(crate) fn narrow_ids<'py>(name: &str, ids: Bound<'py, PyAny>) -> PyResult<Bo
 pub(crate) struct Place {
     pub device: Device,
     pub torch_device: Py<PyAny>,
-    /// On a GPU, its number and the function that gives its current stream.
-    streams: Option<(usize, Py<PyAny>)>,
-    /// An empty tensor of each type. `new_empty` is quickest when it has no options to parse.
-    prototypes: [PyOnceLock<Py<PyAny>>; DTYPES.len()],
+    gpu: Option<Gpu>,
+    /// Makes a tensor on the current device, without torch's dispatcher.
+    empty_strided: Py<PyAny>,
+}
+
+/// Torch's public functions take microseconds each. These are what Inductor's own code calls.
+struct Gpu {
+    ordinal: usize,
+    current_stream_of: Py<PyAny>,
+    current_device: Py<PyAny>,
 }
 
 impl Place {
@@ -120,19 +126,23 @@ impl Place {
 
     fn of(name: &str, torch_device: &Bound<PyAny>) -> PyResult<Self> {
         let torch = Torch::get(torch_device.py())?.module.bind(torch_device.py());
-        let (device, torch_device, streams) =
+        let native = torch.getattr("_C")?;
+        let (device, torch_device, gpu) =
             match &*torch_device.getattr("type")?.extract::<String>()? {
                 "cpu" => (Device::cpu(), torch.call_method1("device", ("cpu",))?, None),
                 "cuda" => {
                     let current = torch.getattr("cuda")?.call_method0("current_device")?;
                     let index: Option<usize> = torch_device.getattr("index")?.extract()?;
                     let ordinal = index.unwrap_or(current.extract()?);
-                    // `torch.cuda.current_stream` takes microseconds. Inductor's code calls this.
-                    let stream_of = torch.getattr("_C")?.getattr("_cuda_getCurrentRawStream")?;
+                    let gpu = Gpu {
+                        ordinal,
+                        current_stream_of: native.getattr("_cuda_getCurrentRawStream")?.unbind(),
+                        current_device: native.getattr("_cuda_getDevice")?.unbind(),
+                    };
                     (
                         Device::cuda(ordinal).map_err(exception)?,
                         torch.call_method1("device", ("cuda", ordinal))?,
-                        Some((ordinal, stream_of.unbind())),
+                        Some(gpu),
                     )
                 }
                 _ => {
@@ -141,14 +151,15 @@ impl Place {
                     )));
                 }
             };
-        let prototypes = [const { PyOnceLock::new() }; DTYPES.len()];
-        Ok(Self { device, torch_device: torch_device.unbind(), streams, prototypes })
+        let maker = if gpu.is_some() { "_empty_strided_cuda" } else { "_empty_strided_cpu" };
+        let empty_strided = native.getattr("_dynamo")?.getattr("guards")?.getattr(maker)?.unbind();
+        Ok(Self { device, torch_device: torch_device.unbind(), gpu, empty_strided })
     }
 
     /// Torch's current stream here.
     pub fn stream(&self, py: Python) -> PyResult<Stream> {
-        let handle = match &self.streams {
-            Some((ordinal, stream_of)) => stream_of.bind(py).call1((ordinal,))?.extract()?,
+        let handle = match &self.gpu {
+            Some(gpu) => gpu.current_stream_of.bind(py).call1((gpu.ordinal,))?.extract()?,
             None => 0,
         };
         // SAFETY: torch uses the primary context, and never destroys its streams. Its users order
@@ -163,13 +174,18 @@ impl Place {
         of_type: DType,
         shape: &[usize],
     ) -> PyResult<Bound<'py, PyAny>> {
-        let index = DTYPES.iter().position(|it| it.1 == of_type).expect("every type is listed");
-        let prototype = self.prototypes[index].get_or_try_init(py, || {
-            let options = [("dtype", dtype(py, of_type)?), ("device", self.torch_device.bind(py))];
-            let options = options.into_py_dict(py)?;
-            Torch::get(py)?.module.call_method(py, "empty", (0,), Some(&options))
-        })?;
-        prototype.bind(py).call_method1(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,))
+        let (sizes, of_type) = (PyTuple::new(py, shape)?, dtype(py, of_type)?);
+        if let Some(gpu) = &self.gpu
+            && gpu.current_device.bind(py).call0()?.extract::<usize>()? != gpu.ordinal
+        {
+            let options = [("dtype", of_type), ("device", self.torch_device.bind(py))];
+            let torch = Torch::get(py)?.module.bind(py);
+            return torch.call_method("empty", (sizes,), Some(&options.into_py_dict(py)?));
+        }
+        let stride =
+            |axis| shape[axis + 1..].iter().map(|&size: &usize| size.max(1)).product::<usize>();
+        let strides = PyTuple::new(py, (0..shape.len()).map(stride))?;
+        self.empty_strided.bind(py).call1((sizes, strides, of_type))
     }
 
     /// Borrows a tensor of this device as a matrix, with all axes but the last as its rows.

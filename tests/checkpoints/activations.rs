@@ -88,7 +88,8 @@ fn input_scales_per_layer_and_per_expert() -> Outcome {
             checkpoint.clone().declaration(nibble_moe::parse(&text)?.layers()[0].clone());
 
         let all = scales(per_expert.routed_experts(&prefix)?)?;
-        assert!(all.iter().any(|&scale| scale != all[0]));
+        // ModelOpt's own export gives all experts one scale.
+        assert_eq!(all.iter().all(|&scale| scale == all[0]), folder.starts_with("modelopt"));
         let mut joined = Vec::new();
         for rank in 0..3 {
             let own = scales(checkpoint.clone().expert_parallel(rank, 3).routed_experts(&prefix)?)?;

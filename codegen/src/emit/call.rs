@@ -76,6 +76,7 @@ impl CallEmitter<'_> {
                 if slot.is_one_wave { "" } else { "_waves" }
             ),
             shared_bytes: slot.shared_bytes,
+            blocks_per_sm: 1,
             ..Entry::fixed("slot_gemm", "a GEMM for the smallest batches", warps * 32)
         };
         self.kernel(entry, Step::SlotGemm(gemm), |out| {
@@ -114,6 +115,7 @@ impl CallEmitter<'_> {
             ),
             pieces: &[main_loop, &[results]].concat(),
             shared_bytes: tiled.shared_bytes(matrix, self.target),
+            blocks_per_sm: 1,
             ..Entry::fixed("gemm", purpose, tiled.threads())
         };
         self.kernel(entry, Step::TiledGemm(gemm), |out| {

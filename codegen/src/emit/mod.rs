@@ -47,6 +47,8 @@ struct Entry<'a> {
     parameter_type: &'a str,
     threads: u32,
     shared_bytes: u32,
+    /// The blocks that must fit on an SM together, which bounds the registers.
+    blocks_per_sm: u32,
 }
 
 impl<'a> Entry<'a> {
@@ -61,6 +63,7 @@ impl<'a> Entry<'a> {
             parameter_type: "Call",
             threads,
             shared_bytes: 0,
+            blocks_per_sm: 1,
         }
     }
 }
@@ -91,7 +94,8 @@ impl<'a> Emitter<'a> {
     }
 
     fn kernel(&self, entry: Entry, parameters: impl FnOnce(&mut Writer)) -> Kernel {
-        let Entry { name, algorithm, parameter_type, threads, shared_bytes, .. } = entry;
+        let Entry { name, algorithm, parameter_type, threads, shared_bytes, blocks_per_sm, .. } =
+            entry;
         let mut out = banner(self.definition, entry.purpose);
         out.lines(format_args!("#include \"{LAYER_HEADER}\""));
         out.blank();
@@ -108,7 +112,7 @@ impl<'a> Emitter<'a> {
         out.blank();
         out.function(
             format_args!(
-                "extern \"C\" __global__ void __launch_bounds__(THREADS, 1)\n\
+                "extern \"C\" __global__ void __launch_bounds__(THREADS, {blocks_per_sm})\n\
                  {name}(const __grid_constant__ {parameter_type} call)"
             ),
             |out| out.lines(format_args!("{algorithm}(call);")),

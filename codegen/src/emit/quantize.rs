@@ -4,6 +4,7 @@ use super::{CallEmitter, Emitter, Entry, PACK_THREADS, writer::Writer};
 use crate::{
     Kernel,
     order::{Gate, Step},
+    problem::UNIT_COLUMNS,
     spec::{BlockFormat, Gemm, GlobalScale},
 };
 
@@ -82,7 +83,10 @@ impl CallEmitter<'_> {
             }
         };
         let entry = Entry::fixed(algorithm, "quantizes rows to FP8", QUANTIZE_THREADS);
-        self.kernel(Entry { parameter_type, ..entry }, step, |out| {
+        // Only other warps hide a row's latency. A lane holds up to 48 or 64 registers of it.
+        let columns = self.layer.problem.matrix(gemm).units * UNIT_COLUMNS;
+        let blocks_per_sm = if columns <= 3072 { 7 } else { 5 };
+        self.kernel(Entry { parameter_type, blocks_per_sm, ..entry }, step, |out| {
             self.layer.activation_constants(out, false);
         })
     }

@@ -122,11 +122,7 @@ fn mistakes_on_the_fp8_path_are_caught() {
         ("down", "0x14100C08", "0x13100C08"),
         ("down", "SHORTFALL = 0x1p-6f", "SHORTFALL = 0x1.08p-6f"),
         ("gate_up", "0x4443 - block", "0x4442 + block"),
-        (
-            "fp8_intermediate",
-            "column(2 * t) | u32(column(2 * t + 1))",
-            "column(2 * t + 1) | u32(column(2 * t))",
-        ),
+        ("fp8_intermediate", "of_odd, 0x5140", "of_odd, 0x1504"),
     ] {
         let source = |candidate: &Kernel| {
             let text = host_source(candidate);

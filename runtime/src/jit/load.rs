@@ -1,7 +1,8 @@
 //! Loading a batch of kernels into a context, compiling those that no cache holds.
 
 use std::{
-    collections::BTreeSet,
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
     num::NonZero,
     panic,
     sync::{
@@ -53,7 +54,10 @@ pub(crate) fn load_as(
 ) -> Result<Vec<Shared<Module>>> {
     let compiler = Compiler::for_driver(Some(context.driver.version.0))?;
     let disk = DiskCache::from_environment();
-    map_on_all_cores(kernels, |&kernel| {
+    // The longest sources take several times as long as the rest, so they must not start last.
+    let mut order = Vec::from_iter(kernels.iter().copied().enumerate());
+    order.sort_by_key(|(_, kernel)| Reverse(kernel.source.len()));
+    let modules = map_on_all_cores(&order, |&(_, kernel)| {
         let (unit, threads, shared_bytes) = (Unit::of(kernel), kernel.threads, kernel.shared_bytes);
         let key = compiler.key(&unit, machine);
         MODULES.get((context.ordinal, key, threads, shared_bytes), || {
@@ -63,7 +67,9 @@ pub(crate) fn load_as(
             // SAFETY: the image comes straight from NVRTC, or matches the checksum taken then.
             unsafe { Module::load(&current, &image, unit.name, threads, shared_bytes) }
         })
-    })
+    })?;
+    let by_index = BTreeMap::from_iter(order.iter().map(|&(index, _)| index).zip(modules));
+    Ok(by_index.into_values().collect())
 }
 
 /// The modules of kernels that were compiled elsewhere, in the same order.

@@ -219,8 +219,11 @@ fn cell(
         _ => (None, None),
     };
 
-    let needs =
-        |stage: &Stage| Needs::new(&stage.spec, &stage.shape, tokens, workload.demand(stage)?);
+    let has_fp8 = steps.iter().any(|step| step.kernel.name.ends_with("_fp8"));
+    let needs = |stage: &Stage| {
+        let needs = Needs::new(&stage.spec, &stage.shape, tokens, workload.demand(stage)?);
+        needs.map(|it| if has_fp8 && stage.is_routed() { it.in_fp8() } else { it })
+    };
     let kernels = steps.iter().zip(times.windows(2)).map(|(Step { stage, kernel, .. }, times)| {
         Ok(KernelTime {
             part: stage.role.map(Role::prefix),

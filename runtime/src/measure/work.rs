@@ -33,6 +33,8 @@ pub(super) struct Needs {
 pub(super) struct Work {
     bytes: f64,
     flops: f64,
+    /// Those of them that the tensor cores do at twice the measured rate.
+    fp8_flops: f64,
 }
 
 impl Needs {
@@ -46,9 +48,10 @@ impl Needs {
         let gemm = |expert_bytes: f64, row_bytes: f64, matrices: usize| Work {
             bytes: demand.experts * expert_bytes + tokens * row_bytes,
             flops: matrices as f64 * matrix_flops,
+            fp8_flops: 0.0,
         };
         let [gate_up, down] = expert_bytes(spec, shape)?;
-        let sum = Work { bytes: (demand.slots + tokens) * output_row, flops: 0.0 };
+        let sum = Work { bytes: (demand.slots + tokens) * output_row, ..Work::default() };
         if spec.is_linear() {
             let gate_up = gemm(gate_up, input_row + output_row, 1);
             return Ok(Self { gate_up, down: Work::default(), sum });
@@ -57,15 +60,22 @@ impl Needs {
         Ok(Self { gate_up, down: gemm(down, output_row, 1), sum })
     }
 
+    pub fn in_fp8(mut self) -> Self {
+        for gemm in [&mut self.gate_up, &mut self.down] {
+            gemm.fp8_flops = gemm.flops;
+        }
+        self
+    }
+
     /// Without the intermediate and the experts' results, which need not reach memory.
     pub fn of_layer(&self) -> Work {
         [self.gate_up, self.down].into_iter().sum()
     }
 
     pub fn of_kernel(&self, name: &str) -> Work {
-        let none = Work::default();
-        let known = [("_down", self.down), ("_sum", self.sum), ("_sort", none), ("_top_k", none)];
-        known.into_iter().find(|(part, _)| name.contains(part)).map_or(self.gate_up, |it| it.1)
+        let first = self.gate_up;
+        let known = [("_up", first), ("_linear", first), ("_down", self.down), ("_sum", self.sum)];
+        known.into_iter().find(|(part, _)| name.contains(part)).map(|it| it.1).unwrap_or_default()
     }
 }
 
@@ -88,13 +98,15 @@ impl Sum for Work {
         parts.fold(Self::default(), |sum, part| Self {
             bytes: sum.bytes + part.bytes,
             flops: sum.flops + part.flops,
+            fp8_flops: sum.fp8_flops + part.fp8_flops,
         })
     }
 }
 
 impl Work {
     pub fn speed(self, us: f64, ceilings: Ceilings) -> Speed {
-        let floor = (self.bytes / ceilings.tb_s).max(self.flops / ceilings.tflop_s) / 1e6;
+        let multiplying = (self.flops - self.fp8_flops / 2.0) / ceilings.tflop_s;
+        let floor = (self.bytes / ceilings.tb_s).max(multiplying) / 1e6;
         // A kernel that hides behind another can add nothing, or less by noise.
         let per_us = |amount: f64| (amount > 0.0 && us > 0.0).then(|| amount / us);
         Speed {
@@ -112,6 +124,10 @@ mod tests {
     use super::*;
     use crate::tuning::tests::{shape, spec};
 
+    fn work(bytes: f64, flops: f64) -> Work {
+        Work { bytes, flops, fp8_flops: 0.0 }
+    }
+
     #[test]
     fn a_linear_reads_its_whole_tensors_and_writes_its_own_width() {
         let text = "pub linear Head { weights: NvFp4 as Bf16, output: F32 }";
@@ -120,7 +136,7 @@ mod tests {
             (Shape::linear(64, 1000).unwrap(), Demand { experts: 1.0, slots: 3.0 });
         let bytes = 64_000.0 * (0.5 + 1.0 / 16.0) + 4.0 + 3.0 * (64.0 * 2.0 + 1000.0 * 4.0);
         let needs = Needs::new(&spec, &shape, 3, demand).unwrap();
-        assert_eq!(needs.of_layer(), Work { bytes, flops: 2.0 * 3.0 * 64_000.0 });
+        assert_eq!(needs.of_layer(), work(bytes, 2.0 * 3.0 * 64_000.0));
     }
 
     #[test]
@@ -130,15 +146,20 @@ mod tests {
         let needs = Needs::new(&spec, &shape([2048, 512, 64, 8]), 3, demand).unwrap();
         let weights = 3.0 * 2048.0 * 512.0;
         let bytes = 10.0 * weights * (0.5 + 1.0 / 32.0) + 2.0 * 3.0 * 2048.0 * 2.0;
-        assert_eq!(needs.of_layer(), Work { bytes, flops: 2.0 * 24.0 * weights });
+        assert_eq!(needs.of_layer(), work(bytes, 2.0 * 24.0 * weights));
         assert_eq!(needs.of_kernel("nibble_down_128x16x256_s4_w8").flops, 16.0 * weights);
-        assert_eq!(needs.of_kernel("nibble_sort"), Work::default());
+        for name in ["nibble_sort", "nibble_fp8_intermediate", "nibble_quantize_input"] {
+            assert_eq!(needs.of_kernel(name), Work::default());
+        }
+        let slow = Ceilings { tb_s: 1e9, tflop_s: 1.0 };
+        let floor = |needs: &Needs| needs.of_layer().speed(1.0, slow).floor_us.unwrap();
+        assert_eq!(floor(&needs) / 2.0, floor(&needs.in_fp8()));
 
         let ceilings = Ceilings { tb_s: 2.0, tflop_s: 500.0 };
-        let reading = Work { bytes: 8e6, flops: 1e9 }.speed(8.0, ceilings);
+        let reading = work(8e6, 1e9).speed(8.0, ceilings);
         assert_eq!([reading.tb_s, reading.tflop_s], [Some(1.0), Some(125.0)]);
         assert_eq!([reading.floor_us, reading.share_of_floor], [Some(4.0), Some(0.5)]);
-        assert_eq!(Work { bytes: 8e6, flops: 3e9 }.speed(8.0, ceilings).floor_us, Some(6.0));
-        assert_eq!(Work { bytes: 8e6, flops: 0.0 }.speed(-0.1, ceilings).share_of_floor, None);
+        assert_eq!(work(8e6, 3e9).speed(8.0, ceilings).floor_us, Some(6.0));
+        assert_eq!(work(8e6, 0.0).speed(-0.1, ceilings).share_of_floor, None);
     }
 }

@@ -22,6 +22,7 @@ const NVFP4_QUANTA: f32 = 45.0;
 const FP8_QUANTA: f32 = 128.0;
 /// Values in a fine token. The bound on a sum that rounds grows with the number of its terms.
 const FINE_VALUES: usize = 64;
+const FINE_VALUES_IN_FP8: usize = 8;
 /// The root mean square of a [`Kind::Varied`] token.
 const TOKEN_RMS: f32 = 1.5;
 
@@ -43,7 +44,7 @@ pub struct Batch {
 impl Batch {
     /// Tokens that all differ. With one seed, a smaller batch is the start of a larger one.
     pub fn synthetic(shape: &Shape, kind: Kind, tokens: usize, seed: u64) -> Self {
-        Self::seeded(shape, kind, tokens, seed, COARSE_SUM, 1.0)
+        Self::seeded(shape, kind, tokens, seed, (COARSE_SUM, FINE_VALUES), 1.0)
     }
 
     /// [`Self::synthetic`] for the seeded tensors of any layer. Finer weights get sparser tokens,
@@ -57,7 +58,7 @@ impl Batch {
             Role::LatentDown | Role::Shared => true,
         });
         let alone = parts.is_empty().then_some((spec, shape));
-        let (mut sum, mut gain) = (COARSE_SUM, 1.0f32);
+        let (mut sum, mut fine, mut gain) = (COARSE_SUM, FINE_VALUES, 1.0f32);
         for (spec, shape) in readers.map(|part| (&part.spec, &part.shape)).chain(alone) {
             let first = Recipe::new(Definition::of(spec), Projection::Up, shape, Kind::Varied);
             // A linear has no second product to magnify the first one's bound.
@@ -69,19 +70,29 @@ impl Batch {
                 };
                 sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));
             }
+            if Definition::of(spec).may_use_fp8() {
+                fine = FINE_VALUES_IN_FP8;
+            }
             gain = gain.max(first.excess_gain());
         }
         let size = if kind == Kind::Varied { 1.0 / gain } else { 1.0 };
-        Self::seeded(shape, kind, tokens, seed, sum.max(SPARSE_SUM), size)
+        Self::seeded(shape, kind, tokens, seed, (sum.max(SPARSE_SUM), fine), size)
     }
 
-    /// `size` is a power of two.
-    fn seeded(shape: &Shape, kind: Kind, tokens: usize, seed: u64, sum: f32, size: f32) -> Self {
+    /// `sum` is that of a coarse token, `fine` the values in a fine one, and `size` a power of two.
+    fn seeded(
+        shape: &Shape,
+        kind: Kind,
+        tokens: usize,
+        seed: u64,
+        (sum, fine): (f32, usize),
+        size: f32,
+    ) -> Self {
         let mut batch = Self { tokens, ..Self::default() };
         for token in 0..tokens {
             let rng = &mut generator(seed, "token", token);
             let x = match kind {
-                Kind::Varied if token % 3 == 2 => fine_token(shape.hidden(), rng),
+                Kind::Varied if token % 3 == 2 => fine_token(shape.hidden(), fine, rng),
                 Kind::Varied => coarse_token(shape.hidden(), sum, rng),
                 Kind::SmallIntegers => sparse_token(shape.hidden(), 2, rng, sign),
             };
@@ -148,8 +159,8 @@ fn coarse_token(width: usize, sum: f32, rng: &mut Rng) -> Vec<f32> {
 }
 
 /// Sparse, with every bit of BF16 in use.
-fn fine_token(width: usize, rng: &mut Rng) -> Vec<f32> {
-    normalized(sparse_token(width, FINE_VALUES, rng, bell))
+fn fine_token(width: usize, count: usize, rng: &mut Rng) -> Vec<f32> {
+    normalized(sparse_token(width, count, rng, bell))
 }
 
 fn sparse_token(width: usize, count: usize, rng: &mut Rng, value: fn(&mut Rng) -> f32) -> Vec<f32> {
