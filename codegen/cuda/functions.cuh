@@ -11,11 +11,8 @@ DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.44269504f); }
 DEVICE float fast_sigmoid(float x) { return approximate_reciprocal(1.0f + fast_exp(-x)); }
 
-// A minimax ratio, good to 5 ulps up to 7.3, where tanh is within 8 ulps of 1. From there on it is a
-// line, which the clamp cuts off. A branch would cost more, and keep the products from being fused.
+// Off by at most 6e-7. Near 0 the difference would cancel, and there tanh is x to within 0.005%.
 DEVICE float fast_tanh(float x) {
-  const float z = fminf(x * x, 7.3f * 7.3f);
-  const float above = 1.0f + z * (0.129303575f + z * (2.95581063e-3f + z * 1.14751465e-5f));
-  const float below = 1.0f + z * (0.462636113f + z * (2.38357987e-2f + z * (2.39315355e-4f + z * 2.47324294e-7f)));
-  return max_or_nan(min_or_nan(x * (above * approximate_reciprocal(below)), 1.0f), -1.0f);
+  const float difference = fmaf(approximate_reciprocal(1.0f + approximate_exp2(x * 2.88539008f)), -2.0f, 1.0f);
+  return fabsf(x) < 0.012f ? x : difference;
 }

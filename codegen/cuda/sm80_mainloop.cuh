@@ -23,6 +23,8 @@ DEVICE void multiply_stage(Sums<WIDTH>& sums, Stage& stage, const Share& share) 
     own.load(fragments, unit);
 #pragma unroll
     for (u32 step = 0; step < SLICES_PER_UNIT / SLICES_PER_STEP; ++step) {
+      // Left alone, ptxas loads a whole stage's activations ahead, and for sm_120 then spills.
+      if (step > 0 && WIDTH * WARPGROUP_SLABS > 96) __syncwarp();
       Pair a[SLICES_PER_STEP][WARPGROUP_SLABS][4];
 #pragma unroll
       for (u32 i = 0; i < SLICES_PER_STEP * WARPGROUP_SLABS; ++i) {

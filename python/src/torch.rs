@@ -86,19 +86,37 @@ pub(crate) fn shape(tensor: &Bound<PyAny>) -> PyResult<Vec<usize>> {
     shape.iter_borrowed().map(|size| size.extract()).collect()
 }
 
-/// Expert ids as int32. An int64 that would not fit stays an id of no expert.
-pub(crate) fn narrow_ids<'py>(name: &str, ids: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let py = ids.py();
-    let torch = Torch::get(py)?;
-    let found = torch.type_of(name, &ids)?;
-    if found.is(&torch.int64) {
-        ids.call_method1(intern!(py, "clamp"), (-1, i32::MAX))?.call_method0(intern!(py, "int"))
-    } else if torch.known(&found) == Some(DType::I32) {
-        Ok(ids)
-    } else {
-        Err(PyTypeError::new_err(format!(
-            "`{name}` is {found}, but must be torch.int32 or torch.int64"
-        )))
+/// Makes expert ids int32. An int64 that would not fit stays an id of no expert.
+pub(crate) struct IdNarrower {
+    /// Only with tensors for its limits does `clamp` also convert, which saves a launch.
+    limits: [Py<PyAny>; 2],
+}
+
+impl IdNarrower {
+    pub fn new(py: Python, place: &Place) -> PyResult<Self> {
+        let limit = |limit: i32| {
+            let tensor = Tensor::from_slice(&[1], &[limit]).map_err(exception)?;
+            place.copy_of(py, &tensor).map(Bound::unbind)
+        };
+        Ok(Self { limits: [limit(-1)?, limit(i32::MAX)?] })
+    }
+
+    pub fn narrow<'py>(&self, place: &Place, ids: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, name) = (ids.py(), "topk_ids");
+        let torch = Torch::get(py)?;
+        let found = torch.type_of(name, &ids)?;
+        if torch.known(&found) == Some(DType::I32) {
+            return Ok(ids);
+        }
+        if !found.is(&torch.int64) {
+            return Err(PyTypeError::new_err(format!(
+                "`{name}` is {found}, but must be torch.int32 or torch.int64"
+            )));
+        }
+        place.check_device(name, &ids)?;
+        let out = [(intern!(py, "out"), place.empty(py, DType::I32, &shape(&ids)?)?)];
+        let arguments = (ids, &self.limits[0], &self.limits[1]);
+        torch.module.bind(py).call_method(intern!(py, "clamp"), arguments, Some(&out.into_py_dict(py)?))
     }
 }
 
@@ -154,6 +172,14 @@ impl Place {
         let maker = if gpu.is_some() { "_empty_strided_cuda" } else { "_empty_strided_cpu" };
         let empty_strided = native.getattr("_dynamo")?.getattr("guards")?.getattr(maker)?.unbind();
         Ok(Self { device, torch_device: torch_device.unbind(), gpu, empty_strided })
+    }
+
+    fn check_device(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
+        let (device, wanted) = (tensor.getattr(intern!(tensor.py(), "device"))?, &self.torch_device);
+        if device.eq(wanted)? {
+            return Ok(());
+        }
+        Err(PyValueError::new_err(format!("`{name}` is on {device}, but must be on {wanted}")))
     }
 
     /// Torch's current stream here.
@@ -226,13 +252,7 @@ impl Place {
             let names = names.collect::<PyResult<Vec<_>>>()?.join(" or ");
             return Err(PyTypeError::new_err(format!("`{name}` is {found}, but must be {names}")));
         };
-        let device = value.getattr(intern!(py, "device"))?;
-        if !device.eq(&self.torch_device)? {
-            return Err(PyValueError::new_err(format!(
-                "`{name}` is on {device}, but must be on {}",
-                self.torch_device
-            )));
-        }
+        self.check_device(name, value)?;
         let given = shape(value)?;
         let shape = reshape(&given)?;
         let row_stride = row_stride(name, value, &given)?;

@@ -115,7 +115,7 @@ impl Exchange {
             value.as_ref().map(|value| rows(name, value, dtypes)).transpose()
         };
         let x = rows("x", &given, &[precision])?;
-        let narrow_ids = ids.map(|ids| torch::narrow_ids("topk_ids", ids)).transpose()?;
+        let narrow_ids = ids.map(|ids| module.id_narrower.narrow(place, ids)).transpose()?;
         let ids = optional("topk_ids", &narrow_ids, &[I32])?;
         let weights = optional("topk_weights", &weights, &[F32])?;
         let logits = optional("logits", &logits, &[F32, Bf16, F16])?;

@@ -50,6 +50,7 @@ use with;
 pub(crate) struct Module {
     built: Built,
     place: Place,
+    id_narrower: torch::IdNarrower,
 }
 
 impl Module {
@@ -88,7 +89,8 @@ impl Module {
                 _ => build!(Layer),
             }
         });
-        Ok(Self { built: built.map_err(exception)?, place })
+        let (built, id_narrower) = (built.map_err(exception)?, torch::IdNarrower::new(py, &place)?);
+        Ok(Self { built, place, id_narrower })
     }
 
     fn spec(&self) -> &Spec {

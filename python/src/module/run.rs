@@ -83,7 +83,7 @@ pub(super) fn run<'py>(module: &Module, arguments: Arguments<'py>) -> PyResult<B
     let slots = |name, value: &Optional, dtype| {
         optional(name, value, &[dtype], top_k)?.map(|tensor| dense(name, tensor)).transpose()
     };
-    let narrow_ids = ids.map(|ids| torch::narrow_ids("topk_ids", ids)).transpose()?;
+    let narrow_ids = ids.map(|ids| module.id_narrower.narrow(place, ids)).transpose()?;
     let (ids, weights) =
         (slots("topk_ids", &narrow_ids, I32)?, slots("topk_weights", &weights, F32)?);
     let logits = optional("logits", &logits, &[F32, Bf16, F16], experts)?;
