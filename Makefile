@@ -40,6 +40,7 @@ test: lint
 lint: $(TOOLS) $(VARIANT)/Cargo.lock
 	cargo fmt --all --check
 	cargo fmt --check --manifest-path $(VARIANT)/Cargo.toml
+	cargo fmt --check --manifest-path examples/ahead_of_time/Cargo.toml
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy $(IN_VARIANT) --all-targets -- -D warnings
 	$(VENV)/bin/ruff format --check
