@@ -112,8 +112,11 @@ pub(crate) fn block(
         own.extend(survey.shared_gate.as_ref().map(|_| "gate: Sigmoid".into()));
         fields.push(format!("shared: {}", braces(&own, 1)));
     }
-    if let Some([down, _]) = &survey.latent {
-        let own = storage_fields([down, down], GateUpOrder::Separate, false);
+    if let Some([down, up]) = &survey.latent {
+        let mut own = storage_fields([down, down], GateUpOrder::Separate, false);
+        if up.format() != down.format() {
+            own.push(format!("up: {{ weights: {} }}", FormatText(up.format())));
+        }
         fields.push(format!("latent: {{ {} }}", own.join(", ")));
     }
     Ok(format!("{note}{layer}\npub block {name} {}\n", braces(&fields, 0)))

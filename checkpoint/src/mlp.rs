@@ -143,7 +143,7 @@ impl Mlp {
     }
 }
 
-pub(crate) fn one_format<'a>(mut matrices: impl Iterator<Item = &'a Matrix>) -> Result<()> {
+fn one_format<'a>(mut matrices: impl Iterator<Item = &'a Matrix>) -> Result<()> {
     let Some(first) = matrices.next() else { return Ok(()) };
     let format = first.format();
     matrices.find(|matrix| matrix.format() != format).map_or(Ok(()), |other| {

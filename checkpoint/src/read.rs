@@ -224,7 +224,9 @@ fn check_declared(definition: &Definition, survey: &Survey) -> Result<()> {
     }
     match (&block.latent, &survey.latent) {
         (Some(declared), Some(found)) => {
-            declare::check_storage(declared, found.each_ref(), GateUpOrder::Separate)
+            declared.iter().zip(found).try_for_each(|(declared, found)| {
+                declare::check_storage(declared, [found; 2], GateUpOrder::Separate)
+            })
         }
         (None, Some([found, _])) => Err(Error::Checkpoint(format!(
             "`{}` is a latent projection, but `{}` has no `latent`",

@@ -13,7 +13,7 @@ use crate::{
     folder::Module,
     json::Node,
     matrix::{Matrix, Wanted},
-    mlp::{Mlp, MlpReader, is_under, one_bias, one_format},
+    mlp::{Mlp, MlpReader, is_under, one_bias},
     names::Names,
     stored::{FLOATS, INTEGERS},
     unsuitable_sizes,
@@ -130,7 +130,7 @@ impl Surveyor<'_> {
                 read(names.latent_down, wanted(shape.latent(), hidden))?,
                 read(names.latent_up, wanted(hidden, shape.latent()))?,
             ];
-            one_format(latent.iter()).and(one_bias(latent.iter()))?;
+            one_bias(latent.iter())?;
             survey.latent = Some(latent);
             modules.extend([names.latent_down, names.latent_up]);
         }

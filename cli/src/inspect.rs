@@ -101,8 +101,9 @@ fn details(found: &Result<Description, Error>) -> Vec<(&'static str, String)> {
         Err(error) => return vec![("error", error.to_string())],
     };
     let mut lines = vec![("sizes", sizes(spec, shape))];
-    lines.extend(formats.iter().map(|(part, [first, down])| {
-        (*part, if first == down { first.clone() } else { format!("{first}; down: {down}") })
+    lines.extend(formats.iter().map(|(part, [first, last])| {
+        let [_, name] = matrix_names(part);
+        (*part, if first == last { first.clone() } else { format!("{first}; {name}: {last}") })
     }));
     lines.push(("precision", format!("{:?}", Definition::of(spec).precision)));
     if let Some([epilogue, routing]) = methods {
@@ -124,9 +125,9 @@ fn entry((name, found): &Found) -> Value {
         }
         Some([epilogue, routing]) => {
             let [shared, latent] = extra_widths(spec, shape);
-            let formats = formats.iter().map(|(part, [first, down])| {
-                let both = || json!({ "gate_up": first, "down": down });
-                (part.to_string(), if *part == "latent" { json!(first) } else { both() })
+            let formats = formats.iter().map(|(part, formats)| {
+                let [first, last] = matrix_names(part);
+                (part.to_string(), json!({ first: formats[0], last: formats[1] }))
             });
             json!({
                 "hidden": shape.hidden(),
@@ -147,6 +148,10 @@ fn entry((name, found): &Found) -> Value {
     entry["bytes"] = json!(bytes(description));
     entry["declaration"] = json!(description.declaration);
     entry
+}
+
+fn matrix_names(part: &str) -> [&'static str; 2] {
+    if part == "latent" { ["down", "up"] } else { ["gate_up", "down"] }
 }
 
 /// The size of the tensors that a device is handed.

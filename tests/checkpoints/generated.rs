@@ -169,11 +169,12 @@ pub fn encoding((_, encoding, h, i, widths): Case, device: &Device) -> Outcome {
     )
 }
 
-/// Nemotron-3-Super's kind of block, with a bias on every matrix.
+/// Nemotron-3-Super's kind of block, with a bias on every matrix, and one projection unquantized.
 pub fn latent(device: &Device) -> Outcome {
     let (mut export, [h, latent, i, s]) = (Export::new(), [96, 32, 48, 80]);
     let mut affine = |module: &str, size: [usize; 2]| {
-        let matrix = export.matrix(&format!("{BLOCK}.{module}"), size, ModelOptNvFp4);
+        let encoding = if module == "fc2_latent_proj" { F32 } else { ModelOptNvFp4 };
+        let matrix = export.matrix(&format!("{BLOCK}.{module}"), size, encoding);
         let bias = export.plain(&format!("{BLOCK}.{module}.bias"), &size[..1], 1.0);
         move |x: &[f32]| plus(&product(&matrix, x), 1.0, &bias)
     };

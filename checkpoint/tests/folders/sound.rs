@@ -266,3 +266,21 @@ fn progress_counts_each_byte_once() {
     assert!(reports.is_sorted() && reports.len() == 1 + pieces);
     assert_eq!((reports[0], reports[reports.len() - 1]), ((0, total), (total, total)));
 }
+
+#[test]
+fn latent_projections_may_differ_in_format() {
+    let module = |name| format!("backbone.layers.1.mixer.{name}_latent_proj");
+    let model = Model::copy(NEMOTRON)
+        .set("moe_latent_size", 192)
+        .zeros(&format!("{}.weight", module("fc1")), Dtype::BF16, &[192, 192])
+        .zeros(&format!("{}.weight", module("fc2")), Dtype::U8, &[192, 96])
+        .zeros(&format!("{}.weight_scale", module("fc2")), Dtype::F8_E4M3, &[192, 12])
+        .zeros(&format!("{}.weight_scale_2", module("fc2")), Dtype::F32, &[]);
+    let (inferred, text) = (model.first_block().unwrap().description.spec, model.declaration());
+    assert!(text.contains("latent: { weights: Bf16, up: { weights: NvFp4 } }"), "{text}");
+    let model = model.declared(&text);
+    assert_eq!(model.first_block().unwrap().description.spec, inferred);
+    model
+        .declared(&text.replace(", up: { weights: NvFp4 }", ""))
+        .fails_with(&[&module("fc2"), "`weights: NvFp4`"]);
+}

@@ -15,8 +15,8 @@ pub struct Block {
     pub router_bias: bool,
     /// Experts that see every token.
     pub shared: Option<Shared>,
-    /// Both latent projections, as one definition of kind `Linear`.
-    pub latent: Option<Definition>,
+    /// The projections down and up, of kind `Linear`.
+    pub latent: Option<[Definition; 2]>,
 }
 
 /// A block's shared experts, which are one wide expert.
@@ -115,13 +115,13 @@ impl Definition {
         let rows = shape.experts() + usize::from(block.is_gated());
         let logits = Shape::linear(hidden, rows.next_multiple_of(OUTPUT_GRANULE))?;
         add(Role::Router, &self.router(block), true, logits);
-        if let Some(latent) = &block.latent {
-            add(Role::LatentDown, latent, false, Shape::linear(hidden, width)?);
+        if let Some([down, _]) = &block.latent {
+            add(Role::LatentDown, down, false, Shape::linear(hidden, width)?);
         }
         let experts = shape.to_builder().hidden(width).latent(width).shared(shape.intermediate());
         add(Role::Experts, self, self.f32_output && block.latent.is_none(), experts.build()?);
-        if let Some(latent) = &block.latent {
-            add(Role::LatentUp, latent, self.f32_output, Shape::linear(width, hidden)?);
+        if let Some([_, up]) = &block.latent {
+            add(Role::LatentUp, up, self.f32_output, Shape::linear(width, hidden)?);
         }
         if let Some(Shared { expert, .. }) = &block.shared {
             add(Role::Shared, expert, self.f32_output, Shape::linear(hidden, shape.shared())?);

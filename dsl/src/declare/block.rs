@@ -12,7 +12,7 @@ use crate::{
 const FIELDS: &[&str] = &["experts", "router", "shared", "latent"];
 const SHARED_FIELDS: &[&str] =
     &["weights", "scales", "storage", "gate_up", "bias", "epilogue", "down", "gate"];
-const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "bias"];
+const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "bias", "up"];
 
 pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
     let (fields, name) = (item.fields(FIELDS)?, &item.name.text);
@@ -36,7 +36,13 @@ pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
         Ok(Shared { expert: part(&fields, "Shared", Kind::Dense)?, gated: gated? })
     });
     let latent = fields.optional("latent", |cursor| {
-        part(&Fields::braces(cursor, "`latent`", LATENT_FIELDS)?, "Latent", Kind::Linear)
+        let fields = Fields::braces(cursor, "`latent`", LATENT_FIELDS)?;
+        let both = part(&fields, "Latent", Kind::Linear)?;
+        Ok([&both.gate_up, &both.down].map(|matrix| Definition {
+            gate_up: matrix.clone(),
+            down: matrix.clone(),
+            ..both.clone()
+        }))
     });
 
     let experts = experts?;

@@ -89,8 +89,11 @@ fn read(
     names: &Names,
 ) -> Parsed<(Written, Definition)> {
     let first = first_matrix(fields, &base.first, role, names);
-    let down = fields.or("down", (base.down.clone(), None), |cursor| {
-        let fields = Fields::braces(cursor, "`down`", matrix::FIELDS)?;
+    // Among linears, only a block's `latent` has a second matrix.
+    let (second, quoted) =
+        if role.kind == Kind::Linear { ("up", "`up`") } else { ("down", "`down`") };
+    let down = fields.or(second, (base.down.clone(), None), |cursor| {
+        let fields = Fields::braces(cursor, quoted, matrix::FIELDS)?;
         Ok((base.down.overridden(&fields, names)?, Some(fields)))
     });
     let order = fields.or("gate_up", base.order, |cursor| order(cursor).map(Some));

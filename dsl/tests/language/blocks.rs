@@ -54,5 +54,22 @@ fn parts_have_the_precision_and_pdl_options_of_the_experts() {
     assert_eq!(parts.shared, Some(Shared { expert, gated: true }));
     let latent =
         format!("pub linear BLatent {{ weights: NvFp4 as F16, scales: Swizzled8x4, {pdl} }}");
-    assert_eq!(parts.latent, Some(layer(&latent)));
+    assert_eq!(parts.latent, Some([layer(&latent), layer(&latent)]));
+}
+
+#[test]
+fn the_projection_up_is_as_the_one_down_but_for_what_it_overrides() {
+    let linear = |fields: &str| {
+        layer(&format!("pub linear BLatent {{ {fields}, bias: true, pdl: {{ trigger: AtEnd }} }}"))
+    };
+    let down = "weights: NvFp4 as F16, scales: Swizzled8x4";
+    for (written, meant) in [
+        ("weights: Bf16", "weights: Bf16 as F16"),
+        ("weights: MxFp4", "weights: MxFp4 as F16, scales: Swizzled8x4"),
+        ("scales: Linear", "weights: NvFp4 as F16"),
+    ] {
+        let found =
+            block(&format!("experts: E, latent: {{ {down}, bias: true, up: {{ {written} }} }}"));
+        assert_eq!(found.block.unwrap().latent, Some([linear(down), linear(meant)]));
+    }
 }
