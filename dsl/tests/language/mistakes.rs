@@ -116,6 +116,20 @@ fn tiles() {
 }
 
 #[test]
+fn a_tile_that_is_too_large_for_its_layers_format() {
+    let layer = |formats: &str, gemm: &str| {
+        format!(
+            "tiling Deep [Tile {{ gemm: {gemm}, tile_rows: 128, tile_k: 256, stages: 6 }}]\n\
+             layer L {{ {formats}, epilogue: Relu, tiling: Deep }}"
+        )
+    };
+    let wide_down = "weights: MxFp4 as Bf16, down: { weights: Bf16 }";
+    crate::parse(&layer(wide_down, "GateUp")).unwrap();
+    let texts = [layer("weights: Bf16 as Bf16", "GateUp"), layer(wide_down, "Down")];
+    insta::assert_snapshot!(texts.map(|text| the_only(&text)).join("\n\n"));
+}
+
+#[test]
 fn functions() {
     let errors = one_each(
         "
