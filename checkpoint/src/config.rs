@@ -35,7 +35,7 @@ impl Config {
     /// A setting of the language model, which vision-language models keep in `text_config`.
     pub fn get(&self, key: &str) -> Node<'_> {
         let nested = self.root().get("text_config").get(key);
-        nested.present().unwrap_or_else(|| self.root().get(key))
+        nested.filled().unwrap_or_else(|| self.root().get(key))
     }
 
     /// A size that has several names. Those that are present must agree.

@@ -40,9 +40,12 @@ impl Document {
         if !metadata.is_file() || metadata.len() > MAX_BYTES {
             return Err(unreadable(path, "it is not a regular file of at most 512 MiB"));
         }
-        let text = fs::read_to_string(path).map_err(failed)?;
-        refuse_other_kinds(path, text.as_bytes())?;
-        match json5::from_str(&text) {
+        let bytes = fs::read(path).map_err(failed)?;
+        refuse_other_kinds(path, &bytes)?;
+        // A byte-order mark may say UTF-16, which PowerShell's `>` writes.
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        // A shard index is tens of megabytes of strict JSON, which has the faster parser.
+        match serde_json::from_str(&text).or_else(|_| json5::from_str(&text)) {
             Ok(root @ Value::Object(_)) => Ok(Self { file: path.display().to_string(), root }),
             Ok(other) => Err(unreadable(path, format!("it holds {other}, not a JSON object"))),
             Err(error) => Err(unreadable(path, format!("it is not valid JSON: {error}"))),
@@ -81,6 +84,11 @@ impl<'a> Node<'a> {
 
     pub fn present(self) -> Option<Self> {
         (!matches!(self.value, Value::Null)).then_some(self)
+    }
+
+    /// As `present`, but `{}` also counts as left out.
+    pub fn filled(self) -> Option<Self> {
+        self.present().filter(|it| !matches!(it.value, Value::Object(all) if all.is_empty()))
     }
 
     /// Reads a value that may be left out.

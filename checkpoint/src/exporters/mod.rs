@@ -61,12 +61,12 @@ enum Claim {
 impl Exporters {
     pub fn of(config: &Config) -> Result<Self> {
         let own = config.get("quantization_config");
-        let section = own.clone().present().or_else(|| config.gptq_file()).unwrap_or(own.clone());
+        let section = own.clone().filled().or_else(|| config.gptq_file()).unwrap_or(own.clone());
         let setting = section.get("quant_method");
         let name = setting.clone().optional(Node::text)?.map(str::to_ascii_lowercase);
         let modelopt = ModelOpt::of(config)?;
         let method = match name.as_deref() {
-            None if own.clone().present().is_none() && config.gptq_file().is_some() => {
+            None if own.clone().filled().is_none() && config.gptq_file().is_some() => {
                 Method::Gptq(Gptq::of(&section, None)?)
             }
             None if modelopt.is_some() || own.entries()?.is_empty() => Method::Absent,

@@ -41,7 +41,7 @@ impl ModelOpt {
         let sections: Vec<_> = [Some(config.get("quantization_config")), config.modelopt_file()]
             .into_iter()
             .flatten()
-            .map(|section| section.get("quantization").present().unwrap_or(section))
+            .map(|section| section.get("quantization").filled().unwrap_or(section))
             .filter(|section| section.get("quant_algo").present().is_some())
             .collect();
         let tables = sections.iter().map(table).collect::<Result<Vec<_>>>()?;

@@ -28,6 +28,29 @@ fn configs_as_editors_and_python_write_them() {
 }
 
 #[test]
+fn json_files_may_be_utf_16() {
+    let encoded = |unit: fn(u16) -> [u8; 2]| {
+        move |bytes| {
+            let text = format!("\u{feff}{}", String::from_utf8(bytes).unwrap());
+            text.encode_utf16().flat_map(unit).collect()
+        }
+    };
+    Model::copy(SHARDED)
+        .bytes("config.json", encoded(u16::to_le_bytes))
+        .bytes("model.safetensors.index.json", encoded(u16::to_be_bytes))
+        .reads_like(SHARDED);
+}
+
+#[test]
+fn an_empty_section_hides_no_other() {
+    Model::copy(SHARDED)
+        .without("hf_quant_config.json")
+        .set("text_config.quantization_config", json!({}))
+        .reads_like(SHARDED);
+    Model::copy(GPTQ).set("quantization_config", json!({})).reads_like(GPTQ);
+}
+
+#[test]
 fn modelopt_needs_only_one_of_its_two_configs() {
     Model::copy(QWEN).without("hf_quant_config.json").reads_like(QWEN);
     Model::copy(QWEN).set("quantization_config", Value::Null).reads_like(QWEN);
