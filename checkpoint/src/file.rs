@@ -51,6 +51,12 @@ impl TensorFile {
         self.tensors.iter().map(|(name, _)| name.as_str())
     }
 
+    pub(crate) fn names_starting_with(&self, prefix: &str) -> impl Iterator<Item = &str> {
+        let start = self.tensors.partition_point(|entry| entry.0.as_str() < prefix);
+        let names = self.tensors[start..].iter().map(|(name, _)| name.as_str());
+        names.take_while(move |name| name.starts_with(prefix))
+    }
+
     /// A view of one tensor.
     pub fn tensor(&self, name: &str) -> Result<Stored> {
         let position = self.tensors.binary_search_by(|entry| entry.0.as_str().cmp(name));

@@ -1,7 +1,7 @@
 //! The tensors of a model folder, whichever files hold them.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     fs,
     path::{Path, PathBuf},
     sync::OnceLock,
@@ -161,6 +161,29 @@ impl<'a> Module<'a> {
             let folder = self.folder.path.display();
             Error::Checkpoint(format!("{folder} has no tensor `{}.{suffix}`", self.name))
         })
+    }
+
+    /// Refuses a tensor that one of the module's shards holds but the index omits, since nothing
+    /// else would see it. Shards that were not needed so far stay closed.
+    pub fn refuse_unindexed(&self) -> Result<()> {
+        let prefix = format!("{}.", self.name);
+        let mut positions: Vec<_> = self.entries.iter().map(|entry| entry.1).collect();
+        positions.dedup();
+        for position in BTreeSet::from_iter(positions) {
+            let Shard { path, file } = &self.folder.shards[position];
+            let Some(Ok(file)) = file.get() else { continue };
+            // Both are sorted, so one pass over the entries serves all names.
+            let mut indexed = self.entries.iter();
+            let mut names = file.names_starting_with(&prefix);
+            if let Some(name) = names.find(|name| !indexed.any(|entry| entry.0 == *name)) {
+                return Err(Error::Checkpoint(format!(
+                    "{} holds `{name}`, but {INDEX} does not list it, and ignoring it could change \
+                     the result; use the index that was written with this shard",
+                    path.display()
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses any other tensor, since leaving it out could change the result.

@@ -107,7 +107,9 @@ impl Checkpoint {
             (None, None) => return Err(self.unknown_family(prefix)),
         };
         let surveyor = Surveyor { checkpoint: self, options, authority, names, block, scope };
-        let mut survey = surveyor.survey()?;
+        let survey = surveyor.survey();
+        // An incomplete index is the cause of whatever the survey found missing.
+        let mut survey = surveyor.block.refuse_unindexed().and(survey)?;
         if let Some(definition) = &declared {
             check_declared(definition, &survey)?;
         }
@@ -170,7 +172,8 @@ impl Checkpoint {
         let plain = module.optional("weight")?;
         let precision =
             declared.as_ref().map_or_else(|| self.precision(plain.as_ref()), |it| it.precision);
-        let matrix = self.exporters.read(&module, Wanted { rows, columns, precision })?;
+        let matrix = self.exporters.read(&module, Wanted { rows, columns, precision });
+        let matrix = module.refuse_unindexed().and(matrix)?;
         let (declaration, spec) = match declared {
             Some(definition) => {
                 declare::check_storage(&definition, [&matrix; 2], GateUpOrder::Separate)?;

@@ -120,6 +120,33 @@ fn damaged_shard_indices() {
 }
 
 #[test]
+fn an_index_cannot_hide_a_tensor() {
+    let indexed_without = |model: Model, omitted: &str| {
+        let mut map = json!({});
+        let model = model.tensors(|all| {
+            let listed = all.keys().filter(|name| !name.contains(omitted));
+            listed.for_each(|name| map[name] = "a.safetensors".into());
+        });
+        std::fs::rename(model.path("model.safetensors"), model.path("a.safetensors")).unwrap();
+        std::fs::write(model.path(INDEX), json!({ "weight_map": map }).to_string()).unwrap();
+        model
+    };
+    indexed_without(Model::copy(GPT_OSS), "proj_bias")
+        .fails_with(&["a.safetensors holds `model.layers.0.mlp.experts.down_proj_bias`", INDEX]);
+    indexed_without(Model::copy(GPTQ), "g_idx").fails_with(&["g_idx`", "does not list it"]);
+
+    let model = Model::copy(QWEN).zeros("lm_head.weight", Dtype::BF16, &[8, 16]).zeros(
+        "lm_head.bias",
+        Dtype::BF16,
+        &[8],
+    );
+    let model = indexed_without(model, "lm_head.bias");
+    model.reads_like(QWEN);
+    let error = model.open().unwrap().load("lm_head", Scope::Linear, &model.1).unwrap_err();
+    assert!(error.to_string().contains("holds `lm_head.bias`"), "{error}");
+}
+
+#[test]
 fn missing_and_misshapen_tensors() {
     let without = |fixture, part: &'static str| {
         Model::copy(fixture).tensors(|all| all.retain(|name, _| !name.contains(part)))
