@@ -254,9 +254,14 @@ impl Matrix {
         }
         if let Some((kind, scale)) = &self.global {
             let value = widen(DType::F32, &self.global_scale()).sum::<f32>();
-            if !value.is_finite() || (*kind == GlobalScale::Divisor && value == 0.0) {
-                let rule = "a global scale must be a finite number, and a divisor must not be zero";
+            if !value.is_finite() || value < 0.0 || (*kind == GlobalScale::Divisor && value == 0.0)
+            {
+                let rule = "a global scale must be finite and not negative, and a divisor not zero";
                 return Err(faulty(scale, format!("{value}, but {rule}")));
+            }
+            // An exporter writes this for a matrix of zeros.
+            if value == 0.0 {
+                tracing::warn!("`{}` is 0, so every weight of its matrix is 0", scale.name);
             }
         }
         let Some(scales) = &self.scales else { return Ok(()) };

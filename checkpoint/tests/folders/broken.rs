@@ -38,8 +38,10 @@ fn formats_that_cannot_be_run() {
 #[test]
 fn values_that_cannot_be_right_are_named_as_the_file_names_them() {
     let (zero, one) = ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts");
-    let nan = f32::NAN.to_le_bytes();
-    let cases: [(&str, String, &[u8], &str); 11] = [
+    let [nan, negative] = [f32::NAN, -0.5].map(f32::to_le_bytes);
+    let cases: [(&str, String, &[u8], &str); 13] = [
+        (QWEN, format!("{zero}.3.up_proj.weight_scale_2"), &negative, "is -0.5, but"),
+        (GLM, format!("{one}.1.down_proj.weight_global_scale"), &negative, "not negative"),
         (QWEN, format!("{zero}.3.up_proj.weight_scale"), &[0, 0, 0xff], "row 0, block 2"),
         (QWEN, format!("{zero}.3.up_proj.weight_scale_2"), &nan, "NaN"),
         (GLM, format!("{one}.1.down_proj.weight_global_scale"), &[0; 4], "divisor"),

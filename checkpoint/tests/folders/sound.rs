@@ -81,6 +81,13 @@ fn a_global_scale_has_either_shape() {
 }
 
 #[test]
+fn a_global_multiplier_may_be_zero() {
+    let model =
+        Model::copy(QWEN).poke("model.layers.0.mlp.experts.0.up_proj.weight_scale_2", &[0; 4]);
+    assert_eq!(model.contents()["experts.up.global_scale"].concat()[..4], [0; 4]);
+}
+
+#[test]
 fn a_vision_language_model_nests_its_config_and_names() {
     Model::copy(KIMI)
         .json("config.json", |c| *c = json!({ "model_type": "kimi_k25", "text_config": c }))
