@@ -38,6 +38,11 @@ impl Config {
         nested.filled().unwrap_or_else(|| self.root().get(key))
     }
 
+    /// Whether a setting is written, if only as `null`.
+    pub fn has(&self, key: &str) -> bool {
+        self.root().has(key) || self.root().get("text_config").has(key)
+    }
+
     /// A size that has several names. Those that are present must agree.
     pub fn size(&self, keys: &[&str]) -> Result<usize> {
         let mut found = keys.iter().filter_map(|key| self.get(key).present());

@@ -12,6 +12,7 @@ pub(crate) struct Family {
     pub names: Names<'static>,
     /// Whether the router has a `bias` that is added to the logits.
     pub logit_bias: bool,
+    pub biases: Biases,
     /// The key of the experts' width. In most families `intermediate_size` is the dense MLP's.
     pub intermediate: &'static str,
     pub shared: SharedWidth,
@@ -23,6 +24,17 @@ pub(crate) struct Family {
     pub fused_transposed: bool,
     activation: Activation,
     routing: Routing,
+}
+
+/// Which matrices must have a bias.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Biases {
+    /// The tensors decide.
+    Optional,
+    /// Those of the routed experts.
+    Routed,
+    /// This flag of the configuration decides.
+    Key(&'static str),
 }
 
 /// Where the configuration gives the shared experts' combined width.
@@ -53,7 +65,7 @@ enum Routing {
     Fixed(&'static str),
     /// A softmax, renormalised only if `norm_topk_prob` says so.
     Softmax,
-    /// DeepSeek-V3's, with the `n_group` and `topk_group` that hold if the config has none.
+    /// DeepSeek-V3's, with the `n_group` and `topk_group` of the model's own config class.
     Sigmoid { default_groups: (usize, usize) },
     /// DeepSeek-V4's.
     SqrtSoftplus,
@@ -64,6 +76,7 @@ const QWEN3: Family = Family {
     name: "Qwen3",
     names: Names::USUAL,
     logit_bias: false,
+    biases: Biases::Optional,
     intermediate: "moe_intermediate_size",
     shared: SharedWidth::Absent,
     shared_gate: false,
@@ -105,6 +118,7 @@ const FAMILIES: &[Family] = &[
     Family {
         model_types: &["nemotron_h"],
         name: "Nemotron",
+        biases: Biases::Key("mlp_bias"),
         shared: SharedWidth::Key("moe_shared_expert_intermediate_size"),
         activation: Activation::Relu2,
         ..KIMI
@@ -112,6 +126,7 @@ const FAMILIES: &[Family] = &[
     Family {
         model_types: &["deepseek_v4"],
         name: "DeepSeekV4",
+        biases: Biases::Key("mlp_bias"),
         names: Names { selection_bias: "gate.bias", ..NUMBERED },
         activation: Activation::Clamped { alpha: 1.0, beta: 0.0, default_limit: None },
         routing: Routing::SqrtSoftplus,
@@ -122,6 +137,7 @@ const FAMILIES: &[Family] = &[
         name: "GptOss",
         names: Names { router: "router", ..Names::USUAL },
         logit_bias: true,
+        biases: Biases::Routed,
         intermediate: "intermediate_size",
         fused_order: GateUpOrder::InterleavedGateFirst,
         fused_transposed: true,
@@ -183,6 +199,22 @@ impl Family {
         })
     }
 
+    /// Whether a layer chooses experts by token id, and the setting that says so, if one does.
+    pub fn by_token_id<'a>(
+        &self,
+        config: &'a Config,
+        layer: usize,
+    ) -> Result<Option<(bool, Node<'a>)>> {
+        if !matches!(self.routing, Routing::SqrtSoftplus) {
+            return Ok(None);
+        }
+        if let Some(kind) = config.get("mlp_layer_types").items()?.into_iter().nth(layer) {
+            return Ok(Some((kind.text()? == "hash_moe", kind)));
+        }
+        let count = config.get("num_hash_layers");
+        count.optional(|count| Ok(((layer as f64) < count.number()?, count.clone())))
+    }
+
     /// The value of the declaration's `epilogue`.
     pub fn epilogue(&self, config: &Config) -> Result<String> {
         match self.activation {
@@ -217,11 +249,7 @@ impl Family {
             Routing::Softmax => return Ok("SoftmaxTopK".into()),
             Routing::Sigmoid { default_groups } => {
                 require(config.get("scoring_func"), &["sigmoid"])?;
-                let count =
-                    config.get("n_group").optional(Node::count)?.unwrap_or(default_groups.0);
-                let keep = config.get("topk_group").optional(Node::count)?;
-                let keep = keep.unwrap_or(default_groups.1);
-                ("DeepSeekV3", (count > 1 && keep != count).then_some((count, keep)))
+                ("DeepSeekV3", groups(config, default_groups)?)
             }
             Routing::SqrtSoftplus => {
                 require(config.get("scoring_func"), &["sqrtsoftplus"])?;
@@ -234,13 +262,33 @@ impl Family {
         if !scale.is_finite() {
             return Err(factor.must_be("a finite number"));
         }
-        let normalize = normalize()?.unwrap_or(true);
+        // DeepSeek-V4 has the key, but divides whatever it says.
+        let normalize =
+            matches!(self.routing, Routing::SqrtSoftplus) || normalize()?.unwrap_or(true);
         let groups = groups.map_or(String::new(), |(count, keep)| {
             format!(", groups: {{ count: {count}, keep: {keep}, best: 2 }}")
         });
         let bias = if by_token_id { ", selection_bias: false" } else { "" };
         Ok(format!("{name} {{ scale: {scale:?}, normalize: {normalize}{groups}{bias} }}"))
     }
+}
+
+/// How many groups there are and how many are kept, unless all are. A config class fills in a key
+/// that is absent, but keeps `null`, which the model cannot run: that may as well mean no groups.
+fn groups(config: &Config, defaults: (usize, usize)) -> Result<Option<(usize, usize)>> {
+    let setting = config.get("n_group");
+    let count = match setting.clone().optional(Node::count)? {
+        None if defaults.0 > 1 && config.has("n_group") => {
+            return Err(setting.must_be("the number of expert groups, or 1 for none"));
+        }
+        count => count.unwrap_or(defaults.0),
+    };
+    if count == 1 {
+        return Ok(None);
+    }
+    let keep =
+        if config.has("topk_group") { config.get("topk_group").count()? } else { defaults.1 };
+    Ok((keep != count).then_some((count, keep)))
 }
 
 /// Refuses a setting that asks for something other than what the family's row computes.

@@ -77,6 +77,11 @@ impl<'a> Node<'a> {
         self.child(key, value.unwrap_or(&Value::Null))
     }
 
+    /// Whether the key is written, if only as `null`.
+    pub fn has(&self, key: &str) -> bool {
+        matches!(self.value, Value::Object(entries) if entries.iter().any(|entry| entry.0 == key))
+    }
+
     fn child(&self, key: impl fmt::Display, value: &'a Value) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         Self { file: self.file, path: format!("{}{dot}{key}", self.path), value }

@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use crate::{
     Checkpoint, Error, Options, Result, Scope, Stored,
     exporters::{Fused, is_fused, stored_size},
-    family::Family,
+    family::{Biases, Family},
     folder::Module,
     json::Node,
     matrix::{Matrix, Wanted},
@@ -81,6 +81,8 @@ impl Surveyor<'_> {
             table.expect(INTEGERS, &[tokens, shape.top_k()])
         });
         let token_table = table.transpose()?;
+        self.check_token_table(&router_module, token_table.as_ref())?;
+        self.check_bias(experts.samples()[0], true)?;
         let per_expert = |name: &str| self.block.tensor(name)?.expect(FLOATS, &[count]);
         let router_bias = format!("{}.bias", names.router);
         let selects = selection_bias && (token_table.is_none() || self.is_declared());
@@ -116,7 +118,9 @@ impl Surveyor<'_> {
         if let Some((width, gated, has_gate)) = self.shared(&shape, gated)? {
             shape = shape.to_builder().shared(width).build().map_err(unsuitable_sizes)?;
             let reader = MlpReader { gated, up: wanted(width, hidden), ..reader };
-            survey.shared = Some(reader.separate(&[self.block.child(names.shared)])?);
+            let shared = reader.separate(&[self.block.child(names.shared)])?;
+            self.check_bias(shared.samples()[0], false)?;
+            survey.shared = Some(shared);
             modules.push(names.shared);
             if has_gate {
                 let name = format!("{}.weight", names.shared_gate);
@@ -131,6 +135,7 @@ impl Surveyor<'_> {
                 read(names.latent_up, wanted(hidden, shape.latent()))?,
             ];
             one_bias(latent.iter())?;
+            self.check_bias(&latent[0], false)?;
             survey.latent = Some(latent);
             modules.extend([names.latent_down, names.latent_up]);
         }
@@ -142,6 +147,47 @@ impl Surveyor<'_> {
 
     fn is_declared(&self) -> bool {
         matches!(self.authority, Authority::Declared(_))
+    }
+
+    fn check_token_table(&self, router: &Module, table: Option<&Stored>) -> Result<()> {
+        let layer = self.block.name.rsplit('.').find_map(|part| part.parse().ok());
+        let (Authority::Family(family), Some(layer), false) =
+            (self.authority, layer, self.is_mtp())
+        else {
+            return Ok(());
+        };
+        Err(Error::Checkpoint(match (family.by_token_id(&self.checkpoint.config, layer)?, table) {
+            (Some((true, setting)), None) => format!(
+                "{setting}, so layer {layer} chooses experts by token id, but there is no tensor \
+                 `{}.{TOKEN_TABLE}`",
+                router.name
+            ),
+            (Some((false, setting)), Some(table)) => format!(
+                "{setting}, so layer {layer} does not choose experts by token id, but {table}"
+            ),
+            _ => return Ok(()),
+        }))
+    }
+
+    /// For one matrix of a part, whose others are like it.
+    fn check_bias(&self, matrix: &Matrix, is_routed: bool) -> Result<()> {
+        let Authority::Family(family) = self.authority else { return Ok(()) };
+        let Checkpoint { config, exporters, .. } = self.checkpoint;
+        let missing = |cause: String| format!("`{}` has no bias, but {cause}", matrix.module);
+        Err(Error::Checkpoint(match (family.biases, &matrix.bias) {
+            (Biases::Routed, None) if is_routed => {
+                missing(format!("{}, whose experts all have one", config.get("model_type")))
+            }
+            (Biases::Key(key), bias) => match (config.get(key).optional(Node::flag)?, bias) {
+                // transformers gives routed experts none, whatever the flag says.
+                (Some(true), None) if !is_routed => missing(config.get(key).to_string()),
+                (Some(false), Some(bias)) if !exporters.may_add_biases() => {
+                    format!("{bias}, but {}", config.get(key))
+                }
+                _ => return Ok(()),
+            },
+            _ => return Ok(()),
+        }))
     }
 
     fn refuse_stray(&self, stray: Option<&str>) -> Result<()> {

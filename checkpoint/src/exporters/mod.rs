@@ -214,6 +214,11 @@ impl Exporters {
         }
     }
 
+    /// Some GPTQ tools give every matrix a bias, of zeros where the model has none.
+    pub fn may_add_biases(&self) -> bool {
+        matches!(self.method, Method::Gptq(_))
+    }
+
     fn unnamed(&self, module: &Module, exporter: &str) -> Error {
         Error::Checkpoint(format!(
             "`{}` has the tensors of {exporter}, but the configuration does not describe them: {}",

@@ -73,8 +73,9 @@ fn nothing_that_changes_the_result_is_dropped() {
         Model::copy(fixture).zeros(name, Dtype::I32, &[8]).fails_with(&[part]);
     }
     Model::copy(V4)
+        .set("num_hash_layers", 2)
         .zeros("layers.1.ffn.gate.tid2eid", Dtype::I32, &[9, 6])
-        .fails_with(&["by token id"]);
+        .fails_with(&["`Checkpoint::by_token_id`"]);
     let rotation = json!({ "config_groups": { "u": { "apply": [{ "location": "input" }] } } });
     Model::copy(GLM)
         .set("quantization_config.transform_config", rotation)
@@ -159,6 +160,7 @@ fn missing_and_misshapen_tensors() {
     without(GLM, "correction_bias").fails_with(&["e_score_correction_bias`"]);
     without(GPT_OSS, "router.bias").fails_with(&["router.bias`"]);
     without(GPT_OSS, "down_proj_bias").fails_with(&["down_proj` has no bias"]);
+    without(GPT_OSS, "proj_bias").fails_with(&["gate_up_proj` has no bias", "\"gpt_oss\""]);
     without(QWEN, "experts").fails_with(&["no MoE block", "mlp.gate.weight"]);
     without(KIMI, "shared_experts").fails_with(&["shared expert is missing"]);
     without(FUSED, "shared_expert_gate").fails_with(&["shared_expert_gate.weight`"]);
@@ -211,6 +213,27 @@ fn a_config_that_contradicts_its_tensors() {
     Model::copy(SHARDED)
         .set("quantization_config.quantized_layers", other_spelling)
         .fails_with(&["\"FP8\""]);
+}
+
+#[test]
+fn a_config_that_contradicts_a_token_table_or_a_bias() {
+    let table = "layers.1.ffn.gate.tid2eid";
+    Model::copy(V4).set("num_hash_layers", 2).fails_with(&["`num_hash_layers`", table]);
+    Model::copy(V4)
+        .set("mlp_layer_types", json!(["moe", "hash_moe"]))
+        .fails_with(&["`mlp_layer_types.1`", table]);
+    Model::copy(V4).zeros(table, Dtype::I32, &[9, 6]).fails_with(&["`num_hash_layers`", table]);
+
+    Model::copy(NEMOTRON).set("mlp_bias", true).fails_with(&["up_proj` has no bias", "`mlp_bias`"]);
+    Model::copy(NEMOTRON)
+        .with_biases("experts.")
+        .fails_with(&["up_proj.bias` is BF16", "`mlp_bias`"]);
+}
+
+#[test]
+fn groups_that_are_null_are_not_guessed() {
+    Model::copy(FP8).set("n_group", Value::Null).fails_with(&["`n_group`", "1 for none"]);
+    Model::copy(FP8).set("topk_group", Value::Null).fails_with(&["`topk_group`", "not set"]);
 }
 
 #[test]

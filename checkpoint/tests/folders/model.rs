@@ -86,6 +86,18 @@ impl Model {
         self.tensors(|tensors| drop(tensors.insert(name.into(), (dtype, shape.into(), data))))
     }
 
+    /// Gives a bias to each matrix with this in its name.
+    pub fn with_biases(self, part: &str) -> Self {
+        self.tensors(|all| {
+            for (name, (_, shape, _)) in all.clone() {
+                if let Some(module) = name.strip_suffix(".weight").filter(|it| it.contains(part)) {
+                    let bias = (Dtype::BF16, vec![shape[0]], vec![0; 2 * shape[0]]);
+                    all.insert(format!("{module}.bias"), bias);
+                }
+            }
+        })
+    }
+
     /// Overwrites the start of a tensor.
     pub fn poke(self, name: &str, bytes: &[u8]) -> Self {
         self.tensors(|all| all.get_mut(name).unwrap().2[..bytes.len()].copy_from_slice(bytes))

@@ -139,6 +139,27 @@ fn routing_follows_the_config() {
     );
     declares(Model::copy(GLM).set("model_type", "glm4_moe"), "scale: 2.5, normalize: true }");
     declares(Model::copy(QWEN).set("norm_topk_prob", Value::Null), "routing: SoftmaxTopK");
+    Model::copy(V4).set("norm_topk_prob", false).reads_like(V4);
+}
+
+#[test]
+fn groups_that_are_left_out_are_those_of_the_models_config_class() {
+    let gate = "model.layers.1.mlp.gate";
+    let model = Model::copy(KIMI)
+        .set("model_type", "deepseek_v3")
+        .set("n_routed_experts", 16)
+        .json("config.json", |root| {
+            root.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_group"))
+        })
+        .zeros(&format!("{gate}.weight"), Dtype::BF16, &[16, 256])
+        .zeros(&format!("{gate}.e_score_correction_bias"), Dtype::F32, &[16])
+        .options(|options| options.shard.expert = Rank { index: 0, count: 2 });
+    declares(model, "groups: { count: 8, keep: 4, best: 2 }");
+}
+
+#[test]
+fn a_multi_token_prediction_block_is_no_hash_layer() {
+    Model::copy(V4).renamed("layers.1", "mtp.0").reads_like(V4);
 }
 
 #[test]
@@ -164,14 +185,10 @@ fn int4_with_one_scale_per_row() {
 
 #[test]
 fn separate_experts_may_have_biases() {
-    let mut model = Model::copy(NEMOTRON);
-    for expert in 0..8 {
-        for (projection, rows) in [("up", 80), ("down", 192)] {
-            let name = format!("backbone.layers.1.mixer.experts.{expert}.{projection}_proj.bias");
-            model = model.zeros(&name, Dtype::BF16, &[rows]);
-        }
+    for (part, count) in [("experts.", 2), ("shared_experts.", 1)] {
+        let model = Model::copy(NEMOTRON).set("mlp_bias", true).with_biases(part);
+        assert_eq!(model.declaration().matches("bias: true").count(), count);
     }
-    declares(model, "bias: true");
 }
 
 #[test]
