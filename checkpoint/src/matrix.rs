@@ -279,8 +279,8 @@ impl Matrix {
             let values = zeros.nibbles(&rows, &columns);
             if let Some(at) = values.iter().position(|&zero| zero != OFFSET) {
                 let found = format!(
-                    "a zero point of {} in {}, but the configuration says `sym`, which means \
-                     {OFFSET}; correct `sym` or `checkpoint_format`",
+                    "a zero point of {} in {}, but the configuration calls the weights symmetric, \
+                     which means {OFFSET}; correct `sym`, `checkpoint_format` or AWQ's `zero_point`",
                     values[at],
                     place(at)
                 );

@@ -297,6 +297,7 @@ impl Surveyor<'_> {
             reader.numbered(&container, experts, local)?
         };
         if !self.is_mtp() {
+            mlp.samples().into_iter().try_for_each(|it| reader.exporters.check_routed(it))?;
             reader.exporters.vet_routed(mlp.samples()[0], &self.checkpoint.folder)?;
         }
         Ok(mlp)

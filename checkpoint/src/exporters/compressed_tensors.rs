@@ -37,6 +37,8 @@ struct Group {
     targets: Patterns,
     format: String,
     bits: usize,
+    /// Its `type`: "int" or "float".
+    kind: Option<String>,
     symmetric: bool,
     reordered: bool,
     per: Span,
@@ -62,6 +64,7 @@ impl CompressedTensors {
                 targets: Patterns::python(&group.get("targets"))?,
                 format: format.text()?.into(),
                 bits: weights.get("num_bits").count()?,
+                kind: weights.get("type").optional(Node::text)?.map(str::to_ascii_lowercase),
                 symmetric: weights.get("symmetric").optional(Node::flag)?.unwrap_or(true),
                 reordered: matches!(weights.get("actorder").text(), Ok("group" | "dynamic")),
                 per,
@@ -129,6 +132,7 @@ impl CompressedTensors {
         );
         let group = self.agreeing(module, found, |group| {
             (&*group.format, group.bits, group.symmetric) == (INT4, 4, zeros.is_none())
+                && group.may_be("int")
                 && (index.is_some() || !group.reordered)
                 && !matches!(group.per, Span::Tile(..))
                 && group.per.grid(rows, columns)[1] == count
@@ -157,7 +161,11 @@ impl CompressedTensors {
                     true => group.per == Span::Row,
                     false => scale.shape == group.per.grid(wanted.rows, wanted.columns),
                 };
-                FP8.contains(&&*group.format) && group.bits == 8 && group.symmetric && fits
+                FP8.contains(&&*group.format)
+                    && group.bits == 8
+                    && group.may_be("float")
+                    && group.symmetric
+                    && fits
             })?;
         match group.per {
             _ if scale.is_scalar() => fp8::with_one_scale(module, weight, wanted),
@@ -195,12 +203,17 @@ impl Group {
     fn is_fp4(&self, format: &str, block: usize) -> bool {
         (&*self.format, self.bits, self.symmetric, self.per)
             == (format, 4, true, Span::Columns(block))
+            && self.may_be("float")
             && !self.reordered
+    }
+
+    fn may_be(&self, kind: &str) -> bool {
+        self.kind.as_ref().is_none_or(|own| own == kind)
     }
 
     fn describe(&self) -> String {
         format!(
-            "says in `{}`: {} {}-bit `{}` {}{}",
+            "says in `{}`: {} {}-bit `{}` {}{}{}",
             self.name,
             if self.symmetric { "symmetric" } else { "asymmetric" },
             self.bits,
@@ -210,6 +223,7 @@ impl Group {
                 Span::Columns(size) => format!("in groups of {size}"),
                 Span::Tile(rows, columns) => format!("in blocks of {rows} by {columns}"),
             },
+            self.kind.as_ref().map_or(String::new(), |kind| format!(", with `type` {kind:?}")),
             if self.reordered { ", with `actorder`" } else { "" },
         )
     }

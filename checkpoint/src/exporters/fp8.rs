@@ -20,18 +20,32 @@ const V4_BLOCK: Span = Span::Tile(128, 128);
 #[derive(Debug)]
 pub(super) struct Fp8 {
     block: Option<Span>,
-    fp4_experts: bool,
+    /// The type that `fmt` names, and that setting.
+    element: Option<(Dtype, String)>,
+    /// `expert_dtype`, if it is "fp4".
+    fp4_experts: Option<String>,
 }
 
 impl Fp8 {
     pub fn of(config: &Config, section: &Node) -> Result<Self> {
+        let (fmt, experts) = (section.get("fmt"), config.get("expert_dtype"));
+        let element = match fmt.clone().optional(Node::text)? {
+            Some("e4m3") => Some(Dtype::F8_E4M3),
+            Some("e5m2") => Some(Dtype::F8_E5M2),
+            _ => None,
+        };
+        let is_fp4 = experts.clone().optional(Node::text)? == Some("fp4");
         Ok(Self {
+            element: element.map(|dtype| (dtype, fmt.to_string())),
             block: section.get("weight_block_size").optional(block_size)?,
-            fp4_experts: config.get("expert_dtype").optional(Node::text)? == Some("fp4"),
+            fp4_experts: is_fp4.then(|| experts.to_string()),
         })
     }
 
     pub fn read(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
+        if let Some((_, setting)) = self.element.as_ref().filter(|it| it.0 != weight.dtype) {
+            return Err(Error::Checkpoint(format!("{weight}, but {setting}")));
+        }
         // Weights are multiplied by `weight_scale_inv`, despite its name.
         let name = ["scale", "weight_scale"].into_iter().find(|name| module.has(name));
         let name = name.unwrap_or("weight_scale_inv");
@@ -47,9 +61,18 @@ impl Fp8 {
         }
     }
 
+    pub fn check_routed(&self, matrix: &Matrix) -> Result<()> {
+        match &self.fp4_experts {
+            Some(setting) if matrix.element != Element::E2m1 => {
+                Err(Error::Checkpoint(format!("{}, but {setting}", matrix.weight.tensor)))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn read_fp4(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {
         // The bytes could as well be INT8 or INT4, so the configuration has to name them.
-        if !self.fp4_experts {
+        if self.fp4_experts.is_none() {
             return Err(Error::Checkpoint(format!(
                 "{weight}, as in DeepSeek-V4's MXFP4, but config.json does not say \
                  `\"expert_dtype\": \"fp4\"`"

@@ -35,7 +35,7 @@ struct Settings {
 impl Gptq {
     /// `own_file` is `quantize_config.json`, which older tools fill in more fully.
     pub fn of(section: &Node, own_file: Option<Node>) -> Result<Self> {
-        let sections: Vec<_> = [section.clone()].into_iter().chain(own_file).collect();
+        let sections = agreeing(section, own_file)?;
         let formats =
             sections.iter().flat_map(|it| [it.get("checkpoint_format"), it.get("format")]);
         let formats: Vec<_> = formats.filter_map(Node::present).collect();
@@ -61,15 +61,17 @@ impl Gptq {
         Ok(Self { weights: Packing::TransposedWords, zero_points, settings, overrides })
     }
 
-    pub fn awq(section: &Node) -> Result<Self> {
+    pub fn awq(section: &Node, own_file: Option<Node>) -> Result<Self> {
         for setting in ["version", "format", "checkpoint_format"].map(|key| section.get(key)) {
             let layout = setting.clone().optional(Node::text)?;
             if layout.is_some_and(|layout| !layout.eq_ignore_ascii_case("gemm")) {
                 return Err(unsupported(&setting, "\"gemm\" is"));
             }
         }
-        let settings = Settings::of(std::slice::from_ref(section))?;
-        let settings = Settings { symmetric: false, desc_act: None, ..settings };
+        let settings = Settings::of(&agreeing(section, own_file)?)?;
+        // Tools that quantize symmetrically still write `qzeros`, so only its values can disagree.
+        let symmetric = section.get("zero_point").optional(Node::flag)? == Some(false);
+        let settings = Settings { symmetric, desc_act: None, ..settings };
         Ok(Self {
             weights: Packing::Awq,
             zero_points: Packing::Awq,
@@ -141,6 +143,19 @@ impl Settings {
             desc_act: get("desc_act").optional(Node::flag)?,
         })
     }
+}
+
+/// Both files' settings, which must agree wherever both have a key.
+fn agreeing<'a>(section: &Node<'a>, own_file: Option<Node<'a>>) -> Result<Vec<Node<'a>>> {
+    for key in ["bits", "group_size", "sym", "desc_act", "zero_point"] {
+        let other = own_file.as_ref().and_then(|file| file.get(key).present());
+        if let Some((one, other)) = section.get(key).present().zip(other)
+            && one.value().to_string() != other.value().to_string()
+        {
+            return Err(Error::Checkpoint(format!("{one}, but {other}")));
+        }
+    }
+    Ok([section.clone()].into_iter().chain(own_file).collect())
 }
 
 fn unsupported(setting: &Node, supported: &str) -> Error {

@@ -82,7 +82,7 @@ impl Exporters {
             Some("mxfp4") => Method::GptOss,
             Some("fp8") => Method::Fp8(Fp8::of(config, &section)?),
             Some("gptq") => Method::Gptq(Gptq::of(&section, config.gptq_file())?),
-            Some("awq") => Method::Gptq(Gptq::awq(&section)?),
+            Some("awq") => Method::Gptq(Gptq::awq(&section, config.gptq_file())?),
             _ => {
                 return Err(Error::Unsupported(format!(
                     "{setting}, which is not supported; the methods are modelopt, \
@@ -175,8 +175,9 @@ impl Exporters {
         }
     }
 
-    /// Refuses a quantized matrix that the method excludes.
+    /// Refuses a quantized matrix that the method excludes, or that ModelOpt names as another format.
     fn admit(&self, module: &Module, matrix: Matrix) -> Result<Matrix> {
+        self.modelopt.iter().try_for_each(|tool| tool.check_foreign(&matrix, false))?;
         self.exclusions.refuse(&module.name, &matrix.weight.tensor).map(|()| matrix)
     }
 
@@ -189,6 +190,18 @@ impl Exporters {
             _ => Some(Claim::Blanket(self.setting.clone())),
         };
         self.modelopt.as_ref().and_then(|tool| tool.claim(module)).or(by_method)
+    }
+
+    /// Holds quantized routed experts to the settings that cover the whole model.
+    pub fn check_routed(&self, matrix: &Matrix) -> Result<()> {
+        if !matrix.is_quantized() {
+            return Ok(());
+        }
+        self.modelopt.iter().try_for_each(|tool| tool.check_foreign(matrix, true))?;
+        match &self.method {
+            Method::Fp8(tool) => tool.check_routed(matrix),
+            _ => Ok(()),
+        }
     }
 
     /// Unquantized routed experts that no exclusion names are read as they are, with a warning,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use nibble_moe_codegen::spec::GlobalScale;
+use nibble_moe_codegen::spec::{Element, GlobalScale};
 use safetensors::Dtype;
 
 use super::{
@@ -63,6 +63,27 @@ impl ModelOpt {
         let (algorithm, named) = self.algorithms(module).next()?;
         let claim = if named { Claim::ByName } else { Claim::Blanket };
         (!self.exclusions.matches(module)).then(|| claim(algorithm.setting.clone()))
+    }
+
+    /// Refuses a matrix that another method has read, if an algorithm here describes other tensors.
+    /// One for the whole model counts only for routed experts: the rest often keeps its first format.
+    pub fn check_foreign(&self, matrix: &Matrix, is_routed: bool) -> Result<()> {
+        let (found, stores) = match matrix.element {
+            Element::E2m1 if matrix.global.is_some() => ("NVFP4", Some(Dtype::U8)),
+            Element::E2m1 => ("MXFP4", None),
+            Element::E4m3 | Element::E5m2 => ("FP8", Some(matrix.weight.tensor.dtype)),
+            _ => ("INT4", None),
+        };
+        let dissent = self.algorithms(&matrix.module).find(|(algorithm, named)| {
+            (*named || is_routed) && algorithm.stores.is_some() && algorithm.stores != stores
+        });
+        match dissent.filter(|_| !self.exclusions.matches(&matrix.module)) {
+            Some((Algorithm { setting, .. }, _)) => Err(Error::Checkpoint(format!(
+                "{}, as in {found}, but {setting}",
+                matrix.weight.tensor
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub fn read(&self, module: &Module, weight: Stored, wanted: Wanted) -> Result<Matrix> {

@@ -182,7 +182,7 @@ fn missing_and_misshapen_tensors() {
 
 #[test]
 fn a_config_that_contradicts_its_tensors() {
-    let cases: [(&str, &str, Value, &str); 21] = [
+    let cases: [(&str, &str, Value, &str); 26] = [
         (QWEN, "num_experts", 4.into(), "counts 4 experts"),
         (QWEN, "num_local_experts", 4.into(), "`num_local_experts`"),
         (QWEN, "hidden_size", 512.into(), "[128, 256]"),
@@ -201,12 +201,28 @@ fn a_config_that_contradicts_its_tensors() {
         (FP8, "quantization_config.weight_block_size", json!([64, 64]), "[2, 4]"),
         (FP8, "quantization_config", Value::Null, "tensors of FP8"),
         (AWQ, "quantization_config.quant_method", "gptq".into(), "qweight` is I32 [128, 8]"),
-        (GPTQ, "quantization_config.group_size", 64.into(), "scales` is F16 [4, 64]"),
+        (AWQ, "quantization_config.zero_point", false.into(), "`zero_point`"),
+        (KIMI, &format!("{WEIGHTS}.type"), "float".into(), "`type` \"float\""),
+        (GLM, &format!("{WEIGHTS}.type"), "int".into(), "`type` \"int\""),
+        (FP8, "quantization_config.fmt", "e5m2".into(), "but `quantization_config.fmt`"),
+        (FP8, "expert_dtype", "fp4".into(), "but `expert_dtype`"),
+        (V4, "quantization_config.quant_algo", "NVFP4".into(), "as in MXFP4, but"),
         (FUSED, "quantization_config.quant_algo", "NVFP4".into(), "BF16 [64, 64] and no tensor"),
         (V4, "expert_dtype", Value::Null, "expert_dtype"),
     ];
     for (fixture, key, value, part) in cases {
         Model::copy(fixture).set(key, value).fails_with(&[part]);
+    }
+    Model::copy(GPTQ)
+        .without("quantize_config.json")
+        .set("quantization_config.group_size", 64)
+        .fails_with(&["scales` is F16 [4, 64]"]);
+    for (module, found) in [("experts", "as in MXFP4"), ("shared_experts", "as in FP8")] {
+        let layers = json!({ format!("layers.1.ffn.{module}"): { "quant_algo": "NVFP4" } });
+        Model::copy(V4)
+            .set("quantization_config.quant_algo", "MIXED_PRECISION")
+            .set("quantization_config.quantized_layers", layers)
+            .fails_with(&[found, "quantized_layers", "\"NVFP4\""]);
     }
     let other_spelling =
         json!({ "language_model.model.layers.0.mlp.experts": { "quant_algo": "FP8" } });
@@ -234,6 +250,20 @@ fn a_config_that_contradicts_a_token_table_or_a_bias() {
 fn groups_that_are_null_are_not_guessed() {
     Model::copy(FP8).set("n_group", Value::Null).fails_with(&["`n_group`", "1 for none"]);
     Model::copy(FP8).set("topk_group", Value::Null).fails_with(&["`topk_group`", "not set"]);
+}
+
+#[test]
+fn gptqs_two_files_must_agree() {
+    for (key, value) in [
+        ("bits", json!(8)),
+        ("group_size", json!(128)),
+        ("sym", json!(false)),
+        ("desc_act", json!(true)),
+    ] {
+        Model::copy(GPTQ)
+            .json("quantize_config.json", |root| root[key] = value)
+            .fails_with(&[&format!("`quantization_config.{key}` in"), "quantize_config.json is"]);
+    }
 }
 
 #[test]

@@ -223,10 +223,19 @@ fn gptq_settings_may_be_in_either_file() {
     let rules = json!({ "-:.*attn.*": {}, "+:.*experts.*": { "group_size": 32, "bits": 4 } });
     let model = Model::copy(GPTQ).set("quantization_config.dynamic", rules);
     model
+        .without("quantize_config.json")
         .set("quantization_config.group_size", 128)
         .set("quantization_config.bits", 8)
         .reads_like(GPTQ);
     Model::copy(AWQ).set("quantization_config.version", "GEMM").reads_like(AWQ);
+}
+
+#[test]
+fn symmetric_awq_still_has_its_zero_points() {
+    let model = Model::copy(AWQ).set("quantization_config.zero_point", false).tensors(|all| {
+        all.iter_mut().filter(|it| it.0.ends_with("qzeros")).for_each(|it| it.1.2.fill(0x88));
+    });
+    declares(model, "element: Int4Offset8");
 }
 
 #[test]
