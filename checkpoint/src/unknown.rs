@@ -24,9 +24,9 @@ impl Checkpoint {
             "{}, but the known families are {}.\n\
              Under `{block}` it has, with one expert standing for all:{}\n\
              Its settings include:{}\n\
-             To run it, declare the block (`--declaration FILE.moe`, `Checkpoint::declaration`), and \
-             name any module that is not called as in Qwen3 or DeepSeek-V3 (`--name gate=w1`, \
-             `Checkpoint::name`).",
+             To run it, declare the block (`nibble-moe run --declaration FILE.moe`, \
+             `Checkpoint::declaration`), and name any module that is not called as in Qwen3 or \
+             DeepSeek-V3 (`nibble-moe run --name gate=w1`, `Checkpoint::name`).",
             root.get("model_type"),
             Family::model_types().join(", "),
             lines(tensors),
@@ -38,7 +38,8 @@ impl Checkpoint {
         let names = self.folder.names().filter(|name| is_first_of_its_kind(name));
         Error::Checkpoint(format!(
             "{} has no MoE block: no tensor's name contains `.{container}.`. If its experts are \
-             called otherwise, say so (`--name experts=NAME`, `Checkpoint::name`). It has:{}",
+             called otherwise, name them to run it (`nibble-moe run --name experts=NAME`, \
+             `Checkpoint::name`). It has:{}",
             self.folder.path.display(),
             lines(names.map(String::from))
         ))

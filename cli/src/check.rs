@@ -2,7 +2,7 @@
 
 use std::{io::Write, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nibble_moe::Arch;
 
 use crate::declared::{self, Sizes, Widths};
@@ -29,12 +29,19 @@ impl Check {
         let specs = match self.shape {
             None => nibble_moe::parse_file(&self.file)?.layers().to_vec(),
             Some(sizes) => {
-                let items = declared::read(&self.file, sizes, &self.widths)?;
-                for (spec, shape) in &items {
-                    let name = spec.name();
-                    spec.emit(shape, self.arch).with_context(|| format!("`{name}` in {file}"))?;
+                let (mut specs, mut faults) = (Vec::new(), Vec::new());
+                for item in declared::read_each(&self.file, sizes, &self.widths)? {
+                    let emitted = item.and_then(|(spec, shape)| {
+                        let place = format!("`{}` in {file}", spec.name());
+                        spec.emit(&shape, self.arch).context(place).map(|_| spec)
+                    });
+                    match emitted {
+                        Ok(spec) => specs.push(spec),
+                        Err(fault) => faults.push(format!("{fault:#}")),
+                    }
                 }
-                items.into_iter().map(|(spec, _)| spec).collect()
+                ensure!(faults.is_empty(), "{}", faults.join("\n\nerror: "));
+                specs
             }
         };
         writeln!(out, "{file}: no mistakes")?;

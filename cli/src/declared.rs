@@ -23,7 +23,7 @@ pub(crate) struct Items {
 
 impl Items {
     pub fn read(&self) -> Result<Vec<(Spec, Shape)>> {
-        read(&self.file, self.shape, &self.widths)
+        read_each(&self.file, self.shape, &self.widths)?.into_iter().collect()
     }
 }
 
@@ -52,8 +52,12 @@ pub(crate) struct Widths {
     latent: Option<usize>,
 }
 
-/// A file's `pub` items, each with a shape that suits it. There is at least one.
-pub(crate) fn read(file: &Path, sizes: Sizes, widths: &Widths) -> Result<Vec<(Spec, Shape)>> {
+/// A file's `pub` items, each with a shape that suits it, or why none does. There is at least one.
+pub(crate) fn read_each(
+    file: &Path,
+    sizes: Sizes,
+    widths: &Widths,
+) -> Result<Vec<Result<(Spec, Shape)>>> {
     let specs = nibble_moe::parse_file(file)?.layers().to_vec();
     let file = file.display();
     ensure!(
@@ -74,7 +78,7 @@ pub(crate) fn read(file: &Path, sizes: Sizes, widths: &Widths) -> Result<Vec<(Sp
         let shape = shape.with_context(|| format!("`{}` in {file}", spec.name()))?;
         Ok((spec, shape))
     });
-    sized.collect()
+    Ok(sized.collect())
 }
 
 fn shape_of(spec: &Spec, sizes: Sizes, widths: &Widths) -> nibble_moe::Result<Shape> {

@@ -161,7 +161,11 @@ fn missing_and_misshapen_tensors() {
     without(GPT_OSS, "router.bias").fails_with(&["router.bias`"]);
     without(GPT_OSS, "down_proj_bias").fails_with(&["down_proj` has no bias"]);
     without(GPT_OSS, "proj_bias").fails_with(&["gate_up_proj` has no bias", "\"gpt_oss\""]);
-    without(QWEN, "experts").fails_with(&["no MoE block", "mlp.gate.weight"]);
+    without(QWEN, "experts").fails_with(&[
+        "no MoE block",
+        "`nibble-moe run --name",
+        "mlp.gate.weight",
+    ]);
     without(KIMI, "shared_experts").fails_with(&["shared expert is missing"]);
     without(FUSED, "shared_expert_gate").fails_with(&["shared_expert_gate.weight`"]);
     without(FP8, "2.up_proj.weight_scale_inv").fails_with(&["2.up_proj.weight_scale_inv`"]);
@@ -301,7 +305,8 @@ fn an_unknown_family_is_told_what_was_found() {
         "\n  experts.0.w1.weight: I8 [128, 64]\n  experts.0.w2.scale",
         "\n  gate.bias: F32 [8]",
         "\n  scoring_func: \"sqrtsoftplus\"",
-        "--declaration",
+        "`nibble-moe run --declaration",
+        "`nibble-moe run --name",
     ]);
 }
 

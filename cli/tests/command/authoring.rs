@@ -6,6 +6,7 @@ pub const TESTS: &[Test] = tests![
     check_lists_the_items_of_a_sound_file,
     check_reports_every_mistake_with_its_place,
     check_with_sizes_tries_layouts_and_tiles,
+    check_with_sizes_reports_every_faulty_item,
     a_linear_ignores_experts_and_top_k,
     a_block_takes_its_other_widths_from_options,
     explain_shows_each_range_and_does_without_nvrtc,
@@ -50,6 +51,18 @@ fn check_with_sizes_tries_layouts_and_tiles(scratch: &Scratch) {
     scratch.write("b.moe", layer("tiling: [Tile { scheduler: PerSlot, warps: 2 }]"));
     scratch.succeeds("check b.moe --shape 128,128,4,2");
     scratch.fails("check b.moe --shape 128,128,4,3", &["`warps` is 2"]);
+}
+
+fn check_with_sizes_reports_every_faulty_item(scratch: &Scratch) {
+    let items = [
+        "pub linear Groups { weights: MxInt4 { scale: Bf16 per 48 } as Bf16 }",
+        HEAD,
+        "pub layer Tiles { weights: MxFp4 as Bf16, epilogue: Relu,
+            tiling: [Tile { scheduler: PerSlot, warps: 2 }] }",
+    ];
+    scratch.write("a.moe", items.join("\n"));
+    let parts = ["error: `Groups` in a.moe", "error: `Tiles` in a.moe", "`warps` is 2"];
+    scratch.fails("check a.moe --shape 128,128,4,3", &parts);
 }
 
 fn a_linear_ignores_experts_and_top_k(scratch: &Scratch) {
