@@ -107,7 +107,9 @@ impl Checkpoint {
             (None, None) => return Err(self.unknown_family(prefix)),
         };
         let surveyor = Surveyor { checkpoint: self, options, authority, names, block, scope };
-        let mut survey = surveyor.survey()?;
+        let survey = surveyor.survey();
+        // An incomplete index is the cause of whatever the survey found missing.
+        let mut survey = surveyor.block.refuse_unindexed().and(survey)?;
         if let Some(definition) = &declared {
             check_declared(definition, &survey)?;
         }
@@ -170,7 +172,8 @@ impl Checkpoint {
         let plain = module.optional("weight")?;
         let precision =
             declared.as_ref().map_or_else(|| self.precision(plain.as_ref()), |it| it.precision);
-        let matrix = self.exporters.read(&module, Wanted { rows, columns, precision })?;
+        let matrix = self.exporters.read(&module, Wanted { rows, columns, precision });
+        let matrix = module.refuse_unindexed().and(matrix)?;
         let (declaration, spec) = match declared {
             Some(definition) => {
                 declare::check_storage(&definition, [&matrix; 2], GateUpOrder::Separate)?;
@@ -224,7 +227,9 @@ fn check_declared(definition: &Definition, survey: &Survey) -> Result<()> {
     }
     match (&block.latent, &survey.latent) {
         (Some(declared), Some(found)) => {
-            declare::check_storage(declared, found.each_ref(), GateUpOrder::Separate)
+            declared.iter().zip(found).try_for_each(|(declared, found)| {
+                declare::check_storage(declared, [found; 2], GateUpOrder::Separate)
+            })
         }
         (None, Some([found, _])) => Err(Error::Checkpoint(format!(
             "`{}` is a latent projection, but `{}` has no `latent`",

@@ -61,12 +61,12 @@ enum Claim {
 impl Exporters {
     pub fn of(config: &Config) -> Result<Self> {
         let own = config.get("quantization_config");
-        let section = own.clone().present().or_else(|| config.gptq_file()).unwrap_or(own.clone());
+        let section = own.clone().filled().or_else(|| config.gptq_file()).unwrap_or(own.clone());
         let setting = section.get("quant_method");
         let name = setting.clone().optional(Node::text)?.map(str::to_ascii_lowercase);
         let modelopt = ModelOpt::of(config)?;
         let method = match name.as_deref() {
-            None if own.clone().present().is_none() && config.gptq_file().is_some() => {
+            None if own.clone().filled().is_none() && config.gptq_file().is_some() => {
                 Method::Gptq(Gptq::of(&section, None)?)
             }
             None if modelopt.is_some() || own.entries()?.is_empty() => Method::Absent,
@@ -82,7 +82,7 @@ impl Exporters {
             Some("mxfp4") => Method::GptOss,
             Some("fp8") => Method::Fp8(Fp8::of(config, &section)?),
             Some("gptq") => Method::Gptq(Gptq::of(&section, config.gptq_file())?),
-            Some("awq") => Method::Gptq(Gptq::awq(&section)?),
+            Some("awq") => Method::Gptq(Gptq::awq(&section, config.gptq_file())?),
             _ => {
                 return Err(Error::Unsupported(format!(
                     "{setting}, which is not supported; the methods are modelopt, \
@@ -175,8 +175,9 @@ impl Exporters {
         }
     }
 
-    /// Refuses a quantized matrix that the method excludes.
+    /// Refuses a quantized matrix that the method excludes, or that ModelOpt names as another format.
     fn admit(&self, module: &Module, matrix: Matrix) -> Result<Matrix> {
+        self.modelopt.iter().try_for_each(|tool| tool.check_foreign(&matrix, false))?;
         self.exclusions.refuse(&module.name, &matrix.weight.tensor).map(|()| matrix)
     }
 
@@ -189,6 +190,18 @@ impl Exporters {
             _ => Some(Claim::Blanket(self.setting.clone())),
         };
         self.modelopt.as_ref().and_then(|tool| tool.claim(module)).or(by_method)
+    }
+
+    /// Holds quantized routed experts to the settings that cover the whole model.
+    pub fn check_routed(&self, matrix: &Matrix) -> Result<()> {
+        if !matrix.is_quantized() {
+            return Ok(());
+        }
+        self.modelopt.iter().try_for_each(|tool| tool.check_foreign(matrix, true))?;
+        match &self.method {
+            Method::Fp8(tool) => tool.check_routed(matrix),
+            _ => Ok(()),
+        }
     }
 
     /// Unquantized routed experts that no exclusion names are read as they are, with a warning,
@@ -212,6 +225,11 @@ impl Exporters {
             ))),
             Claim::ByName(setting) => Err(Error::Checkpoint(format!("{weight}, but {setting}"))),
         }
+    }
+
+    /// Some GPTQ tools give every matrix a bias, of zeros where the model has none.
+    pub fn may_add_biases(&self) -> bool {
+        matches!(self.method, Method::Gptq(_))
     }
 
     fn unnamed(&self, module: &Module, exporter: &str) -> Error {

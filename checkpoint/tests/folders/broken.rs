@@ -38,8 +38,10 @@ fn formats_that_cannot_be_run() {
 #[test]
 fn values_that_cannot_be_right_are_named_as_the_file_names_them() {
     let (zero, one) = ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts");
-    let nan = f32::NAN.to_le_bytes();
-    let cases: [(&str, String, &[u8], &str); 11] = [
+    let [nan, negative] = [f32::NAN, -0.5].map(f32::to_le_bytes);
+    let cases: [(&str, String, &[u8], &str); 13] = [
+        (QWEN, format!("{zero}.3.up_proj.weight_scale_2"), &negative, "is -0.5, but"),
+        (GLM, format!("{one}.1.down_proj.weight_global_scale"), &negative, "not negative"),
         (QWEN, format!("{zero}.3.up_proj.weight_scale"), &[0, 0, 0xff], "row 0, block 2"),
         (QWEN, format!("{zero}.3.up_proj.weight_scale_2"), &nan, "NaN"),
         (GLM, format!("{one}.1.down_proj.weight_global_scale"), &[0; 4], "divisor"),
@@ -71,8 +73,9 @@ fn nothing_that_changes_the_result_is_dropped() {
         Model::copy(fixture).zeros(name, Dtype::I32, &[8]).fails_with(&[part]);
     }
     Model::copy(V4)
+        .set("num_hash_layers", 2)
         .zeros("layers.1.ffn.gate.tid2eid", Dtype::I32, &[9, 6])
-        .fails_with(&["by token id"]);
+        .fails_with(&["`Checkpoint::by_token_id`"]);
     let rotation = json!({ "config_groups": { "u": { "apply": [{ "location": "input" }] } } });
     Model::copy(GLM)
         .set("quantization_config.transform_config", rotation)
@@ -120,6 +123,33 @@ fn damaged_shard_indices() {
 }
 
 #[test]
+fn an_index_cannot_hide_a_tensor() {
+    let indexed_without = |model: Model, omitted: &str| {
+        let mut map = json!({});
+        let model = model.tensors(|all| {
+            let listed = all.keys().filter(|name| !name.contains(omitted));
+            listed.for_each(|name| map[name] = "a.safetensors".into());
+        });
+        std::fs::rename(model.path("model.safetensors"), model.path("a.safetensors")).unwrap();
+        std::fs::write(model.path(INDEX), json!({ "weight_map": map }).to_string()).unwrap();
+        model
+    };
+    indexed_without(Model::copy(GPT_OSS), "proj_bias")
+        .fails_with(&["a.safetensors holds `model.layers.0.mlp.experts.down_proj_bias`", INDEX]);
+    indexed_without(Model::copy(GPTQ), "g_idx").fails_with(&["g_idx`", "does not list it"]);
+
+    let model = Model::copy(QWEN).zeros("lm_head.weight", Dtype::BF16, &[8, 16]).zeros(
+        "lm_head.bias",
+        Dtype::BF16,
+        &[8],
+    );
+    let model = indexed_without(model, "lm_head.bias");
+    model.reads_like(QWEN);
+    let error = model.open().unwrap().load("lm_head", Scope::Linear, &model.1).unwrap_err();
+    assert!(error.to_string().contains("holds `lm_head.bias`"), "{error}");
+}
+
+#[test]
 fn missing_and_misshapen_tensors() {
     let without = |fixture, part: &'static str| {
         Model::copy(fixture).tensors(|all| all.retain(|name, _| !name.contains(part)))
@@ -130,7 +160,12 @@ fn missing_and_misshapen_tensors() {
     without(GLM, "correction_bias").fails_with(&["e_score_correction_bias`"]);
     without(GPT_OSS, "router.bias").fails_with(&["router.bias`"]);
     without(GPT_OSS, "down_proj_bias").fails_with(&["down_proj` has no bias"]);
-    without(QWEN, "experts").fails_with(&["no MoE block", "mlp.gate.weight"]);
+    without(GPT_OSS, "proj_bias").fails_with(&["gate_up_proj` has no bias", "\"gpt_oss\""]);
+    without(QWEN, "experts").fails_with(&[
+        "no MoE block",
+        "`nibble-moe run --name",
+        "mlp.gate.weight",
+    ]);
     without(KIMI, "shared_experts").fails_with(&["shared expert is missing"]);
     without(FUSED, "shared_expert_gate").fails_with(&["shared_expert_gate.weight`"]);
     without(FP8, "2.up_proj.weight_scale_inv").fails_with(&["2.up_proj.weight_scale_inv`"]);
@@ -151,7 +186,7 @@ fn missing_and_misshapen_tensors() {
 
 #[test]
 fn a_config_that_contradicts_its_tensors() {
-    let cases: [(&str, &str, Value, &str); 21] = [
+    let cases: [(&str, &str, Value, &str); 26] = [
         (QWEN, "num_experts", 4.into(), "counts 4 experts"),
         (QWEN, "num_local_experts", 4.into(), "`num_local_experts`"),
         (QWEN, "hidden_size", 512.into(), "[128, 256]"),
@@ -170,18 +205,69 @@ fn a_config_that_contradicts_its_tensors() {
         (FP8, "quantization_config.weight_block_size", json!([64, 64]), "[2, 4]"),
         (FP8, "quantization_config", Value::Null, "tensors of FP8"),
         (AWQ, "quantization_config.quant_method", "gptq".into(), "qweight` is I32 [128, 8]"),
-        (GPTQ, "quantization_config.group_size", 64.into(), "scales` is F16 [4, 64]"),
+        (AWQ, "quantization_config.zero_point", false.into(), "`zero_point`"),
+        (KIMI, &format!("{WEIGHTS}.type"), "float".into(), "`type` \"float\""),
+        (GLM, &format!("{WEIGHTS}.type"), "int".into(), "`type` \"int\""),
+        (FP8, "quantization_config.fmt", "e5m2".into(), "but `quantization_config.fmt`"),
+        (FP8, "expert_dtype", "fp4".into(), "but `expert_dtype`"),
+        (V4, "quantization_config.quant_algo", "NVFP4".into(), "as in MXFP4, but"),
         (FUSED, "quantization_config.quant_algo", "NVFP4".into(), "BF16 [64, 64] and no tensor"),
         (V4, "expert_dtype", Value::Null, "expert_dtype"),
     ];
     for (fixture, key, value, part) in cases {
         Model::copy(fixture).set(key, value).fails_with(&[part]);
     }
+    Model::copy(GPTQ)
+        .without("quantize_config.json")
+        .set("quantization_config.group_size", 64)
+        .fails_with(&["scales` is F16 [4, 64]"]);
+    for (module, found) in [("experts", "as in MXFP4"), ("shared_experts", "as in FP8")] {
+        let layers = json!({ format!("layers.1.ffn.{module}"): { "quant_algo": "NVFP4" } });
+        Model::copy(V4)
+            .set("quantization_config.quant_algo", "MIXED_PRECISION")
+            .set("quantization_config.quantized_layers", layers)
+            .fails_with(&[found, "quantized_layers", "\"NVFP4\""]);
+    }
     let other_spelling =
         json!({ "language_model.model.layers.0.mlp.experts": { "quant_algo": "FP8" } });
     Model::copy(SHARDED)
         .set("quantization_config.quantized_layers", other_spelling)
         .fails_with(&["\"FP8\""]);
+}
+
+#[test]
+fn a_config_that_contradicts_a_token_table_or_a_bias() {
+    let table = "layers.1.ffn.gate.tid2eid";
+    Model::copy(V4).set("num_hash_layers", 2).fails_with(&["`num_hash_layers`", table]);
+    Model::copy(V4)
+        .set("mlp_layer_types", json!(["moe", "hash_moe"]))
+        .fails_with(&["`mlp_layer_types.1`", table]);
+    Model::copy(V4).zeros(table, Dtype::I32, &[9, 6]).fails_with(&["`num_hash_layers`", table]);
+
+    Model::copy(NEMOTRON).set("mlp_bias", true).fails_with(&["up_proj` has no bias", "`mlp_bias`"]);
+    Model::copy(NEMOTRON)
+        .with_biases("experts.")
+        .fails_with(&["up_proj.bias` is BF16", "`mlp_bias`"]);
+}
+
+#[test]
+fn groups_that_are_null_are_not_guessed() {
+    Model::copy(FP8).set("n_group", Value::Null).fails_with(&["`n_group`", "1 for none"]);
+    Model::copy(FP8).set("topk_group", Value::Null).fails_with(&["`topk_group`", "not set"]);
+}
+
+#[test]
+fn gptqs_two_files_must_agree() {
+    for (key, value) in [
+        ("bits", json!(8)),
+        ("group_size", json!(128)),
+        ("sym", json!(false)),
+        ("desc_act", json!(true)),
+    ] {
+        Model::copy(GPTQ)
+            .json("quantize_config.json", |root| root[key] = value)
+            .fails_with(&[&format!("`quantization_config.{key}` in"), "quantize_config.json is"]);
+    }
 }
 
 #[test]
@@ -219,7 +305,8 @@ fn an_unknown_family_is_told_what_was_found() {
         "\n  experts.0.w1.weight: I8 [128, 64]\n  experts.0.w2.scale",
         "\n  gate.bias: F32 [8]",
         "\n  scoring_func: \"sqrtsoftplus\"",
-        "--declaration",
+        "`nibble-moe run --declaration",
+        "`nibble-moe run --name",
     ]);
 }
 

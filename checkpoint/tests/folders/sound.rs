@@ -28,6 +28,29 @@ fn configs_as_editors_and_python_write_them() {
 }
 
 #[test]
+fn json_files_may_be_utf_16() {
+    let encoded = |unit: fn(u16) -> [u8; 2]| {
+        move |bytes| {
+            let text = format!("\u{feff}{}", String::from_utf8(bytes).unwrap());
+            text.encode_utf16().flat_map(unit).collect()
+        }
+    };
+    Model::copy(SHARDED)
+        .bytes("config.json", encoded(u16::to_le_bytes))
+        .bytes("model.safetensors.index.json", encoded(u16::to_be_bytes))
+        .reads_like(SHARDED);
+}
+
+#[test]
+fn an_empty_section_hides_no_other() {
+    Model::copy(SHARDED)
+        .without("hf_quant_config.json")
+        .set("text_config.quantization_config", json!({}))
+        .reads_like(SHARDED);
+    Model::copy(GPTQ).set("quantization_config", json!({})).reads_like(GPTQ);
+}
+
+#[test]
 fn modelopt_needs_only_one_of_its_two_configs() {
     Model::copy(QWEN).without("hf_quant_config.json").reads_like(QWEN);
     Model::copy(QWEN).set("quantization_config", Value::Null).reads_like(QWEN);
@@ -55,6 +78,13 @@ fn a_global_scale_has_either_shape() {
     };
     Model::copy(QWEN).tensors(reshape(&[1])).reads_like(QWEN);
     Model::copy(GLM).tensors(reshape(&[])).reads_like(GLM);
+}
+
+#[test]
+fn a_global_multiplier_may_be_zero() {
+    let model =
+        Model::copy(QWEN).poke("model.layers.0.mlp.experts.0.up_proj.weight_scale_2", &[0; 4]);
+    assert_eq!(model.contents()["experts.up.global_scale"].concat()[..4], [0; 4]);
 }
 
 #[test]
@@ -109,6 +139,27 @@ fn routing_follows_the_config() {
     );
     declares(Model::copy(GLM).set("model_type", "glm4_moe"), "scale: 2.5, normalize: true }");
     declares(Model::copy(QWEN).set("norm_topk_prob", Value::Null), "routing: SoftmaxTopK");
+    Model::copy(V4).set("norm_topk_prob", false).reads_like(V4);
+}
+
+#[test]
+fn groups_that_are_left_out_are_those_of_the_models_config_class() {
+    let gate = "model.layers.1.mlp.gate";
+    let model = Model::copy(KIMI)
+        .set("model_type", "deepseek_v3")
+        .set("n_routed_experts", 16)
+        .json("config.json", |root| {
+            root.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_group"))
+        })
+        .zeros(&format!("{gate}.weight"), Dtype::BF16, &[16, 256])
+        .zeros(&format!("{gate}.e_score_correction_bias"), Dtype::F32, &[16])
+        .options(|options| options.shard.expert = Rank { index: 0, count: 2 });
+    declares(model, "groups: { count: 8, keep: 4, best: 2 }");
+}
+
+#[test]
+fn a_multi_token_prediction_block_is_no_hash_layer() {
+    Model::copy(V4).renamed("layers.1", "mtp.0").reads_like(V4);
 }
 
 #[test]
@@ -134,14 +185,10 @@ fn int4_with_one_scale_per_row() {
 
 #[test]
 fn separate_experts_may_have_biases() {
-    let mut model = Model::copy(NEMOTRON);
-    for expert in 0..8 {
-        for (projection, rows) in [("up", 80), ("down", 192)] {
-            let name = format!("backbone.layers.1.mixer.experts.{expert}.{projection}_proj.bias");
-            model = model.zeros(&name, Dtype::BF16, &[rows]);
-        }
+    for (part, count) in [("experts.", 2), ("shared_experts.", 1)] {
+        let model = Model::copy(NEMOTRON).set("mlp_bias", true).with_biases(part);
+        assert_eq!(model.declaration().matches("bias: true").count(), count);
     }
-    declares(model, "bias: true");
 }
 
 #[test]
@@ -176,10 +223,19 @@ fn gptq_settings_may_be_in_either_file() {
     let rules = json!({ "-:.*attn.*": {}, "+:.*experts.*": { "group_size": 32, "bits": 4 } });
     let model = Model::copy(GPTQ).set("quantization_config.dynamic", rules);
     model
+        .without("quantize_config.json")
         .set("quantization_config.group_size", 128)
         .set("quantization_config.bits", 8)
         .reads_like(GPTQ);
     Model::copy(AWQ).set("quantization_config.version", "GEMM").reads_like(AWQ);
+}
+
+#[test]
+fn symmetric_awq_still_has_its_zero_points() {
+    let model = Model::copy(AWQ).set("quantization_config.zero_point", false).tensors(|all| {
+        all.iter_mut().filter(|it| it.0.ends_with("qzeros")).for_each(|it| it.1.2.fill(0x88));
+    });
+    declares(model, "element: Int4Offset8");
 }
 
 #[test]
@@ -265,4 +321,22 @@ fn progress_counts_each_byte_once() {
     let (pieces, reports) = (read().count(), reports.lock().unwrap());
     assert!(reports.is_sorted() && reports.len() == 1 + pieces);
     assert_eq!((reports[0], reports[reports.len() - 1]), ((0, total), (total, total)));
+}
+
+#[test]
+fn latent_projections_may_differ_in_format() {
+    let module = |name| format!("backbone.layers.1.mixer.{name}_latent_proj");
+    let model = Model::copy(NEMOTRON)
+        .set("moe_latent_size", 192)
+        .zeros(&format!("{}.weight", module("fc1")), Dtype::BF16, &[192, 192])
+        .zeros(&format!("{}.weight", module("fc2")), Dtype::U8, &[192, 96])
+        .zeros(&format!("{}.weight_scale", module("fc2")), Dtype::F8_E4M3, &[192, 12])
+        .zeros(&format!("{}.weight_scale_2", module("fc2")), Dtype::F32, &[]);
+    let (inferred, text) = (model.first_block().unwrap().description.spec, model.declaration());
+    assert!(text.contains("latent: { weights: Bf16, up: { weights: NvFp4 } }"), "{text}");
+    let model = model.declared(&text);
+    assert_eq!(model.first_block().unwrap().description.spec, inferred);
+    model
+        .declared(&text.replace(", up: { weights: NvFp4 }", ""))
+        .fails_with(&[&module("fc2"), "`weights: NvFp4`"]);
 }
