@@ -23,7 +23,7 @@ pub(crate) struct Items {
 
 impl Items {
     pub fn read(&self) -> Result<Vec<(Spec, Shape)>> {
-        read_each(&self.file, self.shape, &self.widths)?.into_iter().collect()
+        read(&self.file, self.shape, &self.widths)
     }
 }
 
@@ -52,7 +52,12 @@ pub(crate) struct Widths {
     latent: Option<usize>,
 }
 
-/// A file's `pub` items, each with a shape that suits it, or why none does. There is at least one.
+/// A file's `pub` items, each with a shape that suits it. There is at least one.
+pub(crate) fn read(file: &Path, sizes: Sizes, widths: &Widths) -> Result<Vec<(Spec, Shape)>> {
+    read_each(file, sizes, widths)?.into_iter().collect()
+}
+
+/// The same, where an item that no shape suits does not hide the others.
 pub(crate) fn read_each(
     file: &Path,
     sizes: Sizes,

@@ -101,7 +101,11 @@ impl IdNarrower {
         Ok(Self { limits: [limit(-1)?, limit(i32::MAX)?] })
     }
 
-    pub fn narrow<'py>(&self, place: &Place, ids: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    pub fn narrow<'py>(
+        &self,
+        place: &Place,
+        ids: Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (py, name) = (ids.py(), "topk_ids");
         let torch = Torch::get(py)?;
         let found = torch.type_of(name, &ids)?;
@@ -116,7 +120,11 @@ impl IdNarrower {
         place.check_device(name, &ids)?;
         let out = [(intern!(py, "out"), place.empty(py, DType::I32, &shape(&ids)?)?)];
         let arguments = (ids, &self.limits[0], &self.limits[1]);
-        torch.module.bind(py).call_method(intern!(py, "clamp"), arguments, Some(&out.into_py_dict(py)?))
+        torch.module.bind(py).call_method(
+            intern!(py, "clamp"),
+            arguments,
+            Some(&out.into_py_dict(py)?),
+        )
     }
 }
 
@@ -175,7 +183,8 @@ impl Place {
     }
 
     fn check_device(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
-        let (device, wanted) = (tensor.getattr(intern!(tensor.py(), "device"))?, &self.torch_device);
+        let (device, wanted) =
+            (tensor.getattr(intern!(tensor.py(), "device"))?, &self.torch_device);
         if device.eq(wanted)? {
             return Ok(());
         }
