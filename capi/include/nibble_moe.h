@@ -167,7 +167,7 @@ typedef struct nibble_moe_info {
   // A linear has 1.
   size_t top_k;
   size_t max_tokens;
-  // What the tuning file or the bundle offered that did not apply, or "". It lasts as long as
+  // What did not apply of a tuning file, a bundle or the FP8 path, or "". It lasts as long as
   // the module.
   const char *warnings;
 } nibble_moe_info;

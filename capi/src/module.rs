@@ -39,9 +39,9 @@ macro_rules! any {
 impl Module {
     pub(crate) fn new(built: Built, place: Place) -> Self {
         let warnings = match &built {
-            Built::Layer(layer) => internal::tuning_warnings(layer),
-            Built::Linear(linear) => internal::linear_tuning_warnings(linear),
-            Built::Block(block) => internal::block_tuning_warnings(block),
+            Built::Layer(layer) => internal::warnings(layer),
+            Built::Linear(linear) => internal::linear_warnings(linear),
+            Built::Block(block) => internal::block_warnings(block),
         };
         Self { warnings: c_string(&warnings.join("\n")), built, place }
     }
@@ -61,7 +61,7 @@ pub struct Info {
     /// A linear has 1.
     pub top_k: usize,
     pub max_tokens: usize,
-    /// What the tuning file or the bundle offered that did not apply, or "". It lasts as long as
+    /// What did not apply of a tuning file, a bundle or the FP8 path, or "". It lasts as long as
     /// the module.
     pub warnings: *const c_char,
 }

@@ -53,12 +53,13 @@ struct Planned {
 }
 
 impl Checkpoint {
-    /// Reads headers only.
+    /// Reads headers only, and the input scales of NVFP4 activations.
     pub fn describe(&self, name: &str, scope: Scope, options: &Options) -> Result<Description> {
-        match scope {
-            Scope::Linear => self.linear(name, options).map(|(description, _)| description),
-            _ => self.plan(name, scope, options).map(|planned| planned.description),
+        if scope == Scope::Linear {
+            return self.linear(name, options).map(|(description, _)| description);
         }
+        let Planned { description, .. } = self.plan(name, scope, options)?;
+        self.input_scales(name, &description, options).map(|_| description)
     }
 
     /// Also checks every scale, zero point and index that the rank holds. Weights stay unread.
@@ -81,17 +82,24 @@ impl Checkpoint {
             let prefix = if scope == Scope::Block { "experts." } else { "" };
             let leads = options.shard.overall().index == 0;
             let mut sources = Sources::of_block(survey, prefix, routed, shared, leads)?;
-            let (names, definition) = (self.names(options)?, Definition::of(&description.spec));
-            let experts = self.folder.module(name).child(names.experts);
-            for (own, scales) in
-                input_scales::read(&experts, &names, definition, &description.shape)?
-            {
+            for (own, scales) in self.input_scales(name, &description, options)? {
                 sources.add_plain(format!("{prefix}{own}"), scales);
             }
             (description, sources)
         };
         let listed = description.spec.tensors(&description.shape)?;
         Ok(Loaded { tensors: sources.views(&listed, options.progress.clone())?, description })
+    }
+
+    fn input_scales(
+        &self,
+        block: &str,
+        Description { spec, shape, .. }: &Description,
+        options: &Options,
+    ) -> Result<Vec<(&'static str, Stored)>> {
+        let names = self.names(options)?;
+        let experts = self.folder.module(block).child(names.experts);
+        input_scales::read(&experts, &names, Definition::of(spec), shape)
     }
 
     fn plan(&self, prefix: &str, scope: Scope, options: &Options) -> Result<Planned> {

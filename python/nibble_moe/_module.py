@@ -67,7 +67,7 @@ class Module(torch.nn.Module):
         self.dtype, self.output_dtype = native.dtypes
         self.in_features, self.out_features = native.widths
         self.max_tokens = native.max_tokens
-        for warning in native.tuning_warnings:
+        for warning in native.warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=4)
 
     def replace_weights(self, tensors: Mapping[str, Tensor]) -> None:

@@ -25,7 +25,7 @@ class Module:
     widths: tuple[int, int]
     routing: tuple[int, int, int, int]
     max_tokens: int
-    tuning_warnings: list[str]
+    warnings: list[str]
     def replace(self, ids: tuple[int, int] | None, tensors: dict[str, Tensor]) -> None: ...
     def run(self, arguments: tuple[Tensor | str | bool | None, ...]) -> Tensor: ...
 

@@ -91,6 +91,20 @@ def test_logits_on_a_gpu_match_those_on_the_cpu(family, folders):
     assert_same_logits(model, from_pretrained(folders[family], dtype=torch.float32))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3"])
+def test_quantized_activations_move_the_logits_a_little(family, folders, device):
+    plain, quantized = (
+        logits(from_pretrained(folders[family], device_map=device, max_tokens=32, activations=mode))
+        for mode in ("bf16", "mxfp8")
+    )
+    assert 0 < ((quantized - plain).norm(dim=-1) / plain.norm(dim=-1)).median() < 0.1
+
+
+def test_nvfp4_activations_need_calibration(folders):
+    with pytest.raises(ValueError, match="calibrated"):
+        from_pretrained(folders["gpt_oss"], activations="nvfp4")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate(family, folders, device):
     model = from_pretrained(folders[family], device_map=device, max_tokens=16)

@@ -50,19 +50,19 @@ pub fn declaring_tuned(spec: &Spec, shape: &Shape, device: &Device, file: &Path)
     Ok(definition.into_spec())
 }
 
-/// Why a layer's tuning file, or a part of it, was passed over.
-pub fn tuning_warnings(layer: &Layer) -> &[String] {
-    &layer.0.tuning_warnings
+/// What did not apply of a layer's tuning file, its bundle or the FP8 path.
+pub fn warnings(layer: &Layer) -> &[String] {
+    &layer.0.warnings
 }
 
-/// [`tuning_warnings`] for a linear.
-pub fn linear_tuning_warnings(linear: &crate::Linear) -> &[String] {
-    &linear.0.tuning_warnings
+/// [`warnings`] for a linear.
+pub fn linear_warnings(linear: &crate::Linear) -> &[String] {
+    &linear.0.warnings
 }
 
-/// [`tuning_warnings`] for a block.
-pub fn block_tuning_warnings(block: &crate::Block) -> &[String] {
-    &block.0.tuning_warnings
+/// [`warnings`] for a block.
+pub fn block_warnings(block: &crate::Block) -> &[String] {
+    &block.0.warnings
 }
 
 /// The GPU's time, by events, for what `launch` queues on the stream. Waits for it.

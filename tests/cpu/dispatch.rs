@@ -20,7 +20,7 @@ fn assert_refused<T>(result: nibble_moe::Result<T>, words: &str) {
 
 #[test]
 fn ranks_equal_one_rank_in_each_payload() {
-    for ((_, fields), count) in PAYLOADS.into_iter().zip([8, 2, 4]) {
+    for ((_, fields), count) in PAYLOADS.into_iter().zip([8, 2, 4, 2]) {
         ranks::equal_one_rank(&Device::cpu(), fields, count, 5).unwrap();
     }
 }

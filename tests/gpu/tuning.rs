@@ -15,6 +15,8 @@ const GATED: &str = "weights: NvFp4 as Bf16, bias: true, epilogue: SwiGlu";
 const GATED_SIZES: [usize; 4] = [592, 336, 12, 3];
 const UNGATED: &str = "weights: MxInt4 as Bf16, epilogue: Relu2";
 const UNGATED_SIZES: [usize; 4] = [352, 160, 40, 7];
+const IN_FP8: &str = "weights: MxFp4 as Bf16, activations: MxFp8, epilogue: SwiGlu";
+const EIGHT_BITS: &str = "weights: Fp8Block as Bf16, epilogue: SwiGlu";
 const MAX_TOKENS: usize = 2500;
 /// Below one tile per expert, around one, and many.
 const CHECKED_TOKENS: [usize; 7] = [1, 3, 17, 90, 300, 700, MAX_TOKENS];
@@ -27,7 +29,13 @@ pub fn tests() -> Vec<Test> {
     };
     vec![
         on_gpu("every_candidate", |device| candidates(device, GATED, GATED_SIZES, MAX_TOKENS)),
-        // Wide tiles take most of the time to compile, so only the first layer has them.
+        on_gpu("every_fp8_candidate", |device| {
+            candidates(device, IN_FP8, [608, 352, 12, 3], MAX_TOKENS)
+        }),
+        // Wide tiles take most of the time to compile, so only those two layers have them.
+        on_gpu("narrow_8_bit_candidates", |device| {
+            candidates(device, EIGHT_BITS, [384, 256, 40, 7], 16)
+        }),
         on_gpu("narrow_ungated_candidates", |device| {
             candidates(device, UNGATED, UNGATED_SIZES, 16)
         }),
@@ -40,7 +48,7 @@ fn prepare(fields: &str, sizes: [usize; 4]) -> Outcome<(Builder<Layer>, Oracle, 
     let (spec, shape) = (support::spec(fields), support::shape(sizes));
     let tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1)?;
     let oracle = Oracle::new(&spec, &shape, &tensors)?;
-    let distinct = Batch::synthetic(&shape, Kind::Varied, 200, 1);
+    let distinct = Batch::for_layer(&spec, &shape, Kind::Varied, 200, 1);
     Ok((Layer::builder(spec, &shape).tensors(tensors), oracle, distinct))
 }
 
@@ -130,7 +138,7 @@ fn tuning(device: &Device) -> Outcome {
     let by_hand = "GateUp 64x40x64, 3 stages, 4 warps; Down 64x40x64, 3 stages, 4 warps";
     assert_eq!(in_use(&tuned, 4)?.to_string(), by_hand);
     assert_eq!(in_use(&tuned, 24)?, in_use(&plain, 24)?);
-    let warnings = internal::tuning_warnings(&tuned);
+    let warnings = internal::warnings(&tuned);
     assert!(matches!(warnings, [only] if only.contains("24 tokens")), "{warnings:?}");
     for tokens in [1, 12] {
         let chosen = in_use(&tuned, tokens)?;

@@ -93,10 +93,14 @@ pub fn quantizers_match_the_vectors(device: &Device) -> Outcome {
 pub fn every_order_in_every_mode(device: &Device) -> Outcome {
     let shape = shape([160, 96, 4, 2]);
     let orders = ["Separate", "GateFirst", "UpFirst", "InterleavedGateFirst", "InterleavedUpFirst"];
-    for mode in [Activations::Bf16, Activations::MxFp8, Activations::NvFp4] {
+    let modes = [Activations::Bf16, Activations::MxFp8, Activations::NvFp4];
+    // The last is multiplied in FP8, and packed in a way of its own.
+    let cases =
+        modes.map(|mode| ("NvFp4", mode)).into_iter().chain([("MxFp4", Activations::MxFp8)]);
+    for (format, mode) in cases {
         let declared = |order| {
-            spec(&format!("weights: NvFp4 as Bf16, gate_up: {order}, bias: true, epilogue: SwiGlu"))
-                .with_activations(mode)
+            let weights = format!("weights: {format} as Bf16, gate_up: {order}");
+            spec(&format!("{weights}, bias: true, epilogue: SwiGlu")).with_activations(mode)
         };
         let separate = declared(orders[0])?;
         let tensors = synthetic_tensors(&separate, &shape, Kind::Varied, 1)?;
@@ -110,7 +114,9 @@ pub fn every_order_in_every_mode(device: &Device) -> Outcome {
                 let [x, ids, weights] = inputs(&batch, device)?;
                 let output = layer.call(&x, Route::top_k(&ids, &weights)).run()?;
                 let outcome = oracle.expect(&batch).check_tensor(&output);
-                outcome.map_err(|why| format!("{order} in {mode}, {tokens} tokens: {why}"))?;
+                outcome.map_err(|why| {
+                    format!("{format}, {order} in {mode}, {tokens} tokens: {why}")
+                })?;
             }
         }
     }

@@ -17,10 +17,11 @@ use crate::support::{self, Tensors};
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// Each payload's name, and a layer that has it.
-pub const PAYLOADS: [(&str, &str); 3] = [
+pub const PAYLOADS: [(&str, &str); 4] = [
     ("bf16", "weights: MxFp4 as Bf16, bias: true, routing: DeepSeekV3 { scale: 2.5 }"),
     ("mxfp8", "weights: NvFp4 as Bf16, dispatch: MxFp8"),
     ("nvfp4", "weights: NvFp4 as Bf16, activations: NvFp4, dispatch: NvFp4"),
+    ("w4a8", "weights: MxFp4 as Bf16, activations: MxFp8, dispatch: MxFp8"),
 ];
 /// H is no multiple of a warp's 256 values, and no count of ranks divides E.
 pub const SIZES: [usize; 4] = [288, 64, 51, 6];

@@ -12,7 +12,7 @@ fn formats_that_cannot_be_run() {
     let set = |fixture, key, value: Value| {
         Model::copy(fixture).set(&format!("quantization_config.{key}"), value)
     };
-    set(GPTQ, "bits", 8.into()).fails_with(&[
+    set(GPTQ, "bits", 8.into()).without("quantize_config.json").fails_with(&[
         "qweight` is I32",
         "`quantization_config.bits`",
         "only 4",

@@ -171,6 +171,9 @@ fn every_rank_is_served(scratch: &Scratch) {
             run(scratch, &settings, &format!("--bundle b --input x --activations nvfp4 {rank}"));
         assert!(status == 0 && !said.contains("the bundle"), "{said}");
     }
+    scratch.link("mxfp4_gpt_oss");
+    let uncalibrated = "compile mxfp4_gpt_oss --activations nvfp4 --arch sm_86 --out b";
+    scratch.fails(uncalibrated, &["nvfp4 activations need a calibrated"]);
 }
 
 fn a_damaged_bundle_is_refused_even_on_the_cpu(scratch: &Scratch) {

@@ -9,6 +9,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import Checkpoint
+from .._options import Activations
 from ._quantizer import Settings
 
 __all__ = ["from_pretrained"]
@@ -18,22 +19,28 @@ _OPTIONS = ("attn_implementation", "device_map", "dtype", "generation_config", "
 
 
 def from_pretrained(
-    model: str | os.PathLike[str], *, max_tokens: int = 8192, **options: Any
+    model: str | os.PathLike[str],
+    *,
+    activations: Activations = "bf16",
+    max_tokens: int = 8192,
+    **options: Any,
 ) -> PreTrainedModel:
     """Loads a model for inference. Its routed experts and quantized linears are never expanded.
 
     Args:
         model: A folder, or the name of a model in the Hugging Face cache. Nothing is downloaded.
+        activations: What the routed experts' inputs are quantized to. Linears stay in 16 bits.
         max_tokens: The most tokens in one launch. Longer inputs take several.
         options: For transformers' own `from_pretrained`, such as `device_map` and `dtype`.
     """
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(f"`{unknown[0]}` is not supported; transformers' options are {_OPTIONS}")
-    folder = os.fspath(Checkpoint(model).folder)
+    folder = os.fspath(Checkpoint(model, activations=activations).folder)
     model_class = _model_class(folder)
     config = model_class.config_class.from_pretrained(folder)
     # Our loader reads the checkpoint's own settings, and transformers' would expand the weights.
-    config.quantization_config = Settings(folder=folder, max_tokens=max_tokens).to_dict()
+    settings = Settings(folder=folder, activations=activations, max_tokens=max_tokens)
+    config.quantization_config = settings.to_dict()
     # Kernels from the Hub can take over a whole MoE block, and would look for its dense weights.
     loaded, report = model_class.from_pretrained(
         folder, config=config, use_kernels=False, output_loading_info=True, **options

@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import Checkpoint
+from .._options import Activations
 from ._modules import QuantizedExperts, Replacement
 from ._survey import replacements
 
@@ -23,6 +24,7 @@ _METHOD = "nibble_moe"
 class Settings(QuantizationConfigMixin):
     quant_method: Any = _METHOD
     folder: str
+    activations: Activations
     max_tokens: int
 
 
@@ -64,11 +66,13 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         # Packed weights do not come from torch's allocator, so it must give back what it has spare.
         torch.cuda.empty_cache()
+        settings, plain = self.quantization_config, self._checkpoint
+        quantizing = Checkpoint(settings.folder, by_token_id=True, activations=settings.activations)
         for module in [it for it in model.modules() if isinstance(it, Replacement)]:
             is_experts = isinstance(module, QuantizedExperts)
-            read = self._checkpoint.routed_experts if is_experts else self._checkpoint.linear
+            read = quantizing.routed_experts if is_experts else plain.linear
             module.kernels = read(module.source).build(
-                device=module.anchor.device, max_tokens=self.quantization_config.max_tokens
+                device=module.anchor.device, max_tokens=settings.max_tokens
             )
         del self._checkpoint
 

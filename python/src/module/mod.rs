@@ -170,11 +170,11 @@ impl Module {
     }
 
     #[getter]
-    fn tuning_warnings(&self) -> Vec<String> {
+    fn warnings(&self) -> Vec<String> {
         Vec::from(match &self.built {
-            Built::Layer(layer) => internal::tuning_warnings(layer),
-            Built::Linear(linear) => internal::linear_tuning_warnings(linear),
-            Built::Block(block) => internal::block_tuning_warnings(block),
+            Built::Layer(layer) => internal::warnings(layer),
+            Built::Linear(linear) => internal::linear_warnings(linear),
+            Built::Block(block) => internal::block_warnings(block),
         })
     }
 

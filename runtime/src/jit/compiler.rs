@@ -115,7 +115,7 @@ impl Compiler {
 
     /// Compiles a kernel to machine code, whatever the caches hold.
     pub fn compile(&self, kernel: &Kernel, arch: Arch) -> Result<Compiled> {
-        self.compile_unit(&Unit::of(kernel), self.real_machine(arch)?)
+        self.compile_unit(&Unit::of(kernel), self.real_machine(kernel, arch)?)
     }
 
     /// Compiles kernels on all cores, whatever the caches hold.
@@ -125,7 +125,7 @@ impl Compiler {
 
     /// As [`Self::compile`], through the disk cache.
     pub fn compile_cached(&self, kernel: &Kernel, arch: Arch) -> Result<Compiled> {
-        let (unit, machine) = (Unit::of(kernel), self.real_machine(arch)?);
+        let (unit, machine) = (Unit::of(kernel), self.real_machine(kernel, arch)?);
         let key = self.key(&unit, machine);
         DiskCache::from_environment()
             .get(&unit, machine, &key, || self.compile_unit(&unit, machine))
@@ -153,9 +153,21 @@ impl Compiler {
         Machine::choose(gpu, &self.nvrtc.known).ok_or_else(|| self.unknown(gpu))
     }
 
-    fn real_machine(&self, arch: Arch) -> Result<Machine> {
+    /// The same, if these kernels will run there: block-scaled ones run on no relative.
+    pub(super) fn machine_for(&self, kernels: &[&Kernel], gpu: Capability) -> Result<Machine> {
+        let (machine, exact) = (self.machine(gpu)?, Machine::Real(gpu));
+        if machine != exact && kernels.iter().any(|kernel| kernel.is_block_scaled()) {
+            return Err(Error::Compiler(format!(
+                "`mma: BlockScaled` must be compiled for {exact} itself, which {self} does not \
+                 know; leave it out, or use a newer NVRTC"
+            )));
+        }
+        Ok(machine)
+    }
+
+    fn real_machine(&self, kernel: &Kernel, arch: Arch) -> Result<Machine> {
         let gpu = Facts::of(arch).compute_capability;
-        let machine = self.machine(gpu)?;
+        let machine = self.machine_for(&[kernel], gpu)?;
         matches!(machine, Machine::Real(_)).then_some(machine).ok_or_else(|| self.unknown(gpu))
     }
 

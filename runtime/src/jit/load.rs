@@ -43,7 +43,7 @@ pub(crate) fn load(context: &'static Context, kernels: &[&Kernel]) -> Result<Vec
         tracing::warn!("{note}");
     }
     // Code is for the card at hand, whichever architecture's source it is.
-    load_as(context, compiler.machine(gpu)?, kernels)
+    load_as(context, compiler.machine_for(kernels, gpu)?, kernels)
 }
 
 /// As [`load`], for a machine of the caller's choice.

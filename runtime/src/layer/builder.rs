@@ -168,26 +168,28 @@ impl Settings {
         let tuning = tuning.as_deref().map(TuningFile::open).transpose()?;
         let drafts = Draft::all(&spec, &shape, tensors)?;
 
-        let (mut tuning_warnings, mut build_times) = (Vec::new(), BuildTimes::default());
+        let (mut warnings, mut build_times) = (Vec::new(), BuildTimes::default());
         let engines: Vec<_> = if let Some(context) = device.0 {
             let card = Gpu::of(context)?;
             let tiles = drafts.iter().map(|Draft { spec, shape, .. }| {
                 let file = tuning.as_ref().or_else(|| bundle.as_ref()?.tuning());
                 let tuned = file.map_or_else(Tuned::default, |file| file.tuned(card, spec, shape));
-                tuning_warnings.extend(tuned.warnings);
+                warnings.extend(tuned.warnings);
                 tuned.tiles
             });
             let tiles: Vec<_> = tiles.collect();
             let stages;
-            let warnings = &mut tuning_warnings;
+            let mut fallbacks = Vec::new();
             let request = (bundle.as_ref()).map(|bundle| Request {
                 bundle,
                 spec: &spec,
                 shape: &shape,
                 max_tokens,
-                warnings,
+                warnings: &mut warnings,
             });
-            (stages, build_times) = gpu::build(context, &drafts, &tiles, max_tokens, request)?;
+            (stages, build_times) =
+                gpu::build(context, &drafts, &tiles, max_tokens, request, &mut fallbacks)?;
+            warnings.extend(fallbacks);
             stages.into_iter().map(Engine::Gpu).collect()
         } else {
             let on_cpu = |draft: &Draft| {
@@ -198,23 +200,13 @@ impl Settings {
             drafts.iter().map(on_cpu).collect::<Result<_>>()?
         };
         // A router's terms have the same entry.
-        tuning_warnings.dedup();
+        warnings.dedup();
         let stages = drafts.into_iter().zip(engines).map(|(draft, engine)| {
             let Draft { role, spec, shape, wiring, .. } = draft;
             Stage { role, spec, shape, wiring, engine }
         });
         let (device, chains, stages) = (device.clone(), Chains::default(), stages.collect());
-        Prepared {
-            spec,
-            shape,
-            device,
-            max_tokens,
-            pdl,
-            chains,
-            stages,
-            tuning_warnings,
-            build_times,
-        }
-        .with_chains()
+        Prepared { spec, shape, device, max_tokens, pdl, chains, stages, warnings, build_times }
+            .with_chains()
     }
 }

@@ -66,6 +66,7 @@ pub(super) fn build(
     tuned: &[Vec<Tile>],
     max_tokens: usize,
     bundled: Option<Request>,
+    warnings: &mut Vec<String>,
 ) -> Result<(Vec<GpuStage>, BuildTimes)> {
     let (started, target) = (Instant::now(), context.target()?);
     let plans = drafts.iter().zip(tuned).map(|(draft, tiles)| {
@@ -96,10 +97,10 @@ pub(super) fn build(
             pack(context, &packer, draft).map_err(|error| draft.blame(error))?;
         let could = Definition::of(&draft.spec).may_use_fp8() && Facts::of(target.arch).has_wgmma;
         if could && !fits_fp8 {
-            tracing::warn!(
-                "`{}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}",
-                draft.spec.name()
-            );
+            let name = draft.spec.name();
+            let warning = format!("`{name}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}");
+            tracing::warn!("{warning}");
+            warnings.push(warning);
         }
         let in_fp8 = could && fits_fp8;
         stages.push(GpuStage {

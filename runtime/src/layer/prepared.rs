@@ -26,8 +26,8 @@ pub(crate) struct Prepared {
     pub(super) chains: Chains,
     /// One, unless it is a block.
     pub stages: Vec<Stage>,
-    /// What the tuning file or the bundle offered that did not apply.
-    pub tuning_warnings: Vec<String>,
+    /// What did not apply of the tuning file, the bundle or the FP8 path.
+    pub warnings: Vec<String>,
     pub build_times: BuildTimes,
 }
 
@@ -204,7 +204,7 @@ impl Prepared {
             device: self.device.clone(),
             chains: Chains::default(),
             stages,
-            tuning_warnings: Vec::new(),
+            warnings: Vec::new(),
             ..*self
         }
     }

@@ -71,6 +71,8 @@ struct Weights {
     gate_up: String,
     down: String,
     gated: bool,
+    /// What they are quantized to; left out for 16-bit ones.
+    activations: Option<String>,
 }
 
 /// The outcome at one token count. With no schedule, the heuristic's choice stood.
@@ -106,6 +108,7 @@ impl Entry {
                 gate_up: describe(definition.gate_up.format),
                 down: describe(definition.down.format),
                 gated: definition.epilogue.gated,
+                activations: definition.activations.map(|_| spec.activations().to_string()),
             },
             buckets: Vec::new(),
         }

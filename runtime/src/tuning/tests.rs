@@ -111,6 +111,10 @@ fn a_bom_crlf_and_tabs_change_nothing() {
 fn the_key_is_what_decides_speed() {
     let same = "weights: NvFp4 { global: Divisor } as Bf16, epilogue: SwiGlu, gate_up: UpFirst";
     assert_eq!(tuned(SAMPLE, same).tiles, tuned(SAMPLE, FIELDS).tiles);
+    let quantized = format!("{FIELDS}, activations: MxFp8");
+    assert!(tuned(SAMPLE, &quantized).tiles.is_empty());
+    let its_own = SAMPLE.replace("gated = true", "gated = true\nactivations = 'mxfp8'");
+    assert!(!tuned(&its_own, &quantized).tiles.is_empty());
     for (old, new) in [
         ("H100", "H200"),
         ("sm_90a", "sm_100a"),
@@ -118,6 +122,7 @@ fn the_key_is_what_decides_speed() {
         ("local_experts = 256", "local_experts = 32"),
         ("E4m3 per 16", "Later per 16"),
         ("gated = true", "gated = false"),
+        ("gated = true", "gated = true\nactivations = 'mxfp8'"),
     ] {
         let Tuned { tiles, warnings } = tuned(&SAMPLE.replace(old, new), FIELDS);
         assert!(tiles.is_empty() && warnings[0].contains("no entry"), "{new}: {warnings:?}");
