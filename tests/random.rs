@@ -17,7 +17,7 @@ fn random_declarations_compile_for_sm_90a() {
         let kernels = [plan.kernels(), Packing::new(&case.spec, &case.shape).kernels()].concat();
         compiler.compile_all(&kernels, target.arch)
     };
-    let failures: Vec<_> = (random::seeds(4).map(Case::new))
+    let failures: Vec<_> = (random::seeds(4).map(|seed| Case::new(seed, Arch::Sm90a)))
         .filter_map(|case| compile(&case).err().map(|error| format!("{case}{error}")))
         .collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
@@ -25,7 +25,7 @@ fn random_declarations_compile_for_sm_90a() {
 
 #[test]
 fn two_hundred_seeds_reach_the_whole_language() {
-    let texts: String = (0..200).map(|seed| Case::new(seed).text).collect();
+    let texts: String = (0..200).map(|seed| Case::new(seed, Arch::Sm90a).text).collect();
     let wanted = "
         element: Int4,|Int4Offset8|Uint4|E2m1|Table[|Int8|element: E4m3|E5m2|element: Bf16|element: F16
         Bf16 per|F16 per|F32 per|E4m3 per|Ue8m0 per|per 48|per Row|per [128, 128]|scale: None

@@ -4,14 +4,14 @@
 use std::ops::Range;
 
 use half::bf16;
-use nibble_moe::{Device, Shape, Tensor, Verifier};
+use nibble_moe::{Arch, Device, Shape, Tensor, Verifier};
 use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
 
 use crate::patterns::Pattern;
 use crate::rig::{Checks, Rig};
 use crate::support::{self, Tensors};
-use crate::{Outcome, Test, routing};
+use crate::{Outcome, Test, arch_of, routing};
 
 const SMALL: &[usize] = &[0, 1, 2, 3, 4, 7, 17, 65];
 const ALL: &[usize] = &[0, 1, 2, 3, 4, 7, 17, 65, 130, 300, 1000, 4097];
@@ -22,6 +22,8 @@ const ORACLE_WORK: usize = 1 << 29;
 struct Case {
     name: &'static str,
     fields: &'static str,
+    /// Replacements in `fields` for the other architectures, where a tile needs all that Hopper has.
+    smaller_tiles: &'static [(&'static str, &'static str)],
     /// H, I, E and k.
     sizes: [usize; 4],
     local: Option<Range<usize>>,
@@ -35,6 +37,7 @@ struct Case {
 const CASE: Case = Case {
     name: "",
     fields: "",
+    smaller_tiles: &[],
     sizes: [0; 4],
     local: None,
     tokens: SMALL,
@@ -161,6 +164,7 @@ const TILINGS: &[Case] = &[
             Tile { batch: 1..=16, scheduler: Persistent, tile_rows: 64, tile_tokens: 64, tile_k: 128 },
             Tile { batch: 17..=60, scheduler: Persistent, tile_rows: 256, tile_tokens: 128, tile_k: 64 },
             Tile { batch: 61.., scheduler: Persistent, tile_rows: 128, tile_tokens: 256, tile_k: 64 }]",
+        smaller_tiles: &[("tile_tokens: 128", "tile_tokens: 80"), ("tile_tokens: 256", "tile_tokens: 192")],
         ..TILED
     },
     Case {
@@ -177,6 +181,7 @@ const TILINGS: &[Case] = &[
             Tile { batch: 1..=16, scheduler: PerTile, tile_rows: 128, tile_tokens: 8, tile_k: 256, stages: 6 },
             Tile { batch: 17..=60, scheduler: PerTile, tile_rows: 256, tile_tokens: 48, tile_k: 128 },
             Tile { batch: 61.., scheduler: PerTile, tile_rows: 64, tile_tokens: 192, tile_k: 64 }]",
+        smaller_tiles: &[("stages: 6", "stages: 4")],
         ..TILED
     },
     Case {
@@ -185,6 +190,7 @@ const TILINGS: &[Case] = &[
             Tile { batch: 1..=16, scheduler: PerSlot },
             Tile { batch: 17.., gemm: GateUp, scheduler: PerTile, tile_rows: 64, tile_tokens: 24 },
             Tile { batch: 17.., gemm: Down, scheduler: Persistent, tile_rows: 256, tile_tokens: 96 }]",
+        smaller_tiles: &[("tile_tokens: 96", "tile_tokens: 80")],
         ..TILED
     },
     Case {
@@ -194,6 +200,7 @@ const TILINGS: &[Case] = &[
             Tile { batch: 17..=60, tile_rows: 384, tile_tokens: 24, tile_k: 128 },
             Tile { batch: 61.., gemm: GateUp, tile_rows: 128, tile_tokens: 16, tile_k: 384 },
             Tile { batch: 61.., gemm: Down, tile_rows: 64, tile_tokens: 8, tile_k: 512 }]",
+        smaller_tiles: &[("tile_tokens: 16, tile_k: 192", "tile_tokens: 8, tile_k: 128")],
         ..TILED
     },
     Case {
@@ -201,6 +208,7 @@ const TILINGS: &[Case] = &[
         fields: "weights: MxInt4 as Bf16, bias: true, epilogue: Product, tiling: [
             Tile { batch: 1, scheduler: PerSlot, tile_rows: 64, stages: 1 },
             Tile { batch: 2.., scheduler: PerSlot, tile_rows: 64, stages: 16, warps: 4 }]",
+        smaller_tiles: &[("stages: 16", "stages: 8")],
         local: Some(7..19),
         tokens: &[1, 5, 61],
         ..TILED
@@ -226,8 +234,11 @@ impl Case {
         let shape = Shape::builder().hidden(hidden).intermediate(intermediate).experts(experts);
         let shape =
             shape.top_k(top_k).local_experts(self.local.clone().unwrap_or(0..experts)).build()?;
-        let spec = support::spec(self.fields);
-        println!("{}\n{shape:?}", self.fields.split_whitespace().collect::<Vec<_>>().join(" "));
+        let changes = if arch_of(device) == Arch::Sm90a { &[] } else { self.smaller_tiles };
+        let fields =
+            changes.iter().fold(self.fields.to_owned(), |text, (old, new)| text.replace(old, new));
+        let spec = support::spec(&fields);
+        println!("{}\n{shape:?}", fields.split_whitespace().collect::<Vec<_>>().join(" "));
         let most = self.tokens[self.tokens.len() - 1];
         let distinct = (ORACLE_WORK / (top_k * hidden * intermediate)).clamp(65, 600).min(most);
 

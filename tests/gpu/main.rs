@@ -28,7 +28,8 @@ use std::env;
 use std::process::{Command, ExitCode};
 
 use libtest_mimic::{Arguments, Trial};
-use nibble_moe::Device;
+use nibble_moe::{Arch, Device};
+use nibble_moe_runtime::lone_kernel;
 
 /// Names the test that a child process runs.
 const CHILD: &str = "NIBBLE_MOE_TEST_CHILD";
@@ -87,6 +88,11 @@ fn main() -> ExitCode {
             .with_ignored_flag(device.is_err() && !required)
     });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}
+
+/// Whose limits declared tiles must fit. The CPU device ignores them.
+fn arch_of(device: &Device) -> Arch {
+    lone_kernel::arch(device).unwrap_or(Arch::Sm90a)
 }
 
 /// A process that runs one test.

@@ -13,7 +13,7 @@ use std::{
 
 use nibble_moe::{Device, Verifier};
 
-use crate::{Outcome, Test, child, output_of};
+use crate::{Outcome, Test, arch_of, child, output_of};
 
 #[path = "../support/random/mod.rs"]
 mod declarations;
@@ -40,7 +40,7 @@ pub fn tests() -> Vec<Test> {
 fn verify_all(test: &str, seeds: Range<u64>, device: &Device) -> Outcome {
     let first = env::var(RESUME).map_or(Ok(seeds.start), |seed| seed.parse())?;
     for seed in first..seeds.end {
-        let case = Case::new(seed);
+        let case = Case::new(seed, arch_of(device));
         let Err(problem) = verify(&case, device) else { continue };
         let mut rest = child(test);
         let later = output_of(rest.env(RESUME, (seed + 1).to_string())).err();

@@ -16,7 +16,7 @@ use crate::{
 #[test]
 fn random_declarations_on_both_main_loops() {
     for seed in cases::seeds(3) {
-        let case = cases::Case::new(seed);
+        let case = cases::Case::new(seed, MAIN_LOOPS[0]);
         let definition = Definition::of(&case.spec);
         let route = match (definition.kind, &definition.routing) {
             (Kind::Routed, Some(_)) => Route::Logits(DType::F32),

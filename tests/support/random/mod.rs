@@ -34,7 +34,8 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(seed: u64) -> Self {
+    /// The architecture only decides which tiles fit.
+    pub fn new(seed: u64, arch: Arch) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let mut draft = Draft::default();
         let is_linear = one_in(rng, 5);
@@ -49,7 +50,7 @@ impl Case {
             let text = draft.text(&head, tiling);
             let spec =
                 parse(&text).map_err(|error| format!("{text}\n{error}"))?.layers()[0].clone();
-            Plan::new(&spec, &shape, Target::reference(Arch::Sm90a), max_tokens, &[])
+            Plan::new(&spec, &shape, Target::reference(arch), max_tokens, &[])
                 .map_err(|error| format!("{text}\n{shape:?}: {error}"))?;
             Ok::<_, String>(Self { seed, text, spec, shape: shape.clone(), max_tokens })
         };
