@@ -102,9 +102,12 @@ impl Probe {
         if let Some(operands) = self.wgmma {
             source.extend([8, 40].map(|width| Probes::wgmma_wrapper(width, 2, operands)));
         }
+        // Records carry their line, which a header that is pasted in would shift.
+        source
+            .extend((1..).zip(self.text.lines()).map(|(at, line)| format!("#line {at}\n{line}\n")));
         Kernel {
             name: "run_probe".into(),
-            source: format!("{source}#line 1\n{}", self.text),
+            source,
             layer_header: "".into(),
             threads: THREADS as u32,
             shared_bytes: SHARED_BYTES as u32,
@@ -162,8 +165,10 @@ fn records(memory: &[u8]) -> Vec<Record> {
 impl Record {
     fn agrees_with(&self, other: &Self) -> bool {
         let [a, b] = [self.value, other.value].map(f32::from_bits);
+        // A value that only one side flushes or overflows is never near.
+        let has_digits = |value: f32| value.is_finite() && value != 0.0;
         let is_near =
-            a.is_normal() && b.is_normal() && self.value.abs_diff(other.value) <= MOST_ULPS;
+            has_digits(a) && has_digits(b) && self.value.abs_diff(other.value) <= MOST_ULPS;
         (self.line, self.operands) == (other.line, other.operands)
             && (self.value == other.value
                 || (self.comparison != EXACT && a.is_nan() && b.is_nan())

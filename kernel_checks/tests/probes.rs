@@ -113,6 +113,7 @@ fn a_wrong_twin_is_reported_at_its_line() {
         ("arithmetic", "flush_subnormal(exp2f(x))", "exp2f(x)", "approximate_exp2"),
         ("arithmetic", "(exp2f(x))", "(exp2f(x) * 1.000001f)", "approximate_exp2"),
         ("mma", "model::mma(sums, a, b0, b1", "model::mma(sums, a, b1, b0", "int(sum)"),
+        ("system", "RECORD(now > start", "RECORD(now < start", "now > start"),
         ("wgmma_bf16", "accumulate || slice > 0", "true", "second[i]"),
     ] {
         let probe = PROBES.iter().find(|probe| probe.name == name).unwrap();
