@@ -50,10 +50,13 @@ impl Grid {
     /// Consecutive whole rows of a row-major tensor are not copied.
     pub fn select(&self, rows: &[usize], columns: &[usize]) -> Bytes {
         let row_bytes = columns.len() * self.bits / 8;
-        let whole_words = |run: &[usize]| is_run(run) && run[0] % 8 == 0 && run.len() % 8 == 0;
+        let whole_words =
+            |run: &[usize]| is_run(run) && run[0].is_multiple_of(8) && run.len().is_multiple_of(8);
         let blank = || vec![0; rows.len() * row_bytes];
         match (self.packing, self.bits) {
-            (Packing::RowMajor, _) if is_run(columns) && columns[0] * self.bits % 8 == 0 => {
+            (Packing::RowMajor, _)
+                if is_run(columns) && (columns[0] * self.bits).is_multiple_of(8) =>
+            {
                 let start = |row: usize| (row * self.columns + columns[0]) * self.bits / 8;
                 if columns.len() == self.columns && is_run(rows) {
                     return self.tensor.data.slice(start(rows[0])..start(rows[0] + rows.len()));

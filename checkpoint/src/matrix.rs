@@ -127,7 +127,7 @@ impl Matrix {
 
     /// Whether its groups are finer than kernels can scale, so that it is dequantized as it is read.
     fn is_expanded(&self) -> bool {
-        let fine = |size: usize| size < self.weight.columns && size % COLUMN_GRANULE != 0;
+        let fine = |size: usize| size < self.weight.columns && !size.is_multiple_of(COLUMN_GRANULE);
         self.scales.as_ref().is_some_and(|it| matches!(it.per, Span::Columns(size) if fine(size)))
     }
 

@@ -284,27 +284,3 @@ fn a_bad_value_is_refused_with_its_tensor_and_place() {
         assert!(error.contains(&format!("`{name}` {message}")), "{error}");
     }
 }
-#[test]
-#[ignore]
-fn tmp_timing() {
-    let cpu = || {
-        let s = std::fs::read_to_string("/proc/self/stat").unwrap();
-        let f: Vec<&str> = s.split(' ').collect();
-        (f[13].parse::<f64>().unwrap() + f[14].parse::<f64>().unwrap()) / 100.0
-    };
-    for f in ["NvFp4 as Bf16"] {
-        let t0 = cpu();
-        let model = linear(f, "", [2048, 248320]);
-        let t1 = cpu();
-        let mut o = model.oracle();
-        let t2 = cpu();
-        let e = o.expect(&model.batch(32));
-        println!(
-            "{f}: synth {} new {} expect {} tol {}",
-            t1 - t0,
-            t2 - t1,
-            cpu() - t2,
-            e.tolerance()
-        );
-    }
-}

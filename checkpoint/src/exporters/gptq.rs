@@ -53,8 +53,8 @@ impl Gptq {
                 Some(pattern) => (pattern, true),
                 None => (key.strip_prefix("+:").unwrap_or(key), false),
             };
-            let settings =
-                (!skipped).then(|| Settings::of(&[&[rule.clone()], &*sections].concat()));
+            let settings = (!skipped)
+                .then(|| Settings::of(&[std::slice::from_ref(&rule), &*sections].concat()));
             overrides.push((anchored(pattern, &rule)?, settings.transpose()?));
         }
         let settings = Settings::of(&sections)?;

@@ -102,8 +102,8 @@ fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
         // In every other row the first block is nearly empty, so that errors in the second show.
         edit("down.weight", &|at, old| match at % 48 {
             0 => 0x11,
-            ..16 if at / 48 % 2 == 0 => 0,
-            ..32 => old,
+            1..16 if at / 48 % 2 == 0 => 0,
+            1..32 => old,
             _ => 0x80,
         });
         let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
