@@ -340,8 +340,9 @@ pub fn equal_one_rank(device: &Device, fields: &str, count: usize, replays: usiz
     }
 
     let uneven = |rank| [7, 0, 9, 1, 0][rank % 5];
+    let full: &dyn Fn(usize) -> usize = &|_| 9;
     let cases = [
-        ("all tokens for rank 0", &(|_| 9) as &dyn Fn(usize) -> usize, true),
+        ("all tokens for rank 0", full, true),
         ("uneven and empty ranks", &uneven, false),
         ("no tokens at all", &|_| 0, false),
         ("tokens on the last rank alone", &|rank| 3 * usize::from(rank == count - 1), false),
