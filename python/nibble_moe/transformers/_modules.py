@@ -29,7 +29,7 @@ class Replacement(torch.nn.Module):
     def _run(self, x: Tensor, **routing: Tensor) -> Tensor:
         rows = x.to(self.kernels.dtype).reshape(-1, x.shape[-1]).contiguous()
         result = in_batches(self.kernels, self.kernels.max_tokens, rows, **routing)
-        return result.to(x.dtype).unflatten(0, x.shape[:-1])
+        return torch.unflatten(result.to(x.dtype), 0, x.shape[:-1])
 
 
 class QuantizedExperts(Replacement):
