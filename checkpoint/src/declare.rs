@@ -95,7 +95,8 @@ pub(crate) fn block(
     if activations != Activations::Bf16 {
         fields.push(format!("activations: {activations:?}"));
     }
-    fields.push(format!("routing: {}", family.routing(config, survey.token_table.is_some())?));
+    let routing = family.routing(config, &survey.shape, survey.token_table.is_some())?;
+    fields.push(format!("routing: {routing}"));
     let layer = format!("layer {name}Experts {}\n", braces(&fields, 0));
     let note = match survey.token_table {
         Some(_) => "// Each token's experts come from its id, so a call must bring them.\n",

@@ -1,15 +1,15 @@
 //! What each model family calls its tensors and settings, and what its block computes.
 
-use nibble_moe_codegen::spec::GateUpOrder;
+use nibble_moe_codegen::{Shape, spec::GateUpOrder};
 
-use crate::{Error, Result, config::Config, json::Node, names::Names};
+use crate::{Error, Result, config::Config, folder::Folder, json::Node, names::Names};
 
 #[derive(Debug)]
 pub(crate) struct Family {
     model_types: &'static [&'static str],
     /// The name of the declared block.
     pub name: &'static str,
-    pub names: Names<'static>,
+    names: Names<'static>,
     /// Whether the router has a `bias` that is added to the logits.
     pub logit_bias: bool,
     pub biases: Biases,
@@ -178,6 +178,18 @@ impl Family {
         FAMILIES.iter().flat_map(|family| family.model_types).copied().collect()
     }
 
+    /// transformers can save a family with numbered matrices under its own, usual names.
+    pub fn names_in(&self, folder: &Folder) -> Names<'static> {
+        let has_module = |module: &str| {
+            let infix = format!(".{module}.");
+            folder.names().any(|name| name.contains(&infix))
+        };
+        let is_renamed = self.names.down == NUMBERED.down
+            && !has_module(NUMBERED.down)
+            && has_module(Names::USUAL.down);
+        if is_renamed { Names::USUAL } else { self.names.clone() }
+    }
+
     pub fn is_gated(&self) -> bool {
         !matches!(self.activation, Activation::Relu2)
     }
@@ -241,7 +253,7 @@ impl Family {
     }
 
     /// The value of the declaration's `routing`. A block that selects by token id has no bias.
-    pub fn routing(&self, config: &Config, by_token_id: bool) -> Result<String> {
+    pub fn routing(&self, config: &Config, shape: &Shape, by_token_id: bool) -> Result<String> {
         let normalize = || config.get("norm_topk_prob").optional(Node::flag);
         let (name, groups) = match self.routing {
             Routing::Fixed(name) => return Ok(name.into()),
@@ -249,7 +261,7 @@ impl Family {
             Routing::Softmax => return Ok("SoftmaxTopK".into()),
             Routing::Sigmoid { default_groups } => {
                 require(config.get("scoring_func"), &["sigmoid"])?;
-                ("DeepSeekV3", groups(config, default_groups)?)
+                ("DeepSeekV3", groups(config, shape, default_groups)?)
             }
             Routing::SqrtSoftplus => {
                 require(config.get("scoring_func"), &["sqrtsoftplus"])?;
@@ -262,9 +274,11 @@ impl Family {
         if !scale.is_finite() {
             return Err(factor.must_be("a finite number"));
         }
-        // DeepSeek-V4 has the key, but divides whatever it says.
-        let normalize =
-            matches!(self.routing, Routing::SqrtSoftplus) || normalize()?.unwrap_or(true);
+        // DeepSeek-V4 has the key, but divides whatever it says. To transformers an absent key
+        // is true and `null` is false, so `null` is refused.
+        let normalize = matches!(self.routing, Routing::SqrtSoftplus)
+            || !config.has("norm_topk_prob")
+            || config.get("norm_topk_prob").flag()?;
         let groups = groups.map_or(String::new(), |(count, keep)| {
             format!(", groups: {{ count: {count}, keep: {keep}, best: 2 }}")
         });
@@ -275,7 +289,11 @@ impl Family {
 
 /// How many groups there are and how many are kept, unless all are. A config class fills in a key
 /// that is absent, but keeps `null`, which the model cannot run: that may as well mean no groups.
-fn groups(config: &Config, defaults: (usize, usize)) -> Result<Option<(usize, usize)>> {
+fn groups(
+    config: &Config,
+    shape: &Shape,
+    defaults: (usize, usize),
+) -> Result<Option<(usize, usize)>> {
     let setting = config.get("n_group");
     let count = match setting.clone().optional(Node::count)? {
         None if defaults.0 > 1 && config.has("n_group") => {
@@ -288,7 +306,22 @@ fn groups(config: &Config, defaults: (usize, usize)) -> Result<Option<(usize, us
     }
     let keep =
         if config.has("topk_group") { config.get("topk_group").count()? } else { defaults.1 };
-    Ok((keep != count).then_some((count, keep)))
+    if keep == count {
+        return Ok(None);
+    }
+    let (experts, top_k) = (shape.experts(), shape.top_k());
+    let problem = if keep > count {
+        "more groups are kept than there are".into()
+    } else if !experts.is_multiple_of(count) {
+        format!("{experts} experts do not divide into {count} equal groups")
+    } else if keep * (experts / count) < top_k {
+        format!("the kept groups hold fewer experts than the {top_k} that a token takes")
+    } else {
+        return Ok(Some((count, keep)));
+    };
+    Err(Error::Checkpoint(format!(
+        "config.json means an `n_group` of {count} and a `topk_group` of {keep}, but {problem}"
+    )))
 }
 
 /// Refuses a setting that asks for something other than what the family's row computes.

@@ -45,7 +45,12 @@ impl Document {
         // A byte-order mark may say UTF-16, which PowerShell's `>` writes.
         let text = encoding_rs::UTF_8.decode(&bytes).0;
         // A shard index is tens of megabytes of strict JSON, which has the faster parser.
-        match serde_json::from_str(&text).or_else(|_| json5::from_str(&text)) {
+        // That also knows where a truncated file ends.
+        let parsed = serde_json::from_str(&text).or_else(|error| match error.is_eof() {
+            true => Err(error.to_string()),
+            false => json5::from_str(&text).map_err(|error| error.to_string()),
+        });
+        match parsed {
             Ok(root @ Value::Object(_)) => Ok(Self { file: path.display().to_string(), root }),
             Ok(other) => Err(unreadable(path, format!("it holds {other}, not a JSON object"))),
             Err(error) => Err(unreadable(path, format!("it is not valid JSON: {error}"))),

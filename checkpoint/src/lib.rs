@@ -49,6 +49,8 @@ type Result<T> = std::result::Result<T, Error>;
 pub struct Checkpoint {
     config: Config,
     family: Option<&'static Family>,
+    /// Before a user's own replace them.
+    names: Names<'static>,
     exporters: Exporters,
     folder: Folder,
 }
@@ -94,7 +96,9 @@ impl Checkpoint {
         };
         let (folder, settings): (_, Result<_>) = rayon::join(|| Folder::open(&path), settings);
         let (folder, (exporters, config)) = (folder?, settings?);
-        Ok(Self { family: Family::of(&config), config, exporters, folder })
+        let family = Family::of(&config);
+        let names = family.map_or(Names::USUAL, |family| family.names_in(&folder));
+        Ok(Self { family, config, names, exporters, folder })
     }
 
     /// The folder that holds `config.json`.
@@ -108,7 +112,7 @@ impl Checkpoint {
     }
 
     fn names<'a>(&self, options: &'a Options) -> Result<Names<'a>> {
-        self.family.map_or(&Names::USUAL, |family| &family.names).with(&options.names)
+        self.names.with(&options.names)
     }
 
     /// The tensor prefix of each MoE block, in layer order. There is at least one.

@@ -17,6 +17,7 @@ use crate::{
 pub(crate) const COLUMN_GRANULE: usize = 16;
 /// The zero point of `Int4Offset8`.
 const OFFSET: u8 = 8;
+const E4M3_NEGATIVE_ZERO: u8 = 0x80;
 
 /// What a matrix is read as.
 #[derive(Debug, Clone, Copy)]
@@ -252,6 +253,7 @@ impl Matrix {
                 return Err(faulty(stated, format!("{found:?}, but the matrix is {size:?}")));
             }
         }
+        self.bias.iter().try_for_each(Stored::check_finite)?;
         if let Some((kind, scale)) = &self.global {
             let value = widen(DType::F32, &self.global_scale()).sum::<f32>();
             if !value.is_finite() || value < 0.0 || (*kind == GlobalScale::Divisor && value == 0.0)
@@ -269,9 +271,17 @@ impl Matrix {
         let place = |at: usize| {
             format!("row {}, block {}", rows[at / columns.len()], columns[at % columns.len()])
         };
-        if let Some(at) = first_not_finite(scales.of_type, &scales.values.select(&rows, &columns)) {
+        let values = scales.values.select(&rows, &columns);
+        if let Some(at) = first_not_finite(scales.of_type, &values) {
             let found =
                 format!("NaN or infinite in {}, but a scale must be a finite number", place(at));
+            return Err(faulty(&scales.values.tensor, found));
+        }
+        // Blackwell's tensor cores take these as unsigned, so engines disagree on what a sign means.
+        if (self.element, scales.of_type) == (Element::E2m1, ScaleType::E4m3)
+            && let Some(at) = first_where(&values, |&[scale]| scale > E4M3_NEGATIVE_ZERO)
+        {
+            let found = format!("negative in {}, but NVFP4's scales have no sign", place(at));
             return Err(faulty(&scales.values.tensor, found));
         }
         if let Some(zeros) = scales.zero_points.as_ref().filter(|_| self.element != Element::Uint4)
@@ -326,12 +336,9 @@ fn faulty(tensor: &Stored, found: String) -> Error {
 /// In every scale type, the values that are not finite are those with all of some bits set.
 fn first_not_finite(of_type: ScaleType, scales: &[u8]) -> Option<usize> {
     fn find<const N: usize>(scales: &[u8], bits: [u8; N]) -> Option<usize> {
-        let is_bad =
-            |scale: &[u8; N]| (0..N).fold(true, |all, i| all & (scale[i] & bits[i] == bits[i]));
-        let mut scales = scales.as_chunks().0.iter();
-        // The pass that cannot stop early is vectorised.
-        let any = scales.clone().fold(false, |any, scale| any | is_bad(scale));
-        any.then(|| scales.position(is_bad))?
+        first_where::<N>(scales, |it| {
+            (0..N).fold(true, |all, i| all & (it[i] & bits[i] == bits[i]))
+        })
     }
     match of_type {
         ScaleType::E4m3 => find(scales, [0x7f]),
@@ -340,6 +347,13 @@ fn first_not_finite(of_type: ScaleType, scales: &[u8]) -> Option<usize> {
         ScaleType::Bf16 => find(scales, 0x7f80u16.to_le_bytes()),
         ScaleType::F32 => find(scales, 0x7f80_0000u32.to_le_bytes()),
     }
+}
+
+fn first_where<const N: usize>(scales: &[u8], is_bad: impl Fn(&[u8; N]) -> bool) -> Option<usize> {
+    let mut scales = scales.as_chunks().0.iter();
+    // The pass that cannot stop early is vectorised.
+    let any = scales.clone().fold(false, |any, scale| any | is_bad(scale));
+    any.then(|| scales.position(is_bad))?
 }
 
 pub(crate) fn greatest_common_divisor(a: usize, b: usize) -> usize {

@@ -138,7 +138,7 @@ impl Checkpoint {
             Authority::Family(family) => {
                 let activations = options.activations.unwrap_or_default();
                 let text = declare::block(&survey, family, &self.config, scope, activations)?;
-                let routing = family.routing(&self.config, survey.token_table.is_some())?;
+                let routing = family.routing(&self.config, &shape, survey.token_table.is_some())?;
                 let spec = declare::parse(&text)?;
                 (Some(text), spec, Some([family.epilogue(&self.config)?, routing]))
             }

@@ -120,6 +120,9 @@ impl Surveyor<'_> {
             let reader = MlpReader { gated, up: wanted(width, hidden), ..reader };
             let shared = reader.separate(&[self.block.child(names.shared)])?;
             self.check_bias(shared.samples()[0], false)?;
+            if !self.is_mtp() {
+                reader.exporters.vet_unquantized(shared.samples()[0], &self.checkpoint.folder)?;
+            }
             survey.shared = Some(shared);
             modules.push(names.shared);
             if has_gate {
@@ -298,7 +301,7 @@ impl Surveyor<'_> {
         };
         if !self.is_mtp() {
             mlp.samples().into_iter().try_for_each(|it| reader.exporters.check_routed(it))?;
-            reader.exporters.vet_routed(mlp.samples()[0], &self.checkpoint.folder)?;
+            reader.exporters.vet_unquantized(mlp.samples()[0], &self.checkpoint.folder)?;
         }
         Ok(mlp)
     }

@@ -133,6 +133,7 @@ impl Sources {
         if let Some(report) = progress {
             count_reads(&mut views, report);
         }
+        self.plain.iter().try_for_each(|(_, tensor)| tensor.check_finite())?;
         for held in &self.matrices {
             let faults = held.experts.par_iter().enumerate();
             let fault = faults.find_map_first(|(at, it)| it.check_values(&(held.part)(at)).err());

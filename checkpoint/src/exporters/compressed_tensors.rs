@@ -51,7 +51,7 @@ impl CompressedTensors {
         for (name, group) in section.get("config_groups").entries()? {
             let Some(weights) = group.get("weights").present() else { continue };
             let format = group.get("format").present().unwrap_or_else(|| section.get("format"));
-            let size = weights.get("group_size");
+            let (size, order) = (weights.get("group_size"), weights.get("actorder"));
             let per = match weights.get("block_structure").optional(fp8::block_size)? {
                 Some(tile) => tile,
                 None if size.clone().optional(Node::number)?.is_none_or(|it| it == -1.0) => {
@@ -66,7 +66,8 @@ impl CompressedTensors {
                 bits: weights.get("num_bits").count()?,
                 kind: weights.get("type").optional(Node::text)?.map(str::to_ascii_lowercase),
                 symmetric: weights.get("symmetric").optional(Node::flag)?.unwrap_or(true),
-                reordered: matches!(weights.get("actorder").text(), Ok("group" | "dynamic")),
+                reordered: matches!(order.text(), Ok("group" | "dynamic"))
+                    || order.flag() == Ok(true),
                 per,
             });
         }

@@ -28,13 +28,20 @@ pub(super) struct Fp8 {
 
 impl Fp8 {
     pub fn of(config: &Config, section: &Node) -> Result<Self> {
-        let (fmt, experts) = (section.get("fmt"), config.get("expert_dtype"));
+        // transformers moves DeepSeek-V4's key into the section.
+        let experts = config.get("expert_dtype").present().unwrap_or(section.get("expert_dtype"));
+        let fmt = section.get("fmt");
         let element = match fmt.clone().optional(Node::text)? {
-            Some("e4m3") => Some(Dtype::F8_E4M3),
+            Some("e4m3" | "e4m3fn") => Some(Dtype::F8_E4M3),
             Some("e5m2") => Some(Dtype::F8_E5M2),
-            _ => None,
+            Some(_) => return Err(fmt.must_be("\"e4m3\" or \"e5m2\"")),
+            None => None,
         };
-        let is_fp4 = experts.clone().optional(Node::text)? == Some("fp4");
+        let is_fp4 = match experts.clone().optional(Node::text)? {
+            Some("fp4") => true,
+            Some("fp8") | None => false,
+            Some(_) => return Err(experts.must_be("\"fp4\" or \"fp8\"")),
+        };
         Ok(Self {
             element: element.map(|dtype| (dtype, fmt.to_string())),
             block: section.get("weight_block_size").optional(block_size)?,

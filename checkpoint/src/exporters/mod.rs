@@ -64,6 +64,13 @@ impl Exporters {
         let section = own.clone().filled().or_else(|| config.gptq_file()).unwrap_or(own.clone());
         let setting = section.get("quant_method");
         let name = setting.clone().optional(Node::text)?.map(str::to_ascii_lowercase);
+        let outer = config.root().get("quantization_config").get("quant_method");
+        if outer
+            .text()
+            .is_ok_and(|it| name.as_ref().is_some_and(|own| !it.eq_ignore_ascii_case(own)))
+        {
+            return Err(Error::Checkpoint(format!("{setting}, but {outer}")));
+        }
         let modelopt = ModelOpt::of(config)?;
         let method = match name.as_deref() {
             None if own.clone().filled().is_none() && config.gptq_file().is_some() => {
@@ -204,9 +211,9 @@ impl Exporters {
         }
     }
 
-    /// Unquantized routed experts that no exclusion names are read as they are, with a warning,
+    /// Unquantized experts that no exclusion names are read as they are, with a warning,
     /// unless the whole checkpoint belies its configuration.
-    pub fn vet_routed(&self, matrix: &Matrix, folder: &Folder) -> Result<()> {
+    pub fn vet_unquantized(&self, matrix: &Matrix, folder: &Folder) -> Result<()> {
         let (false, Some(claim)) = (matrix.is_quantized(), self.claim(&matrix.module)) else {
             return Ok(());
         };

@@ -39,7 +39,21 @@ fn formats_that_cannot_be_run() {
 fn values_that_cannot_be_right_are_named_as_the_file_names_them() {
     let (zero, one) = ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts");
     let [nan, negative] = [f32::NAN, -0.5].map(f32::to_le_bytes);
-    let cases: [(&str, String, &[u8], &str); 13] = [
+    let cases: [(&str, String, &[u8], &str); 17] = [
+        (
+            QWEN,
+            format!("{zero}.3.up_proj.weight_scale"),
+            &[0x80, 0xb8],
+            "negative in row 0, block 1",
+        ),
+        (KIMI, "model.layers.1.mlp.gate.e_score_correction_bias".into(), &nan, "NaN at element"),
+        (
+            GPT_OSS,
+            "model.layers.0.mlp.router.weight".into(),
+            &[0, 0, 0x80, 0x7f],
+            "inf at element 1",
+        ),
+        (GPT_OSS, format!("{zero}.down_proj_bias"), &[0xc0, 0x7f], "NaN at element 0"),
         (QWEN, format!("{zero}.3.up_proj.weight_scale_2"), &negative, "is -0.5, but"),
         (GLM, format!("{one}.1.down_proj.weight_global_scale"), &negative, "not negative"),
         (QWEN, format!("{zero}.3.up_proj.weight_scale"), &[0, 0, 0xff], "row 0, block 2"),
@@ -103,7 +117,9 @@ fn damaged_files() {
         model.fails_with(&["neither", part]);
     }
     Model::copy(QWEN).without("config.json").fails_with(&["config.json"]);
-    Model::copy(QWEN).text("config.json", |c| c[..200].into()).fails_with(&["not valid JSON"]);
+    Model::copy(QWEN)
+        .text("config.json", |_| "{\n\n\"a".into())
+        .fails_with(&["not valid JSON", "line 3"]);
     Model::copy(QWEN).text("config.json", |_| "[".repeat(1 << 20)).fails_with(&["nesting"]);
 }
 
@@ -186,7 +202,11 @@ fn missing_and_misshapen_tensors() {
 
 #[test]
 fn a_config_that_contradicts_its_tensors() {
-    let cases: [(&str, &str, Value, &str); 26] = [
+    let cases: [(&str, &str, Value, &str); 30] = [
+        (KIMI, &format!("{WEIGHTS}.actorder"), true.into(), "`actorder`"),
+        (FP8, "quantization_config.fmt", "e3m4".into(), "\"e3m4\", but must be"),
+        (FP8, "expert_dtype", "int4".into(), "\"int4\", but must be"),
+        (FP8, "text_config.quantization_config.quant_method", "awq".into(), "is \"fp8\""),
         (QWEN, "num_experts", 4.into(), "counts 4 experts"),
         (QWEN, "num_local_experts", 4.into(), "`num_local_experts`"),
         (QWEN, "hidden_size", 512.into(), "[128, 256]"),
@@ -251,9 +271,21 @@ fn a_config_that_contradicts_a_token_table_or_a_bias() {
 }
 
 #[test]
-fn groups_that_are_null_are_not_guessed() {
+fn routing_settings_that_are_null_are_not_guessed() {
+    Model::copy(FP8)
+        .set("norm_topk_prob", Value::Null)
+        .fails_with(&["`norm_topk_prob`", "true or"]);
     Model::copy(FP8).set("n_group", Value::Null).fails_with(&["`n_group`", "1 for none"]);
     Model::copy(FP8).set("topk_group", Value::Null).fails_with(&["`topk_group`", "not set"]);
+}
+
+#[test]
+fn impossible_groups_are_named_as_the_config_names_them() {
+    for (count, keep, part) in [(2, 3, "than there are"), (3, 1, "divide"), (4, 1, "fewer experts")]
+    {
+        let model = Model::copy(KIMI).set("n_group", count).set("topk_group", keep);
+        model.fails_with(&[&format!("`n_group` of {count} and a `topk_group` of {keep}"), part]);
+    }
 }
 
 #[test]

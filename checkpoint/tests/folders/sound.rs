@@ -163,6 +163,18 @@ fn a_multi_token_prediction_block_is_no_hash_layer() {
 }
 
 #[test]
+fn deepseek_v4_as_transformers_saves_it() {
+    Model::copy(V4)
+        .set("expert_dtype", Value::Null)
+        .set("quantization_config.expert_dtype", "fp4")
+        .renamed(".w1.", ".gate_proj.")
+        .renamed(".w3.", ".up_proj.")
+        .renamed(".w2.", ".down_proj.")
+        .renamed("gate.bias", "gate.e_score_correction_bias")
+        .reads_like(V4);
+}
+
+#[test]
 fn the_clamp_follows_the_config() {
     declares(Model::copy(GPT_OSS).set("swiglu_alpha", 1.5), "alpha: 1.5,");
     declares(Model::copy(V4).set("swiglu_limit", 3), "alpha: 1.0, beta: 0.0, limit: 3.0 }");

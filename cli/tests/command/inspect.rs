@@ -9,6 +9,7 @@ use crate::{Scratch, Test, tests};
 pub const TESTS: &[Test] = tests![
     lists_blocks_as_text_and_as_json,
     a_printed_declaration_can_be_edited_run_and_emitted,
+    an_unquantized_shared_expert_that_nothing_excludes_gets_a_warning,
     a_cached_model_is_found_by_its_name,
     a_large_model_is_read_from_its_headers,
 ];
@@ -45,6 +46,17 @@ fn a_printed_declaration_can_be_edited_run_and_emitted(scratch: &Scratch) {
     let sizes = text.lines().next().unwrap().strip_prefix("// Its sizes: ").unwrap();
     scratch.succeeds(&format!("emit same.moe {sizes} --arch sm_90a --format cuda --out kernels"));
     assert_eq!(scratch.list("kernels"), ["GptOss"]);
+}
+
+fn an_unquantized_shared_expert_that_nothing_excludes_gets_a_warning(scratch: &Scratch) {
+    scratch.link("ct_int4_kimi_k2");
+    let original = scratch.path("ct_int4_kimi_k2");
+    let config = fs::read_to_string(original.join("config.json")).unwrap();
+    scratch.write("config.json", config.replace("shared_experts.*", "other.*"));
+    symlink(original.join("model.safetensors"), scratch.path("model.safetensors")).unwrap();
+    let (status, _, warnings) = scratch.command("inspect .");
+    assert!(warnings.contains("shared_experts") && warnings.contains("nothing excludes it"));
+    assert_eq!((status, &*scratch.command("inspect ct_int4_kimi_k2").2), (Some(0), ""));
 }
 
 fn a_cached_model_is_found_by_its_name(scratch: &Scratch) {
