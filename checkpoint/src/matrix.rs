@@ -73,13 +73,7 @@ impl Scales {
     }
 
     pub fn new(values: Grid, per: Span) -> Self {
-        let of_type = match values.tensor.dtype {
-            Dtype::BF16 => ScaleType::Bf16,
-            Dtype::F16 => ScaleType::F16,
-            Dtype::F32 => ScaleType::F32,
-            Dtype::F8_E4M3 => ScaleType::E4m3,
-            _ => ScaleType::Ue8m0,
-        };
+        let of_type = scale_type(values.tensor.dtype);
         Self { values, of_type, per, zero_points: None, group_index: None, act_order: false }
     }
 }
@@ -253,7 +247,7 @@ impl Matrix {
                 return Err(faulty(stated, format!("{found:?}, but the matrix is {size:?}")));
             }
         }
-        self.bias.iter().try_for_each(Stored::check_finite)?;
+        self.bias.iter().try_for_each(check_finite)?;
         if let Some((kind, scale)) = &self.global {
             let value = widen(DType::F32, &self.global_scale()).sum::<f32>();
             if !value.is_finite() || value < 0.0 || (*kind == GlobalScale::Divisor && value == 0.0)
@@ -327,6 +321,23 @@ fn plain_element(precision: Precision) -> Element {
 /// A BF16, F16 or F32 tensor in one of those types.
 pub(crate) fn floats(tensor: &Stored, dtype: DType) -> Bytes {
     convert(tensor.data.clone(), tensor.float_type().expect("its type was checked"), dtype)
+}
+
+/// For a BF16, F16 or F32 tensor.
+pub(crate) fn check_finite(tensor: &Stored) -> Result<()> {
+    let Some(at) = first_not_finite(scale_type(tensor.dtype), &tensor.data) else { return Ok(()) };
+    let value = widen(DType::F32, &floats(tensor, DType::F32)).nth(at).unwrap_or(f32::NAN);
+    Err(faulty(tensor, format!("{value} at element {at}, but must be a finite number")))
+}
+
+fn scale_type(dtype: Dtype) -> ScaleType {
+    match dtype {
+        Dtype::BF16 => ScaleType::Bf16,
+        Dtype::F16 => ScaleType::F16,
+        Dtype::F32 => ScaleType::F32,
+        Dtype::F8_E4M3 => ScaleType::E4m3,
+        _ => ScaleType::Ue8m0,
+    }
 }
 
 fn faulty(tensor: &Stored, found: String) -> Error {

@@ -48,18 +48,6 @@ impl Stored {
         self.expect(FLOATS, shape)
     }
 
-    /// Requires that a BF16, F16 or F32 tensor holds no NaN and no infinity.
-    pub(crate) fn check_finite(&self) -> Result<()> {
-        let mut values =
-            self.float_type().into_iter().flat_map(|it| widen(it, &self.data)).zip(0..);
-        values.find(|(value, _)| !value.is_finite()).map_or(Ok(()), |(value, at): (_, usize)| {
-            Err(Error::Checkpoint(format!(
-                "`{}` is {value} at element {at}, but must be a finite number",
-                self.name
-            )))
-        })
-    }
-
     /// One index of the first axis.
     pub(crate) fn outer(&self, index: usize) -> Self {
         let size = self.data.len() / self.shape[0];

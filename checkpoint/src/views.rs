@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use crate::{
     Error, Result, Stored,
-    matrix::{Matrix, Part, floats},
+    matrix::{Matrix, Part, check_finite, floats},
     mlp::{Mlp, Projection},
     shard::Split,
     survey::Survey,
@@ -133,7 +133,7 @@ impl Sources {
         if let Some(report) = progress {
             count_reads(&mut views, report);
         }
-        self.plain.iter().try_for_each(|(_, tensor)| tensor.check_finite())?;
+        self.plain.iter().try_for_each(|(_, tensor)| check_finite(tensor))?;
         for held in &self.matrices {
             let faults = held.experts.par_iter().enumerate();
             let fault = faults.find_map_first(|(at, it)| it.check_values(&(held.part)(at)).err());

@@ -117,6 +117,7 @@ fn damaged_files() {
         model.fails_with(&["neither", part]);
     }
     Model::copy(QWEN).without("config.json").fails_with(&["config.json"]);
+    Model::copy(QWEN).text("config.json", |c| c[..200].into()).fails_with(&["not valid JSON"]);
     Model::copy(QWEN)
         .text("config.json", |_| "{\n\n\"a".into())
         .fails_with(&["not valid JSON", "line 3"]);
