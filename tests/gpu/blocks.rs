@@ -4,7 +4,8 @@ use nibble_moe::{Block, DType, Device, Shape, Spec, Verifier};
 use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::verify::{Batch, Kind, synthetic_tensors};
 
-use crate::rig::{Checks, Guards, finish, poisoned, strided};
+use crate::checks::Checks;
+use crate::guards::{Guards, finish, poisoned, strided};
 use crate::{Outcome, Test, support, values::bytes_of};
 
 const COUNTS: [usize; 6] = [1, 2, 4, 5, 40, 300];

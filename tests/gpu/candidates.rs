@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, thread};
 use nibble_moe::{Device, Result, Schedule, Shape, Spec};
 use nibble_moe_runtime::verify::{Batch, Kind, Oracle, synthetic_tensors};
 
-use crate::{Outcome, Test, rig::Checks, subject::Subject, support};
+use crate::{Outcome, Test, checks::Checks, subject::Subject, support};
 
 const MAX_TOKENS: usize = 2500;
 /// Below one tile per expert, around one, and many.

@@ -8,8 +8,9 @@ use nibble_moe::{Arch, Device, Shape, Tensor, Verifier};
 use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
 
+use crate::checks::Checks;
 use crate::patterns::Pattern;
-use crate::rig::{Checks, Rig};
+use crate::subject::Subject;
 use crate::support::{self, Tensors};
 use crate::{Outcome, Test, arch_of, routing};
 
@@ -257,7 +258,7 @@ impl Case {
             if kind == Kind::SmallIntegers {
                 oracle = oracle.exact();
             }
-            let rig = Rig::new(device, &spec, &shape, &tensors, most)?;
+            let subject = Subject::new(device, &spec, &shape, &tensors, most)?;
             let pool = Batch::synthetic(&shape, kind, distinct, 2);
             for pattern in Pattern::ALL {
                 let pool = pattern.apply(&pool, &shape);
@@ -266,12 +267,12 @@ impl Case {
                 checks.line(&format!("{kind:?}, {pattern:?}, T"), self.tokens, |&tokens| {
                     let batch = pool.resized(tokens);
                     let expected = oracle.expect(&batch);
-                    let output = rig.check(&batch, &expected)?;
+                    let output = subject.meets(&batch, &expected)?;
                     if tokens <= distinct { rejects_a_gain(&expected, &output) } else { Ok(()) }
                 })?;
             }
             if kind == Kind::Varied && Definition::of(&spec).routing.is_some() {
-                routing::random_logits(&mut checks, &rig, &mut oracle, &pool, self.tokens)?;
+                routing::random_logits(&mut checks, &subject, &mut oracle, &pool, self.tokens)?;
                 routing::hard_logits(&mut checks, device, &spec, &shape, tensors, most)?;
             }
         }

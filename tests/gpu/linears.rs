@@ -4,7 +4,8 @@ use nibble_moe::{Device, Linear, Shape};
 use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::verify::{Batch, Kind, Oracle, synthetic_tensors};
 
-use crate::rig::{Checks, Guards, strided};
+use crate::checks::Checks;
+use crate::guards::{Guards, strided};
 use crate::{Outcome, Test};
 
 const ALL: &[usize] = &[0, 1, 2, 4, 5, 9, 17, 65, 300, 1100];

@@ -3,7 +3,8 @@
 use nibble_moe::{DType, Device, Layer, Route, Stream, Tensor, Workspace};
 use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
 
-use crate::rig::{Rig, finish};
+use crate::guards::finish;
+use crate::subject::Subject;
 use crate::{Outcome, Test, patterns::Pattern, support};
 
 /// One tile for every token count leaves little to compile.
@@ -31,11 +32,11 @@ pub fn tests() -> Vec<Test> {
             let shape = support::shape([4096, 1024, experts, 10]);
             let tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1)?;
             let mut oracle = Oracle::new(&spec, &shape, &tensors)?;
-            let rig = Rig::new(device, &spec, &shape, &tensors, 6)?;
+            let subject = Subject::new(device, &spec, &shape, &tensors, 6)?;
             let pool = Batch::synthetic(&shape, Kind::Varied, 6, 2);
             // The first, the middle and the last expert.
             let pool = Pattern::MostlyIdle.apply(&pool, &shape);
-            let check = |batch: Batch| rig.check(&batch, &oracle.expect(&batch)).map(drop);
+            let check = |batch: Batch| subject.meets(&batch, &oracle.expect(&batch)).map(drop);
             [6, 1].map(|tokens| pool.resized(tokens)).into_iter().try_for_each(check)
         }),
         Test::new("load::two_busy_streams", |device| {

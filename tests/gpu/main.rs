@@ -7,6 +7,7 @@ mod activations;
 mod blocks;
 mod candidates;
 mod casts;
+mod checks;
 #[path = "../support/device.rs"]
 mod device;
 mod dispatch;
@@ -14,6 +15,7 @@ mod dispatch;
 mod draws;
 mod examples;
 mod fuzz;
+mod guards;
 mod invariance;
 mod layers;
 mod linears;
@@ -24,7 +26,6 @@ mod overlap;
 mod patterns;
 mod random;
 mod repeatability;
-mod rig;
 mod routing;
 mod subject;
 #[path = "../support/mod.rs"]

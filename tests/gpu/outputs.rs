@@ -3,7 +3,7 @@
 use nibble_moe::{DType, Device};
 use nibble_moe_runtime::verify::{Batch, Kind, Oracle, synthetic_tensors};
 
-use crate::{Outcome, Test, draws::Form, rig::Checks, subject::Subject, support};
+use crate::{Outcome, Test, checks::Checks, draws::Form, subject::Subject, support};
 
 const COUNTS: [usize; 6] = [300, 33, 7, 4, 2, 1];
 const SIZES: [usize; 4] = [288, 96, 20, 3];

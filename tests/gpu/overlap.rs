@@ -6,7 +6,7 @@ use nibble_moe_codegen::{Facts, Kernel};
 use nibble_moe_runtime::lone_kernel::{self, LoneKernel};
 use nibble_moe_runtime::verify::{Batch, Kind, synthetic_tensors};
 
-use crate::rig::{finish, poisoned};
+use crate::guards::{finish, poisoned};
 use crate::{Outcome, Test, arch_of, support};
 
 /// The clamp keeps a chain finite.

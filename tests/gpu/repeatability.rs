@@ -6,8 +6,11 @@ use half::bf16;
 use nibble_moe::{DType, Device, Layer, Route, Shape, Spec, Stream, Tensor};
 use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
 
+use crate::checks::Checks;
+use crate::draws::Form;
+use crate::guards::{finish, poisoned};
 use crate::patterns::{real_rows, with_padding_rows};
-use crate::rig::{Checks, Rig, Routed, finish, poisoned};
+use crate::subject::{FROM_IDS, Subject};
 use crate::support::{self, Tensors};
 use crate::{Outcome, Test, child, output_of};
 
@@ -54,14 +57,18 @@ impl Setup {
         Ok(Self { tensors: synthetic_tensors(&spec, &shape, Kind::Varied, 1)?, spec, shape })
     }
 
-    fn rig(&self, device: &Device, tensors: &Tensors, pdl: bool) -> Outcome<Rig> {
+    fn layer(&self, device: &Device, tensors: &Tensors, pdl: bool) -> Outcome<Layer> {
         let builder = Layer::builder(self.spec.clone(), &self.shape).tensors(tensors.clone());
-        Rig::of(device, &self.shape, builder.max_tokens(MOST).pdl(pdl).build(device)?)
+        Ok(builder.max_tokens(MOST).pdl(pdl).build(device)?)
+    }
+
+    fn subject(&self, device: &Device, tensors: &Tensors) -> Outcome<Subject> {
+        Subject::of(self.layer(device, tensors, true)?)
     }
 
     fn tensor_sources(&self, checks: &mut Checks, device: &Device) -> Outcome {
         let mut oracle = Oracle::new(&self.spec, &self.shape, &self.tensors)?;
-        let from_host = self.rig(device, &self.tensors, true)?;
+        let from_host = self.subject(device, &self.tensors)?;
         let (mut on_device, mut stacked) = (self.tensors.clone(), self.tensors.clone());
         for tensor in on_device.values_mut() {
             *tensor = tensor.to(device)?;
@@ -76,12 +83,12 @@ impl Setup {
         }
         for (title, tensors) in [("device tensors, T", on_device), ("stacked tensors, T", stacked)]
         {
-            let rig = self.rig(device, &tensors, true)?;
+            let subject = self.subject(device, &tensors)?;
             checks.line(title, COUNTS, |tokens| {
                 let mut batch = Batch::synthetic(&self.shape, Kind::Varied, tokens, 2);
-                let output = from_host.run(&mut batch, Routed::TopK)?;
+                let output = from_host.values(&mut batch, FROM_IDS)?;
                 oracle.expect(&batch).check(&output)?;
-                same_bits(&rig.run(&mut batch, Routed::TopK)?, &output, &self.shape)
+                same_bits(&subject.values(&mut batch, FROM_IDS)?, &output, &self.shape)
             })?;
         }
         Ok(())
@@ -89,23 +96,23 @@ impl Setup {
 
     /// Past the per-slot kernels, a token's bits depend on neither its tile nor its neighbours.
     fn neighbours(&self, checks: &mut Checks, device: &Device) -> Outcome {
-        let rig = self.rig(device, &self.tensors, true)?;
+        let subject = self.subject(device, &self.tensors)?;
         let mut all = Batch::synthetic(&self.shape, Kind::Varied, MOST, 2);
-        let together = rig.run(&mut all, Routed::TopK)?;
+        let together = subject.values(&mut all, FROM_IDS)?;
         checks.line("the last tokens alone, T", [5, 65, 100], |tokens| {
             let mut last = all.select(&(MOST - tokens..MOST).collect::<Vec<_>>());
             let expected = &together[(MOST - tokens) * self.shape.hidden()..];
-            same_bits(&rig.run(&mut last, Routed::TopK)?, expected, &self.shape)
+            same_bits(&subject.values(&mut last, FROM_IDS)?, expected, &self.shape)
         })
     }
 
     fn padding_rows(&self, device: &Device) -> Outcome {
-        let (rig, mut checks) = (self.rig(device, &self.tensors, true)?, Checks::default());
-        for routed in [Routed::TopK, Routed::Logits(DType::F32)] {
-            checks.line(&format!("from {routed:?}, T"), &COUNTS[1..], |&tokens| {
+        let (subject, mut checks) = (self.subject(device, &self.tensors)?, Checks::default());
+        for form in [FROM_IDS, Form::Logits(DType::F32)] {
+            checks.line(&format!("from {form:?}, T"), &COUNTS[1..], |&tokens| {
                 let mut clean = Batch::synthetic(&self.shape, Kind::Varied, tokens, 2);
-                let got = rig.run(&mut with_padding_rows(&clean), routed)?;
-                let expected = rig.run(&mut clean, routed)?;
+                let got = subject.values(&mut with_padding_rows(&clean), form)?;
+                let expected = subject.values(&mut clean, form)?;
                 same_bits(&real_rows(&got, tokens), &real_rows(&expected, tokens), &self.shape)
             })?;
         }
@@ -114,29 +121,28 @@ impl Setup {
 
     /// A chain that shares one workspace and is never waited for gives a missing wait its chance.
     fn chains(&self, checks: &mut Checks, device: &Device) -> Outcome {
-        let with_pdl = self.rig(device, &self.tensors, true)?;
-        let without_pdl = self.rig(device, &self.tensors, false)?;
+        let with_pdl = self.layer(device, &self.tensors, true)?;
+        let without_pdl = self.layer(device, &self.tensors, false)?;
+        let alone = Subject::of(self.layer(device, &self.tensors, false)?)?;
         let stream = device.stream()?;
-        let mut workspace = with_pdl.layer.workspace()?;
-        for routed in [Routed::TopK, Routed::Logits(DType::F32)] {
-            checks.line(&format!("chains from {routed:?}, T"), COUNTS, |tokens| {
-                let mut chain = Chain::new(device, &self.shape, tokens, routed)?;
-                let graph = stream
-                    .capture(|stream| chain.launch(&with_pdl.layer, &mut workspace, stream))?;
+        let mut workspace = with_pdl.workspace()?;
+        for form in [FROM_IDS, Form::Logits(DType::F32)] {
+            checks.line(&format!("chains from {form:?}, T"), COUNTS, |tokens| {
+                let mut chain = Chain::new(device, &self.shape, tokens, form)?;
+                let graph =
+                    stream.capture(|stream| chain.launch(&with_pdl, &mut workspace, stream))?;
                 for seed in 0..3 {
                     let batch = Batch::synthetic(&self.shape, Kind::Varied, tokens, seed);
                     // One launch at a time, each with buffers of its own.
                     let mut step = batch.clone();
                     for _ in 0..CHAIN {
-                        step.x = without_pdl.run(&mut step, routed)?;
+                        step.x = alone.values(&mut step, form)?;
                     }
                     for way in ["PDL off", "PDL on", "graph replay"] {
                         chain.load(&batch)?;
                         match way {
-                            "PDL off" => {
-                                chain.launch(&without_pdl.layer, &mut workspace, &stream)?
-                            }
-                            "PDL on" => chain.launch(&with_pdl.layer, &mut workspace, &stream)?,
+                            "PDL off" => chain.launch(&without_pdl, &mut workspace, &stream)?,
+                            "PDL on" => chain.launch(&with_pdl, &mut workspace, &stream)?,
                             _ => graph.launch(&stream)?,
                         }
                         finish(&stream)?;
@@ -144,9 +150,9 @@ impl Setup {
                             .map_err(|error| format!("with {way}: {error}"))?;
                     }
                     // Another schedule uses the workspace before the next replay.
-                    let mut other = Chain::new(device, &self.shape, MOST + 1 - tokens, routed)?;
+                    let mut other = Chain::new(device, &self.shape, MOST + 1 - tokens, form)?;
                     other.load(&batch.resized(MOST + 1 - tokens))?;
-                    other.launch(&with_pdl.layer, &mut workspace, &stream)?;
+                    other.launch(&with_pdl, &mut workspace, &stream)?;
                     finish(&stream)?;
                 }
                 Ok(())
@@ -162,18 +168,18 @@ struct Chain {
     ids: Tensor,
     weights: Tensor,
     logits: Tensor,
-    routed: Routed,
+    form: Form,
 }
 
 impl Chain {
-    fn new(device: &Device, shape: &Shape, tokens: usize, routed: Routed) -> Outcome<Self> {
+    fn new(device: &Device, shape: &Shape, tokens: usize, form: Form) -> Outcome<Self> {
         let buffer = |dtype, width| poisoned(device, dtype, &[tokens, width]);
         Ok(Self {
             values: [buffer(DType::Bf16, shape.hidden())?, buffer(DType::Bf16, shape.hidden())?],
             ids: buffer(DType::I32, shape.top_k())?,
             weights: buffer(DType::F32, shape.top_k())?,
             logits: buffer(DType::F32, shape.experts())?,
-            routed,
+            form,
         })
     }
 
@@ -193,9 +199,9 @@ impl Chain {
         stream: &Stream,
     ) -> Result<(), nibble_moe::Error> {
         for _ in 0..CHAIN {
-            let route = match self.routed {
-                Routed::TopK => Route::top_k(&self.ids, &self.weights),
-                Routed::Logits(_) => Route::logits(&self.logits),
+            let route = match self.form {
+                Form::Logits(_) => Route::logits(&self.logits),
+                _ => Route::top_k(&self.ids, &self.weights),
             };
             let [x, output] = &mut self.values;
             layer.call(x, route).launch(output, workspace, stream)?;
@@ -216,14 +222,14 @@ fn second_process(device: &Device) -> Outcome {
     if env::var_os(COMPARED).is_some() {
         let spec = support::spec("weights: MxFp4 as Bf16, epilogue: SwiGlu");
         let shape = support::shape([128, 64, 4, 2]);
-        let rig = Rig::new(
+        let subject = Subject::new(
             device,
             &spec,
             &shape,
             &synthetic_tensors(&spec, &shape, Kind::Varied, 1)?,
             7,
         )?;
-        let output = rig.run(&mut Batch::synthetic(&shape, Kind::Varied, 7, 2), Routed::TopK)?;
+        let output = subject.values(&mut Batch::synthetic(&shape, Kind::Varied, 7, 2), FROM_IDS)?;
         println!("{} {output:?}", nibble_moe_runtime::internal::kernels_compiled());
         return Ok(());
     }

@@ -4,7 +4,9 @@ use nibble_moe::{DType, Device, Shape, Spec};
 use nibble_moe_runtime::verify::{Batch, Kind, Oracle};
 
 use crate::Outcome;
-use crate::rig::{Checks, Rig, Routed};
+use crate::checks::Checks;
+use crate::draws::Form;
+use crate::subject::Subject;
 use crate::support::{Tensors, replace};
 
 /// Rows whose ranking no rounding can change, as a logit for heads and one for tails.
@@ -21,14 +23,14 @@ const HARD_ROWS: [(&str, [f32; 2]); 8] = [
 
 pub fn random_logits(
     checks: &mut Checks,
-    rig: &Rig,
+    subject: &Subject,
     oracle: &mut Oracle,
     pool: &Batch,
     counts: &[usize],
 ) -> Outcome {
     for dtype in [DType::F32, DType::Bf16, DType::F16] {
         checks.line(&format!("{dtype} logits, T"), counts, |&tokens| {
-            check(rig, oracle, &mut pool.resized(tokens), dtype)
+            check(subject, oracle, &mut pool.resized(tokens), dtype)
         })?;
     }
     Ok(())
@@ -52,8 +54,8 @@ pub fn hard_logits(
         replace(&mut tensors, "routing.bias", &bias);
     }
     let mut oracle = Oracle::new(spec, shape, &tensors)?;
-    let rig = Rig::new(device, spec, shape, &tensors, max_tokens)?;
-    let cpu = Rig::new(&Device::cpu(), spec, shape, &tensors, 1)?;
+    let subject = Subject::new(device, spec, shape, &tensors, max_tokens)?;
+    let cpu = Subject::new(&Device::cpu(), spec, shape, &tensors, 1)?;
 
     for (tokens, position) in [(1, 0), (3, 1), (65, 37)] {
         let names = HARD_ROWS.map(|(name, _)| name);
@@ -63,8 +65,8 @@ pub fn hard_logits(
             let mut batch = Batch::synthetic(shape, Kind::Varied, tokens, 4);
             batch.logits[position * experts..][..experts].fill_with(|| values[rng.usize(..2)]);
             let mut alone = batch.select(&[position]);
-            cpu.run(&mut alone, Routed::Logits(DType::F32))?;
-            check(&rig, &mut oracle, &mut batch, DType::F32)?;
+            cpu.values(&mut alone, Form::Logits(DType::F32))?;
+            check(&subject, &mut oracle, &mut batch, DType::F32)?;
 
             let ids = &batch.ids[position * top_k..][..top_k];
             let weights = &batch.weights[position * top_k..][..top_k];
@@ -81,11 +83,12 @@ pub fn hard_logits(
 }
 
 /// Checks the routing that a launch records, and then its output for that routing.
-fn check(rig: &Rig, oracle: &mut Oracle, batch: &mut Batch, dtype: DType) -> Outcome {
-    let mut output = rig.run(batch, Routed::Logits(dtype))?;
+fn check(subject: &Subject, oracle: &mut Oracle, batch: &mut Batch, dtype: DType) -> Outcome {
+    let mut output = subject.values(batch, Form::Logits(dtype))?;
     oracle.check_routing(batch)?;
     // The routing was right, so a weight of NaN is due, and nothing is asked of that token's output.
-    let (mut defined, hidden, top_k) = (batch.clone(), rig.shape.hidden(), rig.shape.top_k());
+    let (mut defined, hidden, top_k) =
+        (batch.clone(), subject.shape().hidden(), subject.shape().top_k());
     for (token, weights) in batch.weights.chunks(top_k).enumerate() {
         if weights.iter().any(|weight| !weight.is_finite()) {
             defined.ids[token * top_k..][..top_k].fill(-1);

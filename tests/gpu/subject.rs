@@ -2,13 +2,16 @@
 
 use std::{ops::RangeInclusive, sync::Arc};
 
+use half::bf16;
 use nibble_moe::{DType, Device, Layer, Linear, Result, Route, Schedule, Shape, Spec, Tensor};
-use nibble_moe_runtime::verify::{Batch, Oracle};
+use nibble_moe_runtime::verify::{Batch, Expected, Oracle};
 
 use crate::draws::Form;
-use crate::rig::{Guards, between_guards, poisoned, strided};
+use crate::guards::{Guards, between_guards, poisoned, strided};
 use crate::values::{bytes_of, id_bytes, narrow, widen};
 use crate::{Outcome, support::Tensors};
+
+pub const FROM_IDS: Form = Form::TopK(DType::I32);
 
 pub struct Subject {
     built: Built,
@@ -46,8 +49,20 @@ impl Subject {
             let builder = Layer::builder(spec, shape).tensors(tensors);
             Built::Layer(builder.max_tokens(max_tokens).build(device)?)
         };
-        let guards = Guards::new(device, with!(&built, it => it.workspace_bytes()))?;
+        Self::guarded(built)
+    }
+
+    pub fn of(layer: Layer) -> Outcome<Self> {
+        Self::guarded(Built::Layer(layer))
+    }
+
+    fn guarded(built: Built) -> Outcome<Self> {
+        let guards = with!(&built, it => Guards::new(it.device(), it.workspace_bytes()))?;
         Ok(Self { built, guards: Arc::new(guards) })
+    }
+
+    pub fn shape(&self) -> &Shape {
+        with!(&self.built, it => it.shape())
     }
 
     pub fn schedules(&self, tokens: usize) -> Result<Vec<Schedule>> {
@@ -64,7 +79,7 @@ impl Subject {
 
     /// Ids and weights, or nothing for a linear.
     pub fn plain_form(&self) -> Form {
-        if matches!(self.built, Built::Layer(_)) { Form::TopK(DType::I32) } else { Form::Dense }
+        if matches!(self.built, Built::Layer(_)) { FROM_IDS } else { Form::Dense }
     }
 
     /// Checks a call's routing and every element of its output, whose bytes it returns.
@@ -90,13 +105,33 @@ impl Subject {
         Ok(bytes_of(&output))
     }
 
+    /// Runs a batch from its ids and weights, and checks its BF16 output.
+    pub fn meets(&self, batch: &Batch, expected: &Expected) -> Outcome<Vec<bf16>> {
+        let output = self.values(&mut batch.clone(), FROM_IDS)?;
+        expected.check(&output).map_err(|mismatch| {
+            let (token, top_k) = (mismatch.first_token(), self.shape().top_k());
+            let ids = &batch.ids[token * top_k..][..top_k];
+            format!("{mismatch}\n  token {token} has the experts {ids:?}")
+        })?;
+        Ok(output)
+    }
+
+    /// [`Self::run`] for a summed BF16 output.
+    pub fn values(&self, batch: &mut Batch, form: Form) -> Outcome<Vec<bf16>> {
+        Ok(self.run(batch, form, false)?.to_vec()?)
+    }
+
     /// With logits, the batch is left with those that were given and the routing that was used.
     pub fn run(&self, batch: &mut Batch, form: Form, unsummed: bool) -> Outcome<Tensor> {
         let (spec, shape, device) = with!(&self.built, it => (it.spec(), it.shape(), it.device()));
         let tokens = batch.tokens;
         let (dtype, used) =
             (spec.output_dtype(), with!(&self.built, it => it.workspace_bytes_for(tokens)));
-        let x = strided(device, &batch.input(spec.input_dtype()))?;
+        let x = match tokens {
+            // An empty batch does not know its width.
+            0 => poisoned(device, spec.input_dtype(), &[0, shape.hidden()])?,
+            _ => strided(device, &batch.input(spec.input_dtype()))?,
+        };
         let layer = match &self.built {
             Built::Layer(layer) => layer,
             Built::Linear(linear) => {

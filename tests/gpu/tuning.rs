@@ -5,7 +5,7 @@ use std::fs;
 use nibble_moe::{Builder, Device, Layer, Schedule, Tuner};
 use nibble_moe_runtime::verify::{Batch, Kind, Oracle, synthetic_tensors};
 
-use crate::rig::Rig;
+use crate::subject::Subject;
 use crate::{Outcome, Test, support};
 
 /// Neither size fills whole tiles or stages. The tests share these, and so their kernels.
@@ -88,9 +88,9 @@ fn tuning(device: &Device) -> Outcome {
         let is_default = chosen == in_use(&plain, tokens)?;
         assert!(is_default || report.to_string().contains(&chosen.to_string()), "{chosen}");
     }
-    let rig = Rig::of(device, &shape, tuned)?;
+    let subject = Subject::of(tuned)?;
     for batch in [1, 4, 12, 24].map(|tokens| distinct.resized(tokens)) {
-        rig.check(&batch, &oracle.expect(&batch))?;
+        subject.meets(&batch, &oracle.expect(&batch))?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use nibble_moe_kernel_checks::{
 };
 use nibble_moe_runtime::lone_kernel::{self, LoneKernel};
 
-use crate::{Outcome, Test, rig::finish};
+use crate::{Outcome, Test, guards::finish};
 
 pub fn tests() -> Vec<Test> {
     vec![Test::new("twins::match_the_instructions", match_the_instructions)]

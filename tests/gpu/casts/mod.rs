@@ -9,7 +9,8 @@ use half::{bf16, f16};
 use nibble_moe::{DType, Device, Layer, Route, Tensor};
 use nibble_moe_runtime::verify::{Kind, synthetic_tensors};
 
-use crate::rig::{Checks, finish};
+use crate::checks::Checks;
+use crate::guards::finish;
 use crate::support::{self, Tensors, replace};
 use crate::{Outcome, Test};
 use probe::{Family, WIDTH};
