@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Target,
     cast::Footprint,
-    problem::{Problem, UNIT_COLUMNS},
+    problem::{Problem, SLAB_ROWS, UNIT_COLUMNS},
     spec::Gemm,
 };
 
@@ -108,7 +108,9 @@ pub(super) fn tile_size(
     }
     // A stage holds about as many bytes whatever the size of a weight.
     let split_k = if problem.is_batch_invariant { 1 } else { regime.size.split_k };
-    let size = TileSize { split_k, ..regime.size };
+    // ptxas serialises the wgmmas of a warpgroup whose second slab can never exist.
+    let rows = regime.size.rows.min(if matrix.slabs == 1 { 2 * SLAB_ROWS } else { u32::MAX });
+    let size = TileSize { rows, split_k, ..regime.size };
     let k = size.k * Footprint::LEAST.strip_code_bytes / matrix.footprint.strip_code_bytes;
     (TileSize { k: k.max(UNIT_COLUMNS * size.split_k), ..size }, regime.reason)
 }

@@ -117,6 +117,17 @@ fn a_blocks_router_has_no_faults() {
     }
 }
 
+#[test]
+fn matrices_of_one_slab_have_no_faults() {
+    let text = "pub layer Small { weights: MxFp4 as Bf16, epilogue: Relu2 }";
+    let shape = Shape::builder().hidden(64).intermediate(64).experts(8).top_k(2).build().unwrap();
+    let emitted =
+        nibble_moe_dsl::parse(text).unwrap().layers()[0].emit(&shape, Arch::Sm90a).unwrap();
+    let kernels = Vec::from_iter(kernels_of(&emitted));
+    let found: Vec<_> = kernels.par_iter().flat_map(|it| faults(it, Arch::Sm90a)).collect();
+    assert!(found.is_empty(), "{}", found.join("\n"));
+}
+
 /// Whatever a declaration's tiles do to its speed, its machine code must be right.
 #[test]
 fn random_declarations_have_no_faults_but_of_speed() {
