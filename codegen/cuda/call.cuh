@@ -47,8 +47,9 @@ struct ResultPlace {
 struct TileList {
   u32* length;
   uint4* tiles;  // of TokenTile
-  u32 most_tokens;
-  u32 granule;  // an expert's rows are split at multiples of this
+  u32 capacity;  // entries past the length are empty tiles, so a block can load its own before it knows the length
+  u16 most_tokens;
+  u16 granule;  // an expert's rows are split at multiples of this
 };
 
 struct Call {

@@ -9,6 +9,7 @@ constexpr u32 WARPS = THREADS / 32;
 static_assert(WARPS == 32 && LOCAL_EXPERTS <= THREADS, "a lane stands for a warp, and a thread for an expert");
 
 constexpr u32 WIDTH_CLASSES = 32;
+constexpr u32 THREADS_WITH_EXPERTS = ceil_div(LOCAL_EXPERTS, 32) * 32;
 
 struct SortMemory {
   // A byte per warp: how many of its 32 slots chose the expert in this round.
@@ -81,7 +82,10 @@ struct ExpertTiles {
   DEVICE void write(const TileList& list, u32 expert, u32 first_row, u32 rows, const u32* tiles_in_class) const {
     const u32 in_class = tiles_in_class[lane_index()];
     const u32 in_wider_classes = sum_of_lower_lanes(in_class);
-    if (threadIdx.x == WIDTH_CLASSES - 1) *list.length = in_wider_classes + in_class;
+    const u32 length = __shfl_sync(ALL_LANES, in_wider_classes + in_class, WIDTH_CLASSES - 1);
+    if (threadIdx.x == 0) *list.length = length;
+#pragma unroll 1
+    for (u32 i = length + threadIdx.x; i < list.capacity; i += THREADS_WITH_EXPERTS) list.tiles[i] = {};
     const u32 first = __shfl_sync(ALL_LANES, in_wider_classes, width_class) + place_in_class;
     const u32 most_granules = WIDTH_CLASSES - width_class;
     const u32 full_tiles = granules - (most_granules - 1) * count;
@@ -135,9 +139,8 @@ DEVICE void sort(const Call& call) {
   const u32 rows = is_expert ? earlier + memory.other_slots[threadIdx.x] : 0;
   u32 first_row = sum_of_lower_lanes(rows);
   if (lane_index() == 31) memory.warp_totals[threadIdx.x / 32] = first_row + rows;
-  const bool warp_has_experts = threadIdx.x / 32 * 32 < LOCAL_EXPERTS;
   const u32 distinct_lists = call.tile_lists[0].tiles == call.tile_lists[1].tiles ? 1 : 2;
-  const u32 lists = blockIdx.x == 0 && warp_has_experts ? distinct_lists : 0;
+  const u32 lists = blockIdx.x == 0 && threadIdx.x < THREADS_WITH_EXPERTS ? distinct_lists : 0;
   ExpertTiles tiles[2];
 #pragma unroll
   for (u32 i = 0; i < 2; ++i) {

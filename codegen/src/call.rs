@@ -134,8 +134,9 @@ impl WorkspaceLayout {
 struct TileList {
     length: u64,
     tiles: u64,
-    most_tokens: u32,
-    granule: u32,
+    capacity: u32,
+    most_tokens: u16,
+    granule: u16,
 }
 
 /// `Call` in `call.cuh`.
@@ -168,7 +169,12 @@ pub(crate) struct CallArguments {
 }
 
 impl CallArguments {
-    pub fn new(call: &CallAddresses, layout: &WorkspaceLayout, schedule: &Schedule) -> Self {
+    pub fn new(
+        call: &CallAddresses,
+        problem: &Problem,
+        layout: &WorkspaceLayout,
+        schedule: &Schedule,
+    ) -> Self {
         let at = |offset: u64| call.workspace + offset;
         let mut arguments = Self {
             packed: call.packed,
@@ -216,8 +222,10 @@ impl CallArguments {
             arguments.tile_lists = [(0, 0), (1, second_list)].map(|(gemm, list)| TileList {
                 length: at(layout.tile_lists[list]),
                 tiles: at(layout.tile_lists[list]) + 16,
-                most_tokens: gemms[gemm].tile_tokens,
-                granule: gemms[gemm].token_granule(),
+                capacity: problem
+                    .most_token_tiles(call.tokens * problem.top_k, gemms[gemm].tile_tokens),
+                most_tokens: gemms[gemm].tile_tokens as u16,
+                granule: gemms[gemm].token_granule() as u16,
             });
             arguments.partial_panel_chunks = second.warpgroup_slabs() * SLAB_ROWS / 8;
             arguments.partial_panels = layout.partial_slabs.div_ceil(second.warpgroup_slabs());

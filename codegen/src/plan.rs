@@ -330,7 +330,7 @@ impl Plan {
         band.into_iter().flat_map(move |band| {
             let workspace = WorkspaceLayout::new(&self.problem, tokens);
             let problem = &self.problem;
-            let given = CallArguments::new(&call, &workspace, &band.schedule);
+            let given = CallArguments::new(&call, problem, &workspace, &band.schedule);
             let quantize = QuantizeArguments::new(&call, &workspace, given);
             // With 16-bit activations, only input that is quantized goes through the workspace.
             let converts = problem.quantizes || call.input_scales.is_some();
