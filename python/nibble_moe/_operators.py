@@ -41,10 +41,18 @@ def _run(handle: Tensor, *arguments: Any) -> None:
 
 def _define(name: str, parameters: str) -> None:
     """An operator that writes into tensors from its caller, and so has no shapes to infer."""
+
+    def fake(handle: Tensor, *arguments: object) -> None:
+        # One tensor on meta sends a real call here too, where it would leave its output unwritten.
+        for parameter, value in zip(f"x, {parameters}".split(", "), arguments):
+            if isinstance(value, Tensor) and value.is_meta and not handle.is_meta:
+                given = parameter.split()[-1]
+                raise ValueError(f"`{given}` is on meta, but must be on {handle.device}")
+
     tags = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
     torch.library.define(name, f"(Tensor handle, Tensor x, {parameters}) -> ()", tags=tags)
     torch.library.impl(name, "default", _run)
-    torch.library.register_fake(name, lambda *arguments: None)
+    torch.library.register_fake(name, fake)
 
 
 _define(

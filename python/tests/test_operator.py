@@ -159,6 +159,17 @@ def test_torchs_modes_do_not_stick_to_a_layer():
     assert torch.equal(again, y) and not again.is_inference()
 
 
+@pytest.mark.parametrize("name", ["x", "logits", "out"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tensor_on_meta_does_not_skip_the_operator(name, compiled):
+    x, _, logits, _ = example()
+    given = {"x": x.requires_grad_(), "logits": logits, "out": torch.zeros_like(x)}
+    layer = build(weights())
+    run = torch.compile(layer, backend="aot_eager") if compiled else layer
+    with pytest.raises((ValueError, RuntimeError), match=f"`{name}` is on meta"):
+        run(**given | {name: given[name].to("meta")})
+
+
 def test_a_model_may_be_moved_only_to_where_its_layers_are(device):
     model = Residual(build(weights(device)))
     assert model.to(device, torch.bfloat16).eval() is model
