@@ -46,6 +46,18 @@ def test_a_layer_takes_what_a_quantizer_gives(layout, device):
     assert quantizer(x, out=out)[0] is out[0] and torch.equal(out[0], quantizer(x)[0])
 
 
+def test_linear_scales_may_have_the_leading_axes_of_their_codes():
+    x, _, logits, _ = example()
+    layer = build(weights(), activations="mxfp8")
+    codes, scales, logits = (
+        it[:12].unflatten(0, (3, 4)) for it in (*nibble_moe.Quantizer("mxfp8")(x), logits)
+    )
+    expected = layer(x[:12].unflatten(0, (3, 4)), logits=logits)
+    assert torch.equal(layer(codes, logits=logits, input_scales=scales), expected)
+    with pytest.raises(ValueError, match="`input_scales`"):
+        layer(codes, logits=logits, input_scales=scales.view(4, 3, -1))
+
+
 def test_mistakes_are_named():
     x, route, _, _ = example()
     codes, scales = nibble_moe.Quantizer("mxfp8")(x)
@@ -58,6 +70,10 @@ def test_mistakes_are_named():
         (lambda: nibble_moe.Quantizer("nvfp4", encode_scale=0), "`encode_scale` is 0"),
         (lambda: nibble_moe.Quantizer("mxfp8", encode_scale=1), "leave `encode_scale` out"),
         (lambda: nibble_moe.Quantizer("mxfp8")(x[:, :24]), "`x`"),
+        (
+            lambda: nibble_moe.Quantizer("mxfp8")(x, out=(codes, scales.to("meta"))),
+            "`scales` is on",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             mistake()

@@ -1,6 +1,6 @@
 //! One call on torch's tensors.
 
-use nibble_moe::{DType, Route, Tensor, Workspace};
+use nibble_moe::{DType, Route, ScaleLayout, Tensor, Workspace};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
@@ -94,11 +94,17 @@ pub(super) fn run<'py>(module: &Module, arguments: Arguments<'py>) -> PyResult<B
     let mut logits_out = optional("logits_out", &logits_out, &[F32], experts)?;
 
     let input_scales = input_scales.as_ref().map(|scales| {
-        let dtypes = [U8, F8E4M3, F8E8M0];
+        let layout = quantizer::scale_layout(layout.to_str()?)?;
+        let flatten = |found: &[usize]| match (layout, found.split_last()) {
+            (ScaleLayout::Linear, Some((&blocks, front))) if front == leading => {
+                Ok(vec![tokens, blocks])
+            }
+            _ => Ok(found.to_vec()),
+        };
         // SAFETY: as for `x`.
         let scales =
-            unsafe { place.shaped("input_scales", scales, &dtypes, |it| Ok(it.to_vec())) }?;
-        PyResult::Ok((scales, quantizer::scale_layout(layout.to_str()?)?))
+            unsafe { place.shaped("input_scales", scales, &[U8, F8E4M3, F8E8M0], flatten) }?;
+        PyResult::Ok((scales, layout))
     });
     let input_scales = input_scales.transpose()?;
 
