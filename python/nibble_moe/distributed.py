@@ -36,7 +36,7 @@ class Exchange:
         group: 2 to 64 ranks. By default, all.
         max_tokens: The most tokens that one rank brings to a call.
         expert_ranks: The rank of each expert. A rank's layer then holds its experts by rising id,
-            and unless their ids are consecutive, its `local_experts` is any range of as many. By
+            and unless their ids are consecutive, its `local_experts` counts them from 0. By
             default, the layers' `local_experts` say where the experts are.
         transport: "peer" writes into the other ranks' memory, and "all_to_all" goes through the
             group. "auto" is the first for GPUs of one machine that can map each other's memory.

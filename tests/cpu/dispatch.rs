@@ -129,6 +129,16 @@ fn a_refused_round_queues_nothing() {
 }
 
 #[test]
+fn a_consecutive_shard_does_not_pass_for_scattered_experts() {
+    let reference = Reference::new(&Device::cpu(), PAYLOADS[0].1, [64, 32, 8, 2]).unwrap();
+    let builder = reference.exchange(2).expert_ranks((0..8).map(|expert| expert % 2));
+    let mut ranks = reference.ranks(&builder, 2).unwrap();
+    ranks.load(|_| 5, false).unwrap();
+    ranks.all[1].layer = reference.layer(&[4, 5, 6, 7], 10).unwrap();
+    assert_refused(ranks.all[1].launch(WHOLE_ROUND, 5, false), "rank 1 has [1, 3, 5, 7]");
+}
+
+#[test]
 fn emit_assumes_two_ranks_where_dispatch_is_declared() {
     let (shape, arch) = (shape([64, 64, 8, 2]), Arch::Sm90a);
     let (plain, declared) = (spec(PLAIN), spec(&format!("{PLAIN}, dispatch: Bf16")));

@@ -80,7 +80,7 @@ impl Exchange {
     }
 
     /// The ids of the experts that this rank holds, in the order that its layer has them. If they
-    /// are consecutive they are its `local_experts`; if not, those are any range of as many.
+    /// are consecutive they are its `local_experts`; if not, those count them from 0.
     pub fn held_experts(&self) -> &[usize] {
         &self.0.experts
     }

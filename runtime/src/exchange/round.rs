@@ -156,9 +156,13 @@ impl Round<'_> {
         if span.len() == experts.len() && local != span {
             return refuse(format!("holds the experts {local:?}, but rank {rank} has {span:?}"));
         }
-        if local.len() != experts.len() {
-            let (held, count) = (local.len(), experts.len());
-            return refuse(format!("holds {held} experts, but rank {rank} has {count}"));
+        // If any range would do, a checkpoint's consecutive shards would pass for the table's.
+        if span.len() != experts.len() && local != (0..experts.len()) {
+            return refuse(format!(
+                "holds the experts {local:?}, but rank {rank} has {experts:?}; build it from their \
+                 weights, with `local_experts` 0..{}",
+                experts.len()
+            ));
         }
         Ok(())
     }
