@@ -160,7 +160,7 @@ def test_any_bias_is_used_and_none_repacks(device, monkeypatch):
     given = grouped(device)
     bias, (y,) = given["routing_bias"], moe(given)
     assert_close(y, grouped_reference(given, bias))
-    monkeypatch.setattr(_cache, "tensors_of", None)
+    monkeypatch.setattr(_cache, "replace", None)
     monkeypatch.setattr(_cache, "build", None)
     assert torch.equal(moe(given, routing_bias=bias.clone())[0], y)
     assert_close(moe(given, routing_bias=-bias)[0], grouped_reference(given, -bias))
@@ -200,6 +200,23 @@ def test_views_share_one_copy_which_goes_with_the_weights():
     assert layer() is not None
     del given["gemm2_weights"]
     assert layer() is None
+
+
+def test_both_calls_work_in_place():
+    given = arguments()
+    route = softmax_top_k(given)
+    for call in (moe, lambda given, **changes: routed_moe(given, *route, **changes)):
+        x = given["hidden_states"].clone()
+        assert call(given, hidden_states=x, output=x)[0] is x
+        assert torch.equal(x, call(given)[0])
+
+
+def test_a_refused_write_is_named_as_it_was_passed():
+    given = arguments()
+    moe(given)
+    given["gemm1_weights_scale"].fill_(torch.nan)
+    with pytest.raises(ValueError, match="`gemm1_weights_scale`"):
+        moe(given)
 
 
 def test_new_weights_at_an_old_address_are_packed():
@@ -273,7 +290,9 @@ def test_a_graph_follows_a_converted_bias_and_refreshed_weights():
         ("gemm1_weights", lambda t: t.to("meta"), ValueError),
         ("gemm2_weights", lambda t: None, TypeError),
         ("gemm2_weights_scale", lambda t: t.T.contiguous().T, ValueError),
+        ("gemm2_weights_scale", lambda t: t * torch.nan, ValueError),
         ("gemm1_alpha", lambda t: torch.ones(3), ValueError),
+        ("routing_bias", lambda t: t * torch.nan, ValueError),
         ("routing_bias", lambda t: t.half(), TypeError),
         ("output", lambda t: torch.zeros(TOKENS, WIDTH), TypeError),
         ("routing_replay_out", lambda t: torch.zeros(2, TOP_K, dtype=torch.int16), ValueError),

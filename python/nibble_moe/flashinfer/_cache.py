@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._layers import Layer
 from .._options import checked
-from ._declare import Parameters, Settings, Weights, build, tensors_of
+from ._declare import Parameters, Settings, Weights, build, replace
 
 #: What is known to change with a tensor's contents.
 _Stamp = tuple[int, int | None]
@@ -81,7 +81,7 @@ class Packed:
         self._replace(Weights(*weights), self._parameters)
 
     def _replace(self, weights: Weights, parameters: Parameters) -> None:
-        self.layer.replace_weights(tensors_of(self._settings, weights, parameters, self._bias))
+        replace(self.layer, self._settings, weights, parameters, self._bias)
 
 
 def packed(

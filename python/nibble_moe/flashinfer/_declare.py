@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,17 @@ from ._routing import Routing
 _MAX_TOKENS = 1 << 18
 #: The weights of a row in one block of 128 bytes, and those that share a scale.
 _BLOCK, _GROUP = 256, 32
+#: What the declaration calls each argument.
+_OWN_NAMES = {
+    "gemm1_weights": "gate_up.weight",
+    "gemm1_weights_scale": "gate_up.scale",
+    "gemm2_weights": "down.weight",
+    "gemm2_weights_scale": "down.scale",
+    "gemm1_alpha": "epilogue.alpha",
+    "gemm1_beta": "epilogue.beta",
+    "gemm1_clamp_limit": "epilogue.limit",
+    "routing_bias": "routing.bias",
+}
 
 
 class Weights(NamedTuple):
@@ -62,15 +75,36 @@ def build(
             f"the width of `hidden_states` is {settings.hidden} and `intermediate_size` is "
             f"{settings.intermediate}, but this layout needs multiples of {_BLOCK}"
         )
-    return Layer(
-        _declaration(settings),
-        tensors_of(settings, weights, parameters, bias),
-        top_k=settings.top_k,
-        experts=experts,
-        local_experts=range(settings.first_local, settings.first_local + local),
-        max_tokens=_MAX_TOKENS,
-        pdl=settings.pdl,
-    )
+    with _naming_arguments():
+        return Layer(
+            _declaration(settings),
+            _tensors(settings, weights, parameters, bias),
+            top_k=settings.top_k,
+            experts=experts,
+            local_experts=range(settings.first_local, settings.first_local + local),
+            max_tokens=_MAX_TOKENS,
+            pdl=settings.pdl,
+        )
+
+
+def replace(
+    layer: Layer, settings: Settings, weights: Weights, parameters: Parameters, bias: Tensor | None
+) -> None:
+    with _naming_arguments():
+        layer.replace_weights(_tensors(settings, weights, parameters, bias))
+
+
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """The layer refuses values, such as a NaN, under names that the caller has never seen."""
+    try:
+        yield
+    except ValueError as error:
+        message = str(error)
+        for argument, own_name in _OWN_NAMES.items():
+            message = message.replace(f"`{own_name}`", f"`{argument}`")
+        error.args = (message,)
+        raise
 
 
 def _declaration(settings: Settings) -> str:
@@ -95,32 +129,33 @@ def _declaration(settings: Settings) -> str:
     """
 
 
-def tensors_of(
+def _tensors(
     settings: Settings, weights: Weights, parameters: Parameters, bias: Tensor | None
 ) -> dict[str, Tensor]:
     """Checks the tensors, and names them as the declaration does."""
     device, local = weights.gemm1_weights.device, settings.local
     tensors: dict[str, Tensor] = {}
-    for prefix, gemm, rows, columns in (
-        ("gate_up", "gemm1", 2 * settings.intermediate, settings.hidden),
-        ("down", "gemm2", settings.hidden, settings.intermediate),
+    for gemm, rows, columns in (
+        ("gemm1", 2 * settings.intermediate, settings.hidden),
+        ("gemm2", settings.hidden, settings.intermediate),
     ):
         name = f"{gemm}_weights"
         codes = typed(name, getattr(weights, name), torch.uint8)
         blocked = (local, columns // _BLOCK, rows, _BLOCK // 2)
         expect(name, codes, device, blocked, (local, rows, columns // 2))
         contiguous(name, codes)
+        tensors[name] = codes
         name = f"{gemm}_weights_scale"
         scales = typed(name, getattr(weights, name), torch.bfloat16)
         count = rows * columns // _GROUP
         shapes = (local, rows, columns // _GROUP), (local, count), (local * count,)
         expect(name, scales, device, *shapes)
         contiguous(name, scales)
-        tensors |= {f"{prefix}.weight": codes, f"{prefix}.scale": scales.view(local, count)}
-    for name, own_name, tensor in zip(parameters._fields, ("alpha", "beta", "limit"), parameters):
+        tensors[name] = scales.view(local, count)
+    for name, tensor in zip(parameters._fields, parameters):
         if tensor is not None:
             expect(name, typed(name, tensor, torch.float32), device, (local,))
-            tensors[f"epilogue.{own_name}"] = tensor
+            tensors[name] = tensor
     if bias is not None:
-        tensors["routing.bias"] = bias.float()
-    return tensors
+        tensors["routing_bias"] = bias.float()
+    return {_OWN_NAMES[name]: tensor for name, tensor in tensors.items()}

@@ -95,6 +95,7 @@ def trtllm_mxint4_block_scale_moe(
     kernels_choose = routing.is_declared_whole and (bias is None or entry.has_bias(bias))
     ids = None if kernels_choose else routing.choose(logits, bias, top_k)
     layer, out = entry.layer, _output(output, x) if do_finalize else None
+    x = _apart_from(out, x)
     if do_finalize and routing_replay_out is None:
         return [layer(x, logits=logits, topk_ids=ids, out=out)]
 
@@ -158,6 +159,7 @@ def trtllm_mxint4_block_scale_routed_moe(
     # A bfloat16 is the high half of a float32.
     ids, weights = topk_ids >> 16, (topk_ids << 16).view(torch.float32)
     out = _output(output, x) if do_finalize else None
+    x = _apart_from(out, x)
     y = layer(x, topk_ids=ids, topk_weights=weights, out=out, unsummed=not do_finalize)
     return [y] if do_finalize else _unfinalized(layer, y, ids, weights)
 
@@ -206,6 +208,11 @@ def _output(output: Tensor | None, x: Tensor) -> Tensor | None:
         expect("output", typed("output", output, torch.bfloat16), x.device, x.shape)
         contiguous("output", output)
     return output
+
+
+def _apart_from(out: Tensor | None, x: Tensor) -> Tensor:
+    """Engines may call in place, but a layer writes nothing that it reads. Both are dense."""
+    return x.clone() if out is not None and abs(out.data_ptr() - x.data_ptr()) < x.nbytes else x
 
 
 def _replay_rows(replay: Tensor, x: Tensor, top_k: int) -> Tensor:
