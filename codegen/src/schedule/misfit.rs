@@ -1,31 +1,64 @@
 //! Why a geometry cannot run. A search rejects many, so only the reported one is put into words.
 
-use std::fmt;
+use std::{cmp::Reverse, fmt};
 
-use super::resources::MOST_STAGES;
-use crate::{Arch, Target, problem::UNIT_COLUMNS};
+use itertools::Itertools;
+
+use super::{Tiled, resources::MOST_STAGES};
+use crate::{Arch, problem::UNIT_COLUMNS, spec::Knobs};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Misfit {
     NotOneOf { knob: &'static str, value: u32, allowed: &'static [u32] },
     Tokens(u32),
-    RowsPerWarp { rows: u32, warps: u32, split_k: u32 },
+    RowsPerWarp { rows: Option<u32>, warps: Option<u32>, split_k: u32 },
     Split(u32),
-    Registers { rows: u32, tokens: u32, warps: u32, needed: u32, allowed: u32, arch: Arch },
+    Registers(Shortfall),
     Stages(u32),
-    SharedMemory { needed: u32, allowed: u32, arch: Arch, what_to_lower: &'static str },
+    SharedMemory(Shortfall),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Shortfall {
+    pub tile: Tiled,
+    pub needed: u32,
+    pub allowed: u32,
+    pub arch: Arch,
 }
 
 impl Misfit {
-    /// The shape is checked first, then the registers, then the ring of stages.
-    pub fn checks_passed(&self) -> u32 {
-        match self {
-            Self::NotOneOf { .. } | Self::Tokens(_) | Self::RowsPerWarp { .. } | Self::Split(_) => {
-                0
-            }
-            Self::Registers { .. } => 1,
-            Self::Stages(_) | Self::SharedMemory { .. } => 2,
+    /// How many checks were passed, and then how narrowly this one was missed.
+    pub fn nearness(&self) -> (u32, Reverse<u32>) {
+        let (passed, missed_by) = match self {
+            Self::NotOneOf { .. } | Self::Tokens(_) => (0, 0),
+            Self::RowsPerWarp { .. } => (1, 0),
+            Self::Split(_) => (2, 0),
+            Self::Registers(it) => (3, it.needed - it.allowed),
+            Self::Stages(_) => (4, 0),
+            Self::SharedMemory(it) => (4, it.needed - it.allowed),
+        };
+        (passed, Reverse(missed_by))
+    }
+
+    /// The problem and, after "; ", each of the `given` knobs whose change alone is enough.
+    pub fn advise(self, given: &Knobs, search: impl Fn(&Knobs) -> Option<Knobs>) -> String {
+        if matches!(self, Self::NotOneOf { .. } | Self::Tokens(_) | Self::Stages(_)) {
+            return self.to_string();
         }
+        let sizes = { *given }.sizes().map(|(name, size)| Some(name).zip(*size));
+        let change = |(index, size): (usize, Option<(&str, u32)>)| {
+            let ((name, size), mut open) = (size?, *given);
+            *open.sizes()[index].1 = None;
+            // A `split_k` of 1 is not written down.
+            let fitting = search(&open)?.sizes()[index].1.unwrap_or(1);
+            Some(format!("{} `{name}`", if fitting < size { "lower" } else { "raise" }))
+        };
+        let changes = sizes.into_iter().enumerate().filter_map(change).join(", or ");
+        if !changes.is_empty() {
+            return format!("{self}; {changes}");
+        }
+        let names = sizes.iter().flatten().map(|(name, _)| format!("`{name}`")).join(", ");
+        format!("{self}; no one change is enough, so leave out several of {names}")
     }
 }
 
@@ -35,18 +68,6 @@ pub(super) fn one_of(
     allowed: &'static [u32],
 ) -> Result<(), Misfit> {
     if allowed.contains(&value) { Ok(()) } else { Err(Misfit::NotOneOf { knob, value, allowed }) }
-}
-
-pub(super) fn check_shared_memory(
-    needed: u32,
-    target: Target,
-    what_to_lower: &'static str,
-) -> Result<(), Misfit> {
-    let Target { arch, shared_bytes_per_block: allowed, .. } = target;
-    if needed <= allowed {
-        return Ok(());
-    }
-    Err(Misfit::SharedMemory { needed, allowed, arch, what_to_lower })
 }
 
 impl fmt::Display for Misfit {
@@ -59,16 +80,10 @@ impl fmt::Display for Misfit {
                 write!(f, "`tile_tokens` is {tokens}, but must be a multiple of 8 from 8 to 256")
             }
             Self::RowsPerWarp { rows, warps, split_k } => {
-                let split = if split_k > 1 {
-                    format!(" with a `split_k` of {split_k}")
-                } else {
-                    String::new()
-                };
-                write!(
-                    f,
-                    "a warp multiplies 16 or 32 rows, so {warps} `warps` do not suit {rows} \
-                     `tile_rows`{split}"
-                )
+                let rows = rows.map_or("any".into(), |rows| rows.to_string());
+                let warps = warps.map_or("no `warps`".into(), |it| format!("{it} `warps` do not"));
+                write!(f, "a warp multiplies 16 or 32 rows, so {warps} suit {rows} `tile_rows`")?;
+                if split_k > 1 { write!(f, " with a `split_k` of {split_k}") } else { Ok(()) }
             }
             Self::Split(split_k) => write!(
                 f,
@@ -76,18 +91,20 @@ impl fmt::Display for Misfit {
                 4 * split_k,
                 UNIT_COLUMNS * split_k
             ),
-            Self::Registers { rows, tokens, warps, needed, allowed, arch } => write!(
+            Self::Registers(Shortfall { tile, needed, allowed, arch }) => write!(
                 f,
-                "{rows} rows by {tokens} tokens on {warps} warps need {needed} registers per thread, \
-                 and {arch} allows {allowed}; lower `tile_tokens` or `tile_rows`"
+                "{} rows by {} tokens on {} warps need {needed} registers per thread, and {arch} \
+                 allows {allowed}",
+                tile.tile_rows, tile.tile_tokens, tile.math_warps
             ),
             Self::Stages(stages) => {
                 write!(f, "`stages` is {stages}, but must be 2 to {MOST_STAGES}")
             }
-            Self::SharedMemory { needed, allowed, arch, what_to_lower } => write!(
+            Self::SharedMemory(Shortfall { tile, needed, allowed, arch }) => write!(
                 f,
-                "the tile needs {needed} bytes of shared memory, and {arch} allows {allowed}; \
-                 lower {what_to_lower}"
+                "{} rows by {} tokens in {} stages of {} columns need {needed} bytes of shared \
+                 memory, and {arch} allows {allowed}",
+                tile.tile_rows, tile.tile_tokens, tile.stages, tile.tile_k
             ),
         }
     }

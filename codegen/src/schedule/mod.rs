@@ -106,7 +106,7 @@ impl Chooser<'_> {
     pub fn choose(&self, tokens: u32) -> Result<Schedule, Error> {
         let [declared, tuned] = self.given(tokens);
         self.complete([0, 1].map(|i| declared[i].or(tuned[i])), tokens).map_err(|problem| {
-            Error::tiling(format!("the tiling for {tokens} tokens does not work: {problem}"))
+            Error::tiling(format!("the tiling does not work at `batch: {tokens}`: {problem}"))
         })
     }
 
@@ -126,15 +126,21 @@ impl Chooser<'_> {
         let (problem, target) = (self.problem, self.target);
         let knobs = [knobs[0], knobs[1].filter(|_| !problem.gate_up.is_last)];
         let given = |gemm: Gemm| knobs[gemm as usize].unwrap_or_default();
+        let blame = |gemm: Gemm, problem: String| match knobs[gemm as usize] {
+            Some(knobs) => format!("in `Tile {{ gemm: {gemm:?}, {knobs} }}`, {problem}"),
+            None => problem,
+        };
         let per_slot = || {
             PerGemm::try_new(problem, |gemm| {
                 Slot::complete(&given(gemm), problem.matrix(gemm), problem.top_k, tokens, target)
+                    .map_err(|problem| blame(gemm, problem))
             })
         };
         let tiled = || {
             PerGemm::try_new(problem, |gemm| {
                 let (preferred, _) = heuristic::tile_size(problem, gemm, tokens, target);
                 Tiled::complete(&given(gemm), preferred, problem.matrix(gemm), target)
+                    .map_err(|problem| blame(gemm, problem))
             })
         };
         if problem.is_batch_invariant {
@@ -215,7 +221,7 @@ impl Tile {
         })
     }
 
-    /// A tile that names no architecture is held to Hopper's limits, which are the highest.
+    /// A tile that names no architecture applies on Hopper too, and is held to its limits.
     fn check_matrix(&self, matrix: &PackedMatrix) -> Result<(), Error> {
         let target = Target::reference(self.arch.unwrap_or(Arch::Sm90a));
         let completed = if is_per_slot(&self.knobs) {

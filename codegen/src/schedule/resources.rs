@@ -2,7 +2,7 @@
 
 use super::{
     Tiled,
-    misfit::{Misfit, check_shared_memory},
+    misfit::{Misfit, Shortfall},
     to_have_an_sm_alone,
 };
 use crate::{
@@ -81,7 +81,12 @@ impl Tiled {
         if !(2..=MOST_STAGES).contains(&self.stages) {
             return Err(Misfit::Stages(self.stages));
         }
-        check_shared_memory(self.used_bytes(matrix), target, "`stages`, `tile_k` or `tile_tokens`")
+        let (needed, Target { arch, shared_bytes_per_block: allowed, .. }) =
+            (self.used_bytes(matrix), target);
+        if needed > allowed {
+            return Err(Misfit::SharedMemory(Shortfall { tile: *self, needed, allowed, arch }));
+        }
+        Ok(())
     }
 }
 
@@ -95,8 +100,7 @@ impl Tiled {
         ];
         let shortfall = limits.into_iter().find(|(needed, allowed)| needed > allowed);
         shortfall.map_or(Ok(()), |(needed, allowed)| {
-            let Self { tile_rows: rows, tile_tokens: tokens, math_warps: warps, .. } = *self;
-            Err(Misfit::Registers { rows, tokens, warps, needed, allowed, arch })
+            Err(Misfit::Registers(Shortfall { tile: *self, needed, allowed, arch }))
         })
     }
 

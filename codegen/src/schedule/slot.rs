@@ -1,9 +1,6 @@
 //! The geometry of the GEMM that takes one slot at a time, and whether it fits an SM.
 
-use super::{
-    misfit::{check_shared_memory, one_of},
-    to_have_an_sm_alone,
-};
+use super::{misfit::one_of, to_have_an_sm_alone};
 use crate::{
     Target,
     problem::{PackedMatrix, SLAB_ROWS, UNIT_COLUMNS},
@@ -67,9 +64,8 @@ impl Slot {
         let for_one_wave = tiles.div_ceil(sms) * slots;
         let warps = knobs.warps.unwrap_or(for_one_wave.clamp(USUAL_WARPS, MOST_WARPS));
         if !(slots..=MOST_WARPS).contains(&warps) {
-            return Err(format!(
-                "`warps` is {warps}, but must be 1 to {MOST_WARPS}, and for `Down` at least top-k"
-            ));
+            let why = if slots > 1 { ", since each of a token's experts takes one" } else { "" };
+            return Err(format!("`warps` is {warps}, but must be {slots} to {MOST_WARPS}{why}"));
         }
         let waves = tiles.div_ceil(sms * (warps / slots));
         let blocks_per_token = tiles.min(waves * sms);
@@ -99,7 +95,17 @@ impl Slot {
         }
 
         let mut shared_bytes = used_bytes(splits, stages);
-        check_shared_memory(shared_bytes, target, "`stages` or `warps`")?;
+        if !fits(splits, stages) {
+            let way_out = match knobs.stages {
+                Some(_) if fits(1, 1) => "lower `stages`",
+                _ if activation_bytes < target.shared_bytes_per_block => "lower `warps`",
+                _ => "the activations alone are too wide, so choose another `scheduler`",
+            };
+            return Err(format!(
+                "the tile needs {shared_bytes} bytes of shared memory, and {} allows {}; {way_out}",
+                target.arch, target.shared_bytes_per_block
+            ));
+        }
         let is_one_wave = side_by_side && waves == 1;
         if is_one_wave {
             shared_bytes = to_have_an_sm_alone(shared_bytes, target);

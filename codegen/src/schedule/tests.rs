@@ -104,6 +104,28 @@ fn a_tile_that_cannot_fit_is_told_what_it_lacks() {
 }
 
 #[test]
+fn the_advice_names_just_the_knobs_that_can_make_a_tile_fit() {
+    let complaint = |knobs| tile(None, knobs).check().unwrap_err().to_string();
+    let least = Knobs { tile_tokens: Some(8), tile_k: Some(64), ..Knobs::default() };
+    let deep = complaint(Knobs { tile_rows: Some(512), stages: Some(32), ..least });
+    assert!(deep.starts_with("512 rows by 8 tokens in 32 stages of 64 columns need"), "{deep}");
+    assert!(deep.ends_with("; lower `tile_rows`, or lower `stages`"), "{deep}");
+    let few_warps = complaint(Knobs { warps: Some(4), ..rows(256) });
+    assert!(few_warps.ends_with("; lower `tile_rows`, or raise `warps`"), "{few_warps}");
+    let split = complaint(Knobs { split_k: Some(3), ..rows(192) });
+    assert!(split.contains("no `warps` suit 192 `tile_rows`"), "{split}");
+}
+
+#[test]
+fn a_tile_that_fails_at_these_sizes_is_quoted() {
+    let problem = problem(true, [2048, 512, 64, 4], 2);
+    let wide = Knobs { tile_tokens: Some(256), ..rows(512) };
+    let declared = [tile(Some(Gemm::GateUp), rows(128)), tile(Some(Gemm::Down), wide)];
+    let error = chooser(&problem, &declared, &[]).choose(10).unwrap_err().to_string();
+    assert!(error.contains("`Tile { gemm: Down, tile_rows: 512, tile_tokens: 256 }`"), "{error}");
+}
+
+#[test]
 fn the_widths_of_a_tile_reach_its_token_count() {
     for tile_tokens in (8..=256).step_by(8) {
         let tiled = Tiled {

@@ -57,6 +57,18 @@ impl Tiled {
         matrix: &PackedMatrix,
         target: Target,
     ) -> Result<Self, String> {
+        let search = |knobs: &Knobs| Self::search(knobs, preferred, matrix, target);
+        let fitting = |knobs: &Knobs| search(knobs).ok().map(|tiled| tiled.knobs());
+        search(knobs).map_err(|misfit| misfit.advise(knobs, fitting))
+    }
+
+    /// If none is valid, the complaint is about the first of those that came nearest.
+    fn search(
+        knobs: &Knobs,
+        preferred: TileSize,
+        matrix: &PackedMatrix,
+        target: Target,
+    ) -> Result<Self, Misfit> {
         // A split that nobody asked for must not stand in the way of what was.
         let is_open = [knobs.tile_rows, knobs.tile_k, knobs.warps] == [None; 3];
         let splits = options(knobs.split_k, if is_open { preferred.split_k } else { 1 }, &[1]);
@@ -77,18 +89,22 @@ impl Tiled {
                 is_fp8: false,
             })
         };
-        // The complaint about the option that passed the most checks, and the first such.
         let mut complaint: Option<Misfit> = None;
         let tokens = options(knobs.tile_tokens, preferred.tokens, &narrower);
         for option in iproduct!(splits, tokens).flat_map(shape) {
             match option.with_stages(knobs.stages, matrix, target) {
                 Ok(tiled) => return Ok(tiled),
-                Err(new)
-                    if complaint.is_some_and(|it| it.checks_passed() >= new.checks_passed()) => {}
+                Err(new) if complaint.is_some_and(|it| it.nearness() >= new.nearness()) => {}
                 Err(new) => complaint = Some(new),
             }
         }
-        Err(complaint.expect("every knob has an option").into())
+        Err(match complaint.expect("every knob has an option") {
+            // Then it holds for every value of the knobs that were left open.
+            Misfit::RowsPerWarp { split_k, .. } => {
+                Misfit::RowsPerWarp { rows: knobs.tile_rows, warps: knobs.warps, split_k }
+            }
+            other => other,
+        })
     }
 
     /// The same tile in FP8, if there is such a one. Its stages hold pairs of units.
@@ -134,7 +150,11 @@ impl Tiled {
             return Err(Misfit::Tokens(tile_tokens));
         }
         if ![16, 32].map(|rows| rows * math_warps).contains(&(tile_rows * split_k)) {
-            return Err(Misfit::RowsPerWarp { rows: tile_rows, warps: math_warps, split_k });
+            return Err(Misfit::RowsPerWarp {
+                rows: Some(tile_rows),
+                warps: Some(math_warps),
+                split_k,
+            });
         }
         if !math_warps.is_multiple_of(4 * split_k) || !tile_k.is_multiple_of(UNIT_COLUMNS * split_k)
         {

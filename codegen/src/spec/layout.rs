@@ -62,11 +62,11 @@ impl Layout {
     }
 
     /// Checks that the offsets of a matrix are distinct and in range.
-    pub(super) fn check(&self, rows: usize, columns: usize) -> Result<(), Error> {
+    pub(super) fn check(&self, tensor: &str, rows: usize, columns: usize) -> Result<(), Error> {
         let padded = self.padded(rows, columns);
         let fail = |problem: String| {
             Error::layout(format!(
-                "the scale layout does not hold for {rows} rows of {columns} scales, \
+                "the scale layout of `{tensor}` does not hold for {rows} rows of {columns} scales, \
                  padded to {padded:?}: {problem}"
             ))
         };

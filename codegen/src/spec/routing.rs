@@ -68,7 +68,7 @@ impl Groups {
             Some((format!("`best` is {best}, but a group has only {size} experts"), "lower `best`"))
         } else if keep * size < top_k {
             Some((
-                format!("{keep} groups of {size} experts cannot fill top-{top_k}"),
+                format!("keeping {keep} of the groups of {size} experts cannot fill top-{top_k}"),
                 "raise `keep`",
             ))
         } else {

@@ -66,7 +66,7 @@ impl Definition {
             let (matrix, source) = (self.matrix(projection.gemm()), self.source(projection, shape));
             let Some(scale) = matrix.format.scale else { return Ok(()) };
             let [rows, columns] = scale.per.grid(source.tensor_rows, source.columns);
-            matrix.scales.check(rows, columns)
+            matrix.scales.check(&source.tensor("scale"), rows, columns)
         })
     }
 }

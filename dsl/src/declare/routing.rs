@@ -88,7 +88,7 @@ fn groups(cursor: &mut Cursor, base: Option<Groups>) -> Parsed<Option<Groups>> {
     let best = size("best", "2", base.map(|base| base.best), u16::MAX.into());
     let (count, keep) = (count?, keep?);
     if keep > count {
-        let message = format!("`keep` is {keep}, but there are only {count} groups");
+        let message = format!("`keep` is {keep}, but `count` is only {count}");
         return Err(fields.refuse(&["keep", "count"], message, "lower `keep` or raise `count`"));
     }
     Ok(Some(Groups { count, keep, best: best? }))

@@ -72,13 +72,12 @@ fn check_fit(tile: &Tile, fields: &Fields, span: Span) -> Parsed<()> {
         *knobs.sizes()[index].1 = *size;
         (name, knobs)
     });
-    let cause = alone.into_iter().find(|&(_, knobs)| problem(knobs).as_ref() == Some(&message));
+    let (fault, way_out) = message.rsplit_once("; ").unzip();
+    let fault = fault.unwrap_or(&message);
+    let is_cause = |knobs| problem(knobs).is_some_and(|alone| alone.starts_with(fault));
+    let cause = alone.into_iter().find(|&(_, knobs)| is_cause(knobs));
     let span = cause.and_then(|(name, _)| fields.span(name)).unwrap_or(span);
-    let mistake = match message.rsplit_once("; ") {
-        Some((problem, way_out)) => Mistake::new(span, problem).help(way_out),
-        None => Mistake::new(span, message),
-    };
-    Err(fields.report.add(mistake))
+    Err(fields.report.add(way_out.into_iter().fold(Mistake::new(span, fault), Mistake::help)))
 }
 
 /// Refuses a tile that clashes with one before it.
