@@ -2,14 +2,15 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
-use nibble_moe::{Arch, Device, Error, ErrorKind};
+use anyhow::{Context, Result, ensure};
+use nibble_moe::{Arch, Device, ErrorKind};
 
 #[derive(clap::Args)]
 pub(crate) struct DeviceChoice {
     /// Where to compute: auto, cpu, cuda or cuda:N.
     ///
-    /// `auto` is the first GPU. Where the CPU can do the work, it steps in if that GPU cannot.
+    /// `auto` is the first GPU. For `run`, the CPU steps in if that GPU cannot do the work. The other
+    /// subcommands need a GPU.
     #[arg(long, default_value = "auto")]
     device: Place,
     /// Run the kernels and schedules of another architecture, such as sm_120, on this GPU.
@@ -40,19 +41,17 @@ impl FromStr for Place {
 }
 
 impl DeviceChoice {
-    /// For work that only a GPU can do.
-    pub fn gpu(&self) -> nibble_moe::Result<Device> {
-        if self.device == Place::Cpu {
-            return Err(Error::usage("`--device cpu` runs no kernels; name a GPU".into()));
-        }
-        self.open()
+    /// For work that only a GPU can do. `if_none` says what follows from having none.
+    pub fn gpu(&self, if_none: &'static str) -> Result<Device> {
+        ensure!(self.device != Place::Cpu, "`--device cpu` runs no kernels; name a GPU");
+        Ok(self.standing_in(self.open().context(if_none)?)?)
     }
 
     /// Builds on the chosen device. Left to choose, it says why it turns to the CPU.
     pub fn build_on<T>(&self, build: impl Fn(Device) -> nibble_moe::Result<T>) -> Result<T> {
         let may_fall_back = self.device == Place::Auto && self.like.is_none();
         let lacking = [ErrorKind::Device, ErrorKind::Arch, ErrorKind::Compiler];
-        match self.open().and_then(&build) {
+        match self.open().and_then(|device| build(self.standing_in(device)?)) {
             Err(why) if may_fall_back && lacking.contains(&why.kind()) => {
                 tracing::warn!("falling back to the CPU: {why}");
                 Ok(build(Device::cpu())?)
@@ -62,11 +61,14 @@ impl DeviceChoice {
     }
 
     fn open(&self) -> nibble_moe::Result<Device> {
-        let device = match self.device {
-            Place::Auto => Device::cuda(0)?,
-            Place::Cpu => Device::cpu(),
-            Place::Cuda(ordinal) => Device::cuda(ordinal)?,
-        };
+        match self.device {
+            Place::Auto => Device::cuda(0),
+            Place::Cpu => Ok(Device::cpu()),
+            Place::Cuda(ordinal) => Device::cuda(ordinal),
+        }
+    }
+
+    fn standing_in(&self, device: Device) -> nibble_moe::Result<Device> {
         self.like.map_or(Ok(device.clone()), |arch| device.like(arch))
     }
 }

@@ -79,6 +79,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Cache(cache) => cache.execute(out),
     };
     let Err(error) = result else { return 0 };
+    // As after `| head`. It is still a failure, since the work may have been cut short.
+    if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) {
+        return 1;
+    }
     // The parser's messages come with their own heading.
     let heading = if error.is::<nibble_moe::ParseError>() { "" } else { "error: " };
     let _ = writeln!(io::stderr(), "{heading}{error:#}");

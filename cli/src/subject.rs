@@ -78,5 +78,5 @@ pub(crate) fn token_count() -> RangedU64ValueParser<usize> {
 }
 
 pub(crate) fn gpu(choice: &DeviceChoice) -> Result<Device> {
-    choice.gpu().context("cannot time kernels, since there is no GPU to run them on")
+    choice.gpu("cannot time kernels, since there is no GPU to run them on")
 }

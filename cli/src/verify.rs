@@ -26,7 +26,7 @@ pub(crate) struct Verify {
 impl Verify {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
         let items = self.items.read()?;
-        let device = self.device.gpu().context(
+        let device = self.device.gpu(
             "cannot compare the kernels with the CPU device, since there is no GPU to run them on \
              (`emit --format cubin` checks that they compile)",
         )?;

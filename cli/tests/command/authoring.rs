@@ -1,9 +1,12 @@
 //! `check` and `explain`.
 
-use crate::{Scratch, Test, tests};
+use std::{io, process::Command};
+
+use crate::{Scratch, Test, binary, tests};
 
 pub const TESTS: &[Test] = tests![
     check_lists_the_items_of_a_sound_file,
+    a_reader_that_has_left_ends_the_command_quietly,
     check_reports_every_mistake_with_its_place,
     check_with_sizes_tries_layouts_and_tiles,
     check_with_sizes_reports_every_faulty_item,
@@ -33,6 +36,14 @@ fn check_lists_the_items_of_a_sound_file(scratch: &Scratch) {
     assert_eq!(said, "a.moe: no mistakes\n  pub linear Head\n  pub block Whole\n");
     scratch.write("common.moe", "format Mine { element: Int8 }");
     assert_eq!(scratch.succeeds("check common.moe"), "common.moe: no mistakes\n");
+}
+
+fn a_reader_that_has_left_ends_the_command_quietly(scratch: &Scratch) {
+    scratch.write("a.moe", HEAD);
+    let (_, unread) = io::pipe().unwrap();
+    let mut check = Command::new(binary());
+    let output = check.arg("check").arg(scratch.path("a.moe")).stdout(unread).output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(1), Vec::new()));
 }
 
 fn check_reports_every_mistake_with_its_place(scratch: &Scratch) {

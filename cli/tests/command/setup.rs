@@ -103,7 +103,8 @@ fn a_stand_in_is_compiled_for_the_card_or_refused(scratch: &Scratch) {
         let ptx = fs::read_to_string(scratch.path(&format!("cache/sm_90a/{kernel}/kernel.ptx")));
         assert!(!ptx.unwrap().contains("wgmma"), "{kernel}");
     }
-    assert_says(&verify(120, "sm_90"), &["is sm_120, and cannot stand in for sm_90a", "wgmma"]);
+    let said = verify(120, "sm_90");
+    assert_says(&said, &["error: this GPU is sm_120, and cannot stand in for sm_90a", "wgmma"]);
 }
 
 fn every_architecture_has_cubins(scratch: &Scratch) {
