@@ -1,5 +1,7 @@
 //! What each model family calls its tensors and settings, and what its block computes.
 
+use std::fmt;
+
 use nibble_moe_codegen::{
     Shape,
     spec::{GateUpOrder, Groups},
@@ -64,8 +66,8 @@ enum Activation {
 
 #[derive(Debug, Clone, Copy)]
 enum Routing {
-    /// Always this method of the prelude.
-    Fixed(&'static str),
+    /// Always this method of the prelude, which has this `scoring_func`.
+    Fixed { method: &'static str, score: &'static str },
     /// A softmax, renormalised only if `norm_topk_prob` says so.
     Softmax,
     /// DeepSeek-V3's, with the `n_group` and `topk_group` of the model's own config class.
@@ -73,6 +75,8 @@ enum Routing {
     /// DeepSeek-V4's.
     SqrtSoftplus,
 }
+
+const RENORMALIZED: Routing = Routing::Fixed { method: "RenormalizeNaive", score: "softmax" };
 
 const QWEN3: Family = Family {
     model_types: &["qwen3_moe"],
@@ -107,7 +111,7 @@ const FAMILIES: &[Family] = &[
         names: Names { shared: "shared_expert", ..Names::USUAL },
         shared: SharedWidth::Key("shared_expert_intermediate_size"),
         shared_gate: true,
-        routing: Routing::Fixed("RenormalizeNaive"),
+        routing: RENORMALIZED,
         ..QWEN3
     },
     Family {
@@ -145,7 +149,7 @@ const FAMILIES: &[Family] = &[
         fused_order: GateUpOrder::InterleavedGateFirst,
         fused_transposed: true,
         activation: Activation::Clamped { alpha: 1.702, beta: 1.0, default_limit: Some(7.0) },
-        routing: Routing::Fixed("Renormalize"),
+        routing: Routing::Fixed { method: "Renormalize", score: "softmax" },
         ..QWEN3
     },
     Family {
@@ -153,7 +157,7 @@ const FAMILIES: &[Family] = &[
         name: "Mixtral",
         names: NUMBERED,
         intermediate: "intermediate_size",
-        routing: Routing::Fixed("RenormalizeNaive"),
+        routing: RENORMALIZED,
         ..QWEN3
     },
     Family {
@@ -163,7 +167,7 @@ const FAMILIES: &[Family] = &[
         intermediate: "intermediate_size",
         shared: SharedWidth::Key("intermediate_size"),
         fused_transposed: true,
-        routing: Routing::Fixed("Llama4"),
+        routing: Routing::Fixed { method: "Llama4", score: "sigmoid" },
         ..QWEN3
     },
 ];
@@ -236,6 +240,16 @@ impl Family {
             Activation::Relu2 => require(config.get("mlp_hidden_act"), &["relu2"])?,
             _ => require(config.get("hidden_act"), &["silu", "swish"])?,
         }
+        for limit in config.get("swiglu_limits").items()? {
+            require_number(limit, 0.0)?;
+        }
+        if !matches!(self.activation, Activation::Clamped { .. }) {
+            // Engines that read `swiglu_limit` take 0 for none.
+            require_number(config.get("swiglu_limit"), f32::INFINITY)
+                .or_else(|_| require_number(config.get("swiglu_limit"), 0.0))?;
+            require_number(config.get("swiglu_alpha"), 1.0)?;
+            require_number(config.get("swiglu_beta"), 0.0)?;
+        }
         Ok(match self.activation {
             Activation::SwiGlu => "SwiGlu".into(),
             Activation::Relu2 => "Relu2".into(),
@@ -251,6 +265,7 @@ impl Family {
                 if !alpha.is_finite() {
                     return Err(node.must_be("a finite number"));
                 }
+                require_number(config.get("swiglu_beta"), beta)?;
                 format!("ClampedSwiGlu {{ alpha: {alpha:?}, beta: {beta:?}, limit: {limit} }}")
             }
         })
@@ -259,10 +274,20 @@ impl Family {
     /// The value of the declaration's `routing`. A block that selects by token id has no bias.
     pub fn routing(&self, config: &Config, shape: &Shape, by_token_id: bool) -> Result<String> {
         let normalize = || config.get("norm_topk_prob").optional(Node::flag);
+        let plain = |method: &str, score| {
+            require(config.get("scoring_func"), &[score])?;
+            require_number(config.get("routed_scaling_factor"), 1.0)?;
+            if groups(config, shape, (1, 1))?.is_some() {
+                require_number(config.get("n_group"), 1.0)?;
+            }
+            Ok(method.into())
+        };
         let (name, groups) = match self.routing {
-            Routing::Fixed(name) => return Ok(name.into()),
-            Routing::Softmax if normalize()? == Some(true) => return Ok("RenormalizeNaive".into()),
-            Routing::Softmax => return Ok("SoftmaxTopK".into()),
+            Routing::Fixed { method, score } => return plain(method, score),
+            Routing::Softmax if normalize()? == Some(true) => {
+                return plain("RenormalizeNaive", "softmax");
+            }
+            Routing::Softmax => return plain("SoftmaxTopK", "softmax"),
             Routing::Sigmoid { default_groups } => {
                 require(config.get("scoring_func"), &["sigmoid"])?;
                 ("DeepSeekV3", groups(config, shape, default_groups)?)
@@ -328,10 +353,22 @@ fn groups(
 /// Refuses a setting that asks for something other than what the family's row computes.
 fn require(setting: Node, supported: &[&str]) -> Result<()> {
     match setting.clone().optional(Node::text)? {
-        Some(value) if !supported.contains(&value) => Err(Error::unsupported(format!(
-            "{setting}, but only {:?} is supported for this family",
-            supported[0]
-        ))),
+        Some(value) if !supported.contains(&value) => Err(only(supported[0], &setting)),
         _ => Ok(()),
     }
+}
+
+/// The same for a number that the family's own class ignores, but that some engines apply.
+fn require_number(setting: Node, supported: f32) -> Result<()> {
+    match setting.clone().optional(Node::number)? {
+        Some(value) if value as f32 != supported => Err(only(supported, &setting)),
+        _ => Ok(()),
+    }
+}
+
+fn only(supported: impl fmt::Debug, setting: &Node) -> Error {
+    Error::unsupported(format!(
+        "{setting}, but only {supported:?} is supported for this family; a declaration can say \
+         what the block computes"
+    ))
 }

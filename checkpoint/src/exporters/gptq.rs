@@ -145,7 +145,7 @@ impl Settings {
     }
 }
 
-/// Both files' settings, which must agree wherever both have a key.
+/// Both files' settings, which must agree wherever both have a key, and ask for no rotation.
 fn agreeing<'a>(section: &Node<'a>, own_file: Option<Node<'a>>) -> Result<Vec<Node<'a>>> {
     for key in ["bits", "group_size", "sym", "desc_act", "zero_point"] {
         let other = own_file.as_ref().and_then(|file| file.get(key).present());
@@ -155,7 +155,13 @@ fn agreeing<'a>(section: &Node<'a>, own_file: Option<Node<'a>>) -> Result<Vec<No
             return Err(Error::checkpoint(format!("{one}, but {other}")));
         }
     }
-    Ok([section.clone()].into_iter().chain(own_file).collect())
+    let sections = Vec::from_iter([section.clone()].into_iter().chain(own_file));
+    if let Some(rotation) = sections.iter().find_map(|it| it.get("rotation").present()) {
+        return Err(Error::unsupported(format!(
+            "{rotation}, but weights whose input needs a Hadamard rotation are not supported"
+        )));
+    }
+    Ok(sections)
 }
 
 fn unsupported(setting: &Node, supported: &str) -> Error {

@@ -96,6 +96,30 @@ fn nothing_that_changes_the_result_is_dropped() {
         .fails_with(&["Hadamard"]);
     Model::copy(QWEN).set("hidden_act", "gelu").fails_with(&["`hidden_act`", "\"gelu\""]);
     Model::copy(KIMI).set("scoring_func", "softmax").fails_with(&["`scoring_func`"]);
+    let parts = ["rotation` in", "Hadamard"];
+    Model::copy(GPTQ).set("quantization_config.rotation", "hadamard").fails_with(&parts);
+    Model::copy(GPTQ)
+        .json("quantize_config.json", |root| root["rotation"] = "random".into())
+        .fails_with(&parts);
+}
+
+#[test]
+fn a_setting_that_the_family_lacks_is_refused_unless_it_changes_nothing() {
+    for (fixture, key, neutral, other) in [
+        (GLM, "swiglu_limit", json!(0), json!(10)),
+        (QWEN, "swiglu_limit", json!(1e300), json!(10)),
+        (KIMI, "swiglu_alpha", json!(1), json!(1.702)),
+        (FP8, "swiglu_beta", json!(0), json!(1)),
+        (GPT_OSS, "swiglu_beta", json!(1), json!(0)),
+        (V4, "swiglu_limits", json!([0, null]), json!([0, 7])),
+        (QWEN, "routed_scaling_factor", json!(1), json!(2.5)),
+        (GPT_OSS, "routed_scaling_factor", json!(null), json!(2.5)),
+        (FUSED, "scoring_func", json!("softmax"), json!("sigmoid")),
+        (QWEN, "n_group", json!(1), json!(2)),
+    ] {
+        Model::copy(fixture).set(key, neutral).reads_like(fixture);
+        Model::copy(fixture).set(key, other).fails_with(&[key, "supported for this family"]);
+    }
 }
 
 #[test]
