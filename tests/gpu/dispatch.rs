@@ -3,9 +3,13 @@
 #[path = "../support/ranks.rs"]
 mod ranks;
 
-use ranks::{PAYLOADS, equal_one_rank, follow_a_table, stop_on_mistakes, time_out};
+use nibble_moe::Device;
+use ranks::{
+    MAX_TOKENS, PAYLOADS, Reference, SIZES, equal_one_rank, follow_a_table, stop_on_mistakes,
+    time_out,
+};
 
-use crate::Test;
+use crate::{Outcome, Test};
 
 const REPLAYS: usize = 100;
 
@@ -13,6 +17,7 @@ pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new("dispatch::a_missing_rank_ends_in_a_timeout", time_out),
         Test::new("dispatch::mistakes_stop_the_ranks", stop_on_mistakes),
+        Test::new("dispatch::ranks_need_not_be_tuned_alike", tuned_differently),
         Test::new("dispatch::the_most_ranks_and_choices", |device| {
             follow_a_table(device, [64, 32, 128, 32], 64, 3)
         }),
@@ -28,4 +33,19 @@ pub fn tests() -> Vec<Test> {
         }));
     }
     tests
+}
+
+fn tuned_differently(device: &Device) -> Outcome {
+    let reference = Reference::new(device, PAYLOADS[0].1, SIZES)?;
+    let mut ranks = reference.ranks(&reference.exchange(2), 2)?;
+    let (rank, rows) = (&mut ranks.all[1], 2 * MAX_TOKENS);
+    let schedules = rank.layer.schedules(rows)?;
+    assert_eq!(schedules.len() > 1, device.is_cuda());
+    if let Some(other) = schedules.last() {
+        rank.layer = rank.layer.with_schedule(rows..=rows, other)?;
+        rank.workspace = rank.layer.workspace()?;
+    }
+    ranks.load(|_| MAX_TOKENS, false)?;
+    ranks.step_by_step(MAX_TOKENS)?;
+    ranks.check("one rank with another schedule")
 }

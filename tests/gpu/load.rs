@@ -1,6 +1,6 @@
 //! Batches whose offsets pass 32 bits, and a GPU that two streams compete for.
 
-use nibble_moe::{DType, Device, Layer, Route, Stream, Tensor, Workspace};
+use nibble_moe::{DType, Device, Layer, Linear, Route, Shape, Spec, Stream, Tensor, Workspace};
 use nibble_moe_runtime::verify::{Batch, Expected, Kind, Oracle, synthetic_tensors};
 
 use crate::guards::finish;
@@ -8,8 +8,17 @@ use crate::subject::Subject;
 use crate::{Outcome, Test, patterns::Pattern, support};
 
 /// One tile for every token count leaves little to compile.
-const FIELDS: &str = "weights: MxFp4 as Bf16, epilogue: Relu2,
-    tiling: [Tile { tile_rows: 256, tile_tokens: 32, tile_k: 128 }]";
+const TILING: &str = "tiling: [Tile { tile_rows: 256, tile_tokens: 32, tile_k: 128 }]";
+const PLAIN: &str = "weights: MxFp4 as Bf16";
+/// Each has other kernels around its GEMMs.
+const MODES: [(&str, &str); 3] = [
+    ("bf16", PLAIN),
+    ("mxfp8", "weights: MxFp4 as Bf16, activations: MxFp8"),
+    ("nvfp4", "weights: NvFp4 as Bf16, activations: NvFp4 { input_scale: PerExpert }"),
+];
+/// With rows of `WIDE` values, these span over 2^31 values.
+const MANY_TOKENS: usize = 70_000;
+const WIDE: usize = 32 * HIDDEN;
 const HIDDEN: usize = 1024;
 const SIZES: [usize; 4] = [HIDDEN, 1024, 40, 32];
 const DISTINCT_TOKENS: usize = 24;
@@ -18,13 +27,18 @@ const CPU_TOKENS: usize = 30;
 const ROUNDS: usize = 8;
 
 pub fn tests() -> Vec<Test> {
-    vec![
-        Test::new("load::offsets_past_32_bits", |device| {
-            // The input, the output, the intermediate and the results each span over 2^32 bytes.
-            let (layer, batch, expected) = prepare(device, 70_000)?;
-            let mut lane = Lane::new(&layer, &batch, 32 * HIDDEN)?;
-            lane.launch(&layer)?;
-            lane.check(&expected)
+    let mut tests = vec![
+        Test::new("load::offsets_past_32_bits_in_a_linear", |device| {
+            let declared = nibble_moe::parse(&format!("pub linear Wide {{ {PLAIN}, {TILING} }}"))?;
+            let (spec, shape) = (declared.layers()[0].clone(), Shape::linear(HIDDEN, HIDDEN)?);
+            let (tensors, batch, expected) = case(device, &spec, &shape, MANY_TOKENS)?;
+            let linear = Linear::builder(spec, &shape).tensors(tensors);
+            let linear = linear.max_tokens(batch.tokens).build(device)?;
+            let ([x, mut output], stream) = (ends(device, &batch, WIDE)?, device.stream()?);
+            let mut workspace = linear.workspace()?;
+            linear.call(&x).launch(&mut output, &mut workspace, &stream)?;
+            finish(&stream)?;
+            Ok(expected.check(&output.to_vec()?)?)
         }),
         Test::new("load::weights_past_31_bits", |device| {
             let experts = if device.is_cuda() { 512 } else { 10 };
@@ -40,7 +54,7 @@ pub fn tests() -> Vec<Test> {
             [6, 1].map(|tokens| pool.resized(tokens)).into_iter().try_for_each(check)
         }),
         Test::new("load::two_busy_streams", |device| {
-            let (layer, batch, expected) = prepare(device, 16_384)?;
+            let (layer, batch, expected) = prepare(device, PLAIN, 16_384)?;
             let lane = || Lane::new(&layer, &batch, 2 * HIDDEN);
             let mut lanes = [lane()?, lane()?];
             for _ in 0..ROUNDS {
@@ -48,17 +62,46 @@ pub fn tests() -> Vec<Test> {
             }
             lanes.iter().try_for_each(|lane| lane.check(&expected))
         }),
-    ]
+    ];
+    // The input, the output, the intermediate and the results each span over 2^31 values.
+    tests.extend(MODES.map(|(mode, fields)| {
+        Test::new(format!("load::offsets_past_32_bits_in_{mode}"), move |device| {
+            let (layer, batch, expected) = prepare(device, fields, MANY_TOKENS)?;
+            let mut lane = Lane::new(&layer, &batch, WIDE)?;
+            lane.launch(&layer)?;
+            lane.check(&expected)
+        })
+    }));
+    tests
 }
 
-fn prepare(device: &Device, tokens: usize) -> Outcome<(Layer, Batch, Expected)> {
+fn prepare(device: &Device, fields: &str, tokens: usize) -> Outcome<(Layer, Batch, Expected)> {
+    let spec = support::spec(&format!("{fields}, epilogue: Relu2, {TILING}"));
+    let shape = support::shape(SIZES);
+    let (tensors, batch, expected) = case(device, &spec, &shape, tokens)?;
+    let layer = Layer::builder(spec, &shape).tensors(tensors).max_tokens(batch.tokens);
+    Ok((layer.build(device)?, batch, expected))
+}
+
+fn case(
+    device: &Device,
+    spec: &Spec,
+    shape: &Shape,
+    tokens: usize,
+) -> Outcome<(support::Tensors, Batch, Expected)> {
     let tokens = if device.is_cuda() { tokens } else { CPU_TOKENS };
-    let (spec, shape) = (support::spec(FIELDS), support::shape(SIZES));
-    let tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1)?;
-    let batch = Batch::synthetic(&shape, Kind::Varied, DISTINCT_TOKENS, 2).resized(tokens);
-    let expected = Oracle::new(&spec, &shape, &tensors)?.expect(&batch);
-    let layer = Layer::builder(spec, &shape).tensors(tensors).max_tokens(tokens).build(device)?;
-    Ok((layer, batch, expected))
+    let tensors = synthetic_tensors(spec, shape, Kind::Varied, 1)?;
+    let batch = Batch::for_layer(spec, shape, Kind::Varied, DISTINCT_TOKENS, 2).resized(tokens);
+    let expected = Oracle::new(spec, shape, &tensors)?.expect(&batch);
+    Ok((tensors, batch, expected))
+}
+
+/// The input and an output, as the first and the last columns of one matrix this wide.
+fn ends(device: &Device, batch: &Batch, width: usize) -> Outcome<[Tensor; 2]> {
+    let frame = Tensor::zeros(device, DType::Bf16, &[batch.tokens, width])?;
+    let mut x = frame.columns(0..HIDDEN)?;
+    x.copy_from(&Tensor::from_slice(x.shape(), &batch.x)?.to(device)?)?;
+    Ok([x, frame.columns(width - HIDDEN..width)?])
 }
 
 /// A stream with buffers of its own.
@@ -72,17 +115,14 @@ struct Lane {
 }
 
 impl Lane {
-    /// The input and the output are the first and the last columns of one matrix this wide.
     fn new(layer: &Layer, batch: &Batch, width: usize) -> Outcome<Self> {
         let (device, slots) = (layer.device(), [batch.tokens, layer.shape().top_k()]);
-        let frame = Tensor::zeros(device, DType::Bf16, &[batch.tokens, width])?;
-        let mut x = frame.columns(0..HIDDEN)?;
-        x.copy_from(&Tensor::from_slice(x.shape(), &batch.x)?.to(device)?)?;
+        let [x, output] = ends(device, batch, width)?;
         Ok(Self {
             x,
             ids: Tensor::from_slice(&slots, &batch.ids)?.to(device)?,
             weights: Tensor::from_slice(&slots, &batch.weights)?.to(device)?,
-            output: frame.columns(width - HIDDEN..width)?,
+            output,
             workspace: layer.workspace()?,
             stream: device.stream()?,
         })

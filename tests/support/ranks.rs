@@ -186,7 +186,7 @@ pub struct Rank {
     pub exchange: Exchange,
     pub layer: Layer,
     pub stream: Stream,
-    workspace: Workspace,
+    pub workspace: Workspace,
     inputs: Inputs,
     out: Tensor,
     /// Where its present tokens are in the pool.
