@@ -27,7 +27,6 @@ use crate::{Activations, Error, Result, Shape, Spec, Tensor};
 pub struct Checkpoint {
     files: Arc<nibble_moe_checkpoint::Checkpoint>,
     options: Options,
-    blocks: Vec<String>,
 }
 
 impl Checkpoint {
@@ -35,8 +34,7 @@ impl Checkpoint {
     /// in the Hugging Face cache, such as `openai/gpt-oss-20b`. Nothing is downloaded.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         let files = Arc::new(nibble_moe_checkpoint::Checkpoint::open(model.as_ref())?);
-        let options = Options::default();
-        Ok(Self { blocks: files.blocks(&options).unwrap_or_default(), files, options })
+        Ok(Self { files, options: Options::default() })
     }
 
     /// Reads one of `ranks` parts of each expert's width, cut between scale blocks. Ranks count
@@ -71,7 +69,6 @@ impl Checkpoint {
     /// the roles.
     pub fn name(mut self, role: impl Into<String>, name: impl Into<String>) -> Self {
         self.options.names.push((role.into(), name.into()));
-        self.blocks = self.files.blocks(&self.options).unwrap_or_default();
         self
     }
 
@@ -101,9 +98,10 @@ impl Checkpoint {
         self.files.path()
     }
 
-    /// The tensor prefix of each MoE block, in layer order.
-    pub fn blocks(&self) -> &[String] {
-        &self.blocks
+    /// The tensor prefix of each MoE block, in layer order. If there is none, the error says what
+    /// was looked for.
+    pub fn blocks(&self) -> Result<Vec<String>> {
+        self.files.blocks(&self.options)
     }
 
     /// The block with this prefix or, with none, the only block. Otherwise the error lists them.

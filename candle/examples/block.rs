@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::cuda_if_available(0)?;
 
     let checkpoint = Checkpoint::open(model)?.activations(activations);
-    let weights = checkpoint.block(checkpoint.blocks().first().ok_or("it has no MoE block")?)?;
+    let weights = checkpoint.block(&checkpoint.blocks()?[0])?;
     let builder = Block::builder(weights.spec(), weights.shape()).tensors(weights.tensors());
     let block = Moe::build(builder.max_tokens(64), &device)?;
 

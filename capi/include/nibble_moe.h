@@ -57,6 +57,9 @@ typedef struct nibble_moe_checkpoint nibble_moe_checkpoint;
 // A layer, a linear or a block with its packed weights, on one device. Threads may share it.
 typedef struct nibble_moe_module nibble_moe_module;
 
+// Valid ways to run a call, each with other kernels.
+typedef struct nibble_moe_schedules nibble_moe_schedules;
+
 // `NIBBLE_MOE_OK`, or a kind of failure. Later releases may add kinds.
 typedef int32_t nibble_moe_status;
 
@@ -279,6 +282,28 @@ nibble_moe_status nibble_moe_replace_experts(const struct nibble_moe_module *mod
 // Waits for the device and frees a module, or does nothing if it is null. No stream may be
 // capturing, and graphs that hold its calls must not run again.
 void nibble_moe_free(struct nibble_moe_module *module);
+
+// Lists a layer's or a linear's schedules for a call of this many tokens: the one in use, then the
+// others that are worth timing. The CPU has none.
+nibble_moe_status nibble_moe_schedules_list(const struct nibble_moe_module *module,
+                                            size_t tokens,
+                                            struct nibble_moe_schedules **schedules);
+
+// Describes each schedule for people, and is null after the last. It lasts as long as the list.
+const char *nibble_moe_schedules_text(const struct nibble_moe_schedules *schedules, size_t index);
+
+// Makes another module, which runs calls of `least_tokens` to `most_tokens` with a schedule of the
+// list, whatever is declared or tuned, and all others as `module` does. It may compile. The two
+// share their weights, and either may be freed first.
+nibble_moe_status nibble_moe_with_schedule(const struct nibble_moe_module *module,
+                                           size_t least_tokens,
+                                           size_t most_tokens,
+                                           const struct nibble_moe_schedules *schedules,
+                                           size_t index,
+                                           struct nibble_moe_module **forced);
+
+// Frees a list, or does nothing if it is null.
+void nibble_moe_schedules_free(struct nibble_moe_schedules *schedules);
 
 // The message of this thread's latest failure, in UTF-8. It is valid until the next one.
 const char *nibble_moe_last_error(void);

@@ -63,7 +63,9 @@ pub unsafe extern "C" fn nibble_moe_checkpoint_open(
         arguments::hand_out("checkpoint", checkpoint, || {
             let path = arguments::path(model).ok_or_else(|| null("model"))?;
             let model = nibble_moe::Checkpoint::open(path)?;
-            Ok(Checkpoint { blocks: model.blocks().iter().map(|it| c_string(it)).collect(), model })
+            // One with no block still has linears, and asking for a block says what is wrong.
+            let blocks = model.blocks().unwrap_or_default();
+            Ok(Checkpoint { blocks: blocks.iter().map(|it| c_string(it)).collect(), model })
         })
     }
 }

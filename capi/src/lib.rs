@@ -10,6 +10,7 @@ mod bundle;
 mod checkpoint;
 mod launch;
 mod module;
+mod schedule;
 mod status;
 mod tensor;
 mod warnings;

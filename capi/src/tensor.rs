@@ -73,6 +73,7 @@ pub(crate) fn code_of(dtype: DType) -> i32 {
 }
 
 /// A device, with C's number for it.
+#[derive(Clone)]
 pub(crate) struct Place {
     pub code: i32,
     pub device: Device,

@@ -141,6 +141,25 @@ static void weights_are_replaced_in_place(const nibble_moe_module *layer) {
   FAILS(nibble_moe_replace_experts(layer, 2, SIZE_MAX, NULL, 0), ARGUMENT, "local experts, 0..3");
 }
 
+static void a_listed_schedule_can_be_forced(const nibble_moe_module *layer) {
+  nibble_moe_schedules *listed, *then;
+  nibble_moe_module *forced;
+  FAILS(nibble_moe_schedules_list(layer, T + 1, &listed), ARGUMENT, "schedules for 1 to 6");
+  OK(nibble_moe_schedules_list(layer, T, &listed));
+  size_t count = 0;
+  while (nibble_moe_schedules_text(listed, count)) ++count;
+  EXPECT(on.device == NIBBLE_MOE_DEVICE_CPU ? count == 0 : count > 1);
+  FAILS(nibble_moe_with_schedule(layer, T, T, listed, count, &forced), ARGUMENT, "but the list has");
+  if (count > 0) {
+    OK(nibble_moe_with_schedule(layer, T, T, listed, count - 1, &forced));
+    OK(nibble_moe_schedules_list(forced, T, &then));
+    EXPECT(!strcmp(nibble_moe_schedules_text(then, 0), nibble_moe_schedules_text(listed, count - 1)));
+    every_route_is_exact(forced);
+    nibble_moe_schedules_free(then), nibble_moe_free(forced);
+  }
+  nibble_moe_schedules_free(listed);
+}
+
 static void a_rank_holds_some_experts(void) {
   nibble_moe_tensor tensors[4];
   nibble_moe_module *layer;
@@ -305,6 +324,7 @@ int main(int argc, char **argv) {
   OK(nibble_moe_create(DECLARED, "Experts", &SHAPE, tensors, 4, &options, &layer));
 
   every_route_is_exact(layer);
+  a_listed_schedule_can_be_forced(layer);
   weights_are_replaced_in_place(layer);
   a_rank_holds_some_experts();
   a_linear_is_exact();

@@ -59,6 +59,22 @@ pub(crate) struct Widths {
     latent: Option<usize>,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct HeldExperts {
+    /// For declarations: how many of the experts this GPU holds. By default, all.
+    #[arg(long, value_name = "COUNT", requires = "shape")]
+    local_experts: Option<usize>,
+}
+
+impl HeldExperts {
+    pub fn of(&self, spec: &Spec, whole: Shape) -> Result<Shape> {
+        match self.local_experts.filter(|_| !spec.is_linear()) {
+            Some(count) => Ok(whole.to_builder().local_experts(0..count).build()?),
+            None => Ok(whole),
+        }
+    }
+}
+
 /// A file's `pub` items, each with a shape that suits it. There is at least one.
 pub(crate) fn read(file: &Path, sizes: Sizes, widths: &Widths) -> Result<Vec<(Spec, Shape)>> {
     read_each(file, sizes, widths)?.into_iter().collect()

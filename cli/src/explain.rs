@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Context, Result};
-use nibble_moe::{Arch, Shape, Spec};
+use nibble_moe::{Arch, Shape, Spec, TensorSpec};
 use nibble_moe_codegen::{
-    Kernel, MAX_TOKENS, Plan, Target,
+    Kernel, MAX_TOKENS, Packing, Plan, Target,
     spec::{Definition, Kind},
 };
 use nibble_moe_runtime::{Compiled, Compiler, internal::DEFAULT_MAX_TOKENS};
@@ -57,10 +57,17 @@ impl Explain {
         });
         table(rows.collect(), out)?;
 
+        let parts = Definition::of(spec).parts(shape)?;
+        let bytes = |it: &TensorSpec| it.shape().iter().product::<usize>() * it.dtype().size();
+        let given: usize = tensors.iter().map(bytes).sum();
+        let packed: usize = parts.iter().map(|it| Packing::new(&it.spec, &it.shape).bytes()).sum();
+        let share = 100.0 * packed as f64 / given as f64;
+        writeln!(out, "Packed and padded, they take {packed} bytes, {share:.1}% of their own.\n")?;
+
         let plan = |spec, shape| {
             Plan::new(spec, shape, Target::reference(arch), self.max_tokens as usize, &[])
         };
-        for part in &Definition::of(spec).parts(shape)? {
+        for part in &parts {
             let plan = plan(&part.spec, &part.shape).map_err(|error| part.blame(error))?;
             if let Some(role) = part.role {
                 let (prefix, sizes) = (role.prefix(), sizes(&part.spec, &part.shape));

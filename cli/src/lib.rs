@@ -13,6 +13,7 @@ mod emit;
 mod explain;
 mod inspect;
 mod output;
+mod part;
 mod run;
 mod subject;
 mod tune;

@@ -12,11 +12,11 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nibble_moe::{
-    Activations, Block, Builder, Bundle, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights,
+    Block, Builder, Bundle, Checkpoint, Device, Linear, Shape, Spec, Tensor, Weights,
 };
 use nibble_moe_checkpoint::TensorFile;
 
-use crate::{declared::Sizes, device::DeviceChoice, inspect::sizes, subject::choose_block};
+use crate::{declared::Sizes, device::DeviceChoice, inspect::sizes, part::Part};
 use results::Results;
 use tokens::Tokens;
 
@@ -28,12 +28,8 @@ const MAX_TOKENS: usize = 8192;
 pub(crate) struct Run {
     /// A Hugging Face model folder, or the name of a model in the Hugging Face cache.
     checkpoint: PathBuf,
-    /// The block's tensor prefix, such as model.layers.3.mlp. Needed if there are several.
-    #[arg(long, value_name = "PREFIX")]
-    block: Option<String>,
-    /// Run one matrix, such as lm_head, in place of a block.
-    #[arg(long, value_name = "MODULE", conflicts_with = "block")]
-    linear: Option<String>,
+    #[command(flatten)]
+    part: Part,
     /// A file with `hidden_states`, BF16 [tokens, hidden]. Without it, seeded random tokens.
     #[arg(long, value_name = "IN.safetensors")]
     input: Option<PathBuf>,
@@ -42,24 +38,12 @@ pub(crate) struct Run {
     output: PathBuf,
     #[command(flatten)]
     device: DeviceChoice,
-    /// The routed experts' activations: bf16, mxfp8 or nvfp4. Without it bf16, or as --declaration says.
-    #[arg(long, value_name = "MODE")]
-    activations: Option<Activations>,
-    /// Give each token the same bits whatever the other tokens are.
-    #[arg(long)]
-    batch_invariant: bool,
     /// A file from `tune` to take schedules from.
     #[arg(long, value_name = "TUNING.toml")]
     tuning: Option<PathBuf>,
     /// A file from `compile` to take the kernels from, so that NVRTC is not needed.
     #[arg(long, value_name = "BUNDLE")]
     bundle: Option<PathBuf>,
-    /// Run one rank's part of each expert's width. Ranks count from 0.
-    #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
-    tensor_parallel: (usize, usize),
-    /// Run one rank's range of the experts.
-    #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
-    expert_parallel: (usize, usize),
     /// What to compute, in place of what the model's family implies.
     #[arg(long, value_name = "FILE.moe")]
     declaration: Option<PathBuf>,
@@ -82,12 +66,8 @@ impl Run {
         });
         self.protect_sources(checkpoint.folder())?;
 
-        let (kind, name) = match &self.linear {
-            Some(module) => ("linear", module.clone()),
-            None => ("block", choose_block(&checkpoint, self.block.as_deref())?),
-        };
-        let load = if self.linear.is_some() { Checkpoint::linear } else { Checkpoint::block };
-        let weights = load(&checkpoint, &name)?;
+        let kind = if self.part.linear.is_some() { "linear" } else { "block" };
+        let (name, weights) = self.part.load(&checkpoint)?;
         let tokens = Tokens::read(self.input.as_deref(), &weights)?;
         bar.suspend(|| {
             writeln!(out, "{kind}: {name} ({})", sizes(&weights.spec(), weights.shape()))
@@ -97,7 +77,7 @@ impl Run {
         let parts =
             (0..count.max(1)).step_by(MAX_TOKENS).map(|start| start..count.min(start + MAX_TOKENS));
         let mut results = Results::default();
-        if self.linear.is_some() {
+        if self.part.linear.is_some() {
             let (device, linear) = self.prepare(Linear::builder, &weights, count, bar, out)?;
             for part in parts {
                 results.append_linear(&linear, &tokens.x.rows(part)?.to(&device)?)?;
@@ -115,16 +95,9 @@ impl Run {
     }
 
     fn open(&self) -> Result<Checkpoint> {
-        let (tensor, expert) = (self.tensor_parallel, self.expert_parallel);
-        let mut checkpoint = Checkpoint::open(&self.checkpoint)?
-            .by_token_id()
-            .tensor_parallel(tensor.0, tensor.1)
-            .expert_parallel(expert.0, expert.1);
+        let mut checkpoint = self.part.open(&self.checkpoint)?;
         if let Some(file) = &self.declaration {
             checkpoint = checkpoint.declaration(self.declared(file)?);
-        }
-        if let Some(activations) = self.activations {
-            checkpoint = checkpoint.activations(activations);
         }
         if let Some(shape) = &self.shape {
             checkpoint = checkpoint.sizes(shape);
@@ -135,11 +108,11 @@ impl Run {
     /// The file's one `pub` item of the kind that is being run. A block beats the layers beside it.
     fn declared(&self, file: &Path) -> Result<Spec> {
         let mut specs = nibble_moe::parse_file(file)?.layers().to_vec();
-        specs.retain(|spec| spec.is_linear() == self.linear.is_some());
+        specs.retain(|spec| spec.is_linear() == self.part.linear.is_some());
         if specs.iter().any(Spec::is_block) {
             specs.retain(Spec::is_block);
         }
-        let kind = if self.linear.is_some() { "linear" } else { "block" };
+        let kind = if self.part.linear.is_some() { "linear" } else { "block" };
         match &specs[..] {
             [only] => Ok(only.clone()),
             _ => bail!(
@@ -184,8 +157,7 @@ impl Run {
         out: &mut impl Write,
     ) -> Result<(Device, T)> {
         let (device, built) = self.device.build_on(|device| {
-            let spec = weights.spec();
-            let spec = if self.batch_invariant { spec.with_batch_invariance() } else { spec };
+            let spec = self.part.with_invariance(weights.spec());
             let mut builder = start(spec, weights.shape()).tensors(weights.tensors());
             if let Some(file) = &self.tuning {
                 builder = builder.tuning(file);
@@ -204,11 +176,6 @@ impl Run {
 
 fn parse_shape(text: &str) -> Result<Shape> {
     Ok(text.parse::<Sizes>().map_err(anyhow::Error::msg)?.builder().build()?)
-}
-
-fn parse_rank(text: &str) -> Result<(usize, usize)> {
-    let numbers = text.split_once('/').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
-    numbers.context("expected a rank and the number of ranks, such as 0/4")
 }
 
 fn parse_name(text: &str) -> Result<(String, String)> {

@@ -1,6 +1,11 @@
 //! `nibble-moe tune`
 
-use std::{io::Write, path::PathBuf, time::Instant};
+use std::{
+    io::{self, Write},
+    mem,
+    path::PathBuf,
+    time::Instant,
+};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -35,10 +40,16 @@ impl Tune {
         for Subject { spec, shape, .. } in &subjects {
             let bar = ProgressBar::no_length().with_style(style.clone());
             let bar = bar.with_finish(ProgressFinish::AndClear);
+            let mut tenths_told = 0;
             let mut tuner = Tuner::new(spec.clone(), shape).progress(move |progress| {
                 bar.set_length(progress.total() as u64);
                 bar.set_position(progress.done() as u64);
                 bar.set_message(progress.to_string());
+                // A log has no bar, and the run can take minutes.
+                let tenths = 10 * progress.done() / progress.total();
+                if bar.is_hidden() && mem::replace(&mut tenths_told, tenths) < tenths {
+                    let _ = writeln!(io::stderr(), "{tenths}0% {progress}");
+                }
             });
             if let Some(tokens) = &self.tokens {
                 tuner = tuner.tokens(tokens.iter().copied());

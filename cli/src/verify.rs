@@ -4,15 +4,19 @@ use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nibble_moe::{Device, Shape, Spec, Verification, Verifier};
-use nibble_moe_runtime::internal::declaring_tuned;
 
-use crate::{declared::Items, device::DeviceChoice};
+use crate::{
+    declared::{HeldExperts, Items},
+    device::DeviceChoice,
+};
 
 /// Compare the kernels with the CPU device on seeded data. Needs a GPU.
 #[derive(clap::Args)]
 pub(crate) struct Verify {
     #[command(flatten)]
     items: Items,
+    #[command(flatten)]
+    held: HeldExperts,
     /// The largest call to try. By default 8193 tokens, or fewer for a very wide output.
     #[arg(long, value_name = "COUNT")]
     max_tokens: Option<usize>,
@@ -25,7 +29,8 @@ pub(crate) struct Verify {
 
 impl Verify {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
-        let items = self.items.read()?;
+        let held = |(spec, whole)| self.held.of(&spec, whole).map(|shape| (spec, shape));
+        let items = self.items.read()?.into_iter().map(held).collect::<Result<Vec<_>>>()?;
         let device = self.device.gpu(
             "cannot compare the kernels with the CPU device, since there is no GPU to run them on \
              (`emit --format cubin` checks that they compile)",
@@ -42,9 +47,8 @@ impl Verify {
     }
 
     fn verify(&self, spec: &Spec, shape: &Shape, device: &Device) -> Result<Verification> {
-        // Declared, so that the token counts that are tried reach every tuned schedule.
-        let tuned = self.tuning.as_ref().map(|file| declaring_tuned(spec, shape, device, file));
-        let verifier = Verifier::new(tuned.transpose()?.unwrap_or_else(|| spec.clone()), shape);
+        let verifier =
+            self.tuning.iter().fold(Verifier::new(spec.clone(), shape), Verifier::tuning);
         Ok(self.max_tokens.into_iter().fold(verifier, Verifier::max_tokens).run(device)?)
     }
 }

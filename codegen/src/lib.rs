@@ -31,6 +31,6 @@ pub use order::Gate;
 pub use packing::Packing;
 pub use plan::{BandReport, MAX_TOKENS, Plan};
 pub use quantizer::QuantizerCall;
-pub use schedule::candidates::{candidates, check_tiles};
+pub use schedule::candidates::{candidates, check_tiles, same_kernels};
 pub use shape::{Shape, ShapeBuilder};
 pub use spec::{Activations, BlockFormat, ScaleLayout, Spec, TensorSpec};

@@ -24,7 +24,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| -> Corpus {
 
 fn load(checkpoint: Checkpoint) {
     let _ = checkpoint.linear("lm_head");
-    let Ok(block) = checkpoint.choose_block(checkpoint.blocks().first().map(String::as_str)) else {
+    let Ok(block) = checkpoint.blocks().and_then(|all| checkpoint.choose_block(Some(&all[0])))
+    else {
         return;
     };
     if checkpoint.block(&block).is_ok() {

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING
 
 from . import _native
 
-__all__ = ["Block", "Checkpoint", "Layer", "Linear", "Options", "Quantizer", "Weights", "load"]
+__all__ = [
+    "Block",
+    "Checkpoint",
+    "Layer",
+    "Linear",
+    "Options",
+    "Quantizer",
+    "Schedule",
+    "Weights",
+    "load",
+]
 __version__: str = _native.VERSION
 
 # Names are imported at their first use, so that the command need not wait seconds for torch.
@@ -15,6 +25,7 @@ _HOMES = {
     **dict.fromkeys(["Block", "Layer", "Linear"], "._layers"),
     "Options": "._options",
     "Quantizer": "._quantizer",
+    "Schedule": "._schedules",
 }
 
 if TYPE_CHECKING:
@@ -22,6 +33,7 @@ if TYPE_CHECKING:
     from ._layers import Block, Layer, Linear
     from ._options import Options
     from ._quantizer import Quantizer
+    from ._schedules import Schedule
 else:
 
     def __getattr__(name: str) -> object:

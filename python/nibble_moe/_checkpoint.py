@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import _native
 from ._layers import Block, Layer, Linear
+from ._module import Routed
 from ._options import Activations, Options, checked, flag, rank, settle
 from ._warnings import reporting
 
@@ -42,9 +43,8 @@ class Weights(Generic[_M]):
         """Compiles the kernels, and packs the weights straight from the files."""
         with reporting():
             native = self._native.build(settle(options, torch.get_default_device()))
-        module = self._kind.__new__(self._kind)
-        super(self._kind, module).__init__(native)
-        if isinstance(module, Block):
+        module = self._kind._around(native)
+        if isinstance(module, Routed):
             module.token_table = self._native.token_table(module.device)
         return module
 
@@ -64,7 +64,7 @@ class Checkpoint:
         declaration: In place of what the model's family implies. It has one `pub` item of each
             kind that is read.
         names: What the model calls its modules, by role, such as {"gate": "w1"}.
-        by_token_id: Allows blocks that choose experts by token id; see `Block.token_table`.
+        by_token_id: Allows blocks that choose experts by token id; see a module's `token_table`.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Checkpoint:
 
     @property
     def blocks(self) -> list[str]:
-        """The tensor prefix of each MoE block, in layer order."""
+        """The tensor prefix of each MoE block, in layer order. Having none is a `ValueError`."""
         return self._native.blocks
 
     def block(self, prefix: str | None = None) -> Weights[Block]:

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ._module import Module, Routed, build
+from ._module import Routed, build
 from ._options import Activations, Options, ScaleLayout, bounds, checked, pair, positive
+from ._schedules import Schedule, Scheduled
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 
-class Layer(Routed):
+class Layer(Routed, Scheduled):
     """The routed experts of one MoE layer.
 
     Building a layer compiles its kernels and packs a copy of the weights, so `tensors` can be
@@ -73,17 +74,24 @@ class Layer(Routed):
             input_scales: Takes `x` as codes with these block scales, as from a `Quantizer`.
             scale_layout: How those scales are laid out.
         """
+        if topk_ids is None:
+            self._check_own_choice()
         written = (out, *pair("routing_out", routing_out), None)
         slots = self.top_k if unsummed else None
         return self._run(
             (x, topk_ids, topk_weights, logits, input_scales), written, scale_layout, slots
         )
 
+    def with_schedule(self, tokens: range, schedule: Schedule) -> Self:
+        forced = super().with_schedule(tokens, schedule)
+        forced.token_table = self.token_table
+        return forced
+
     if TYPE_CHECKING:
         __call__ = forward
 
 
-class Linear(Module):
+class Linear(Scheduled):
     """One quantized matrix, such as a language model's head. The sizes come from `weight`.
 
     The arguments are those of `Layer`, for a `pub linear`.
@@ -112,13 +120,7 @@ class Block(Routed):
 
     The arguments are those of `Layer`, for a `pub block`. The router says how many experts
     there are.
-
-    Attributes:
-        token_table: If its checkpoint chooses experts by token id, each token's: int32
-            [vocabulary, top_k]. Every call must then bring `topk_ids=token_table[input_ids]`.
     """
-
-    token_table: Tensor | None = None
 
     def __init__(
         self,
@@ -153,10 +155,8 @@ class Block(Routed):
             routing_out: Where to write the int32 ids and float32 weights, both [..., top_k].
             logits_out: Where to write the router's logits, float32 [..., experts].
         """
-        if topk_ids is None and self.token_table is not None:
-            raise TypeError(
-                "this block chooses experts by token id; pass `topk_ids=token_table[input_ids]`"
-            )
+        if topk_ids is None:
+            self._check_own_choice()
         written = (out, *pair("routing_out", routing_out), logits_out)
         return self._run((x, topk_ids, None, None, None), written)
 

@@ -61,6 +61,9 @@ class Module(torch.nn.Module):
     """
 
     def __init__(self, native: _native.Module) -> None:
+        self._adopt(native)
+
+    def _adopt(self, native: _native.Module) -> None:
         super().__init__()
         self._native = native
         self._handle = new_handle(native)
@@ -68,6 +71,13 @@ class Module(torch.nn.Module):
         self.dtype, self.output_dtype = native.dtypes
         self.in_features, self.out_features = native.widths
         self.max_tokens = native.max_tokens
+
+    @classmethod
+    def _around(cls, native: _native.Module) -> Self:
+        """Skips the public constructor, which would build its own."""
+        module = cls.__new__(cls)
+        module._adopt(native)
+        return module
 
     def replace_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes all the tensors anew, at the same addresses, so that CUDA graphs stay valid.
@@ -152,10 +162,14 @@ class Routed(Module):
         experts: Their number over all ranks.
         top_k: Experts per token.
         local_experts: The ids of those that it holds.
+        token_table: If its checkpoint chooses experts by token id, each token's: int32
+            [vocabulary, top_k]. Every call must then bring `topk_ids=token_table[input_ids]`.
     """
 
-    def __init__(self, native: _native.Module) -> None:
-        super().__init__(native)
+    token_table: Tensor | None = None
+
+    def _adopt(self, native: _native.Module) -> None:
+        super()._adopt(native)
         self.experts, self.top_k, start, stop = native.routing
         self.local_experts = range(start, stop)
 
@@ -166,6 +180,12 @@ class Routed(Module):
         """
         with reporting():
             self._native.replace(bounds("ids", ids), named_tensors(tensors))
+
+    def _check_own_choice(self) -> None:
+        if self.token_table is not None:
+            raise TypeError(
+                "these experts are chosen by token id; pass `topk_ids=token_table[input_ids]`"
+            )
 
 
 def _is_observed(tensors: tuple[Tensor | None, ...]) -> bool:

@@ -91,11 +91,11 @@ def positive(name: str, value: int) -> int:
     return operator.index(value)
 
 
-def bounds(name: str, ids: range) -> tuple[int, int]:
-    """The start and end of consecutive expert ids."""
+def bounds(name: str, ids: range, what: str = "expert ids") -> tuple[int, int]:
+    """The start and end of consecutive numbers."""
     checked(name, ids, range, "a range")
     if ids.step != 1 or not 0 <= ids.start < ids.stop < 2**32:
-        raise ValueError(f"`{name}` is {ids}, but must be one or more consecutive expert ids")
+        raise ValueError(f"`{name}` is {ids}, but must be one or more consecutive {what}")
     return ids.start, ids.stop
 
 

@@ -128,6 +128,8 @@ class Exchange:
                 tight one is faster. By default, `max_tokens`.
         """
         checked("layer", layer, Layer, "a nibble_moe.Layer")
+        if topk_ids is None:
+            layer._check_own_choice()
         bound = self.max_tokens
         if tokens_per_rank is not None:
             bound = positive("tokens_per_rank", tokens_per_rank or 1)

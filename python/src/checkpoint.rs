@@ -45,8 +45,8 @@ impl Checkpoint {
     }
 
     #[getter]
-    fn blocks(&self) -> Vec<String> {
-        self.0.blocks().into()
+    fn blocks(&self) -> PyResult<Vec<String>> {
+        self.0.blocks().map_err(exception)
     }
 
     /// What to build a "block", a "layer" or a "linear" from.

@@ -23,7 +23,7 @@ mod _native {
     #[pymodule_export]
     use crate::checkpoint::{Checkpoint, Weights};
     #[pymodule_export]
-    use crate::module::{Module, dispatch::Exchange};
+    use crate::module::{Module, dispatch::Exchange, schedule::Schedule};
     #[pymodule_export]
     use crate::quantizer::Quantizer;
     #[pymodule_export]

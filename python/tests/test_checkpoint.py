@@ -117,6 +117,19 @@ def test_a_block_that_chooses_by_token_id_insists_on_the_ids(tmp_path):
     assert error(block(x, topk_ids=block.token_table[torch.arange(len(x))]), data["output"]) < 0.01
     with pytest.raises(TypeError, match="by token id"):
         block(x)
+    layer = nibble_moe.Checkpoint(tmp_path, by_token_id=True).routed_experts().build()
+    y = layer(x, logits=data["router_logits"], topk_ids=layer.token_table[torch.arange(len(x))])
+    assert error(y, data["routed_output"]) < 0.01
+    with pytest.raises(TypeError, match="by token id"):
+        layer(x, logits=data["router_logits"])
+
+
+@pytest.mark.parametrize(
+    "names, words", [({"expert": "experts"}, "`expert`"), ({"experts": "moe"}, "no MoE block")]
+)
+def test_listing_blocks_under_a_wrong_name_is_an_error(names, words):
+    with pytest.raises(ValueError, match=words):
+        _ = nibble_moe.Checkpoint(FIXTURE, names=names).blocks
 
 
 @pytest.mark.parametrize(

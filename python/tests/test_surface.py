@@ -13,8 +13,14 @@ import nibble_moe
 from nibble_moe import _options
 
 LISTING = Path(__file__).parents[2] / "surface/python.txt"
-# Only a `Checkpoint` makes `Weights`, and only torch calls `extra_repr`.
-UNPROMISED = {"Weights.__init__", "Layer.extra_repr", "Linear.extra_repr", "Block.extra_repr"}
+# Users make no `Weights` or `Schedule`, and only torch calls `extra_repr`.
+UNPROMISED = {
+    "Weights.__init__",
+    "Schedule.__init__",
+    "Layer.extra_repr",
+    "Linear.extra_repr",
+    "Block.extra_repr",
+}
 
 
 def function(path, value):

@@ -159,6 +159,13 @@ def test_an_input_longer_than_max_tokens(folders):
     assert torch.equal(logits(short), logits(long))
 
 
+def test_a_tuning_file_reaches_the_experts(folders, tmp_path):
+    file = tmp_path / "tuning.toml"
+    file.write_text("version = 2")
+    with pytest.raises(ValueError, match=r"tuning\.toml.*version 2"):
+        from_pretrained(folders["qwen3"], tuning=file)
+
+
 def test_the_model_compiles_to_one_graph(folders):
     model = from_pretrained(folders["qwen3"])
     compiled = torch.compile(model, fullgraph=True, backend="eager")

@@ -52,5 +52,6 @@ def test_a_saved_call_is_replayed(name, device):
         expected = order(call["output"]).float()
         check(expected)
     # vLLM marks the rows that pad a graph's batch with -1, and leaves anything in them.
-    ids[::2], x[::2], expected[::2] = -1, torch.nan, 0
-    check(expected)
+    for no_expert in (-1, -2, settings.experts, settings.experts + 1, 2**31 - 1):
+        ids[::2], x[::2], expected[::2] = no_expert, torch.nan, 0
+        check(expected)

@@ -174,6 +174,14 @@ def test_activations_that_cannot_be_had_are_refused(case, name, message):
         with_activations(case, name)
 
 
+def test_a_tuning_file_is_read(tmp_path):
+    file = tmp_path / "tuning.toml"
+    file.write_text("version = 2")
+    config = configure(QWEN, additional_config={"nibble_moe": {"tuning": str(file)}})
+    with pytest.raises(ValueError, match=r"tuning\.toml.*version 2"):
+        Rig(QWEN, config).load().process()
+
+
 def test_half_precision():
     rig = Rig(QWEN, configure(QWEN, model={"dtype": "float16"})).load().process()
     output = rig.run()

@@ -34,6 +34,9 @@ impl Draft {
 
     pub fn finish(mut self, contents: &[u8]) -> io::Result<()> {
         self.file.write_all(contents)?;
+        if let Ok(old) = fs::metadata(&self.target) {
+            self.file.as_file().set_permissions(old.permissions())?;
+        }
         self.file.persist(&self.target)?;
         Ok(())
     }

@@ -17,7 +17,7 @@
 
 namespace {
 
-enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_BINARY_FOR_GPU = 209, NOT_SUPPORTED = 801 };
+enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, STUB_LIBRARY = 34, NO_BINARY_FOR_GPU = 209, NOT_SUPPORTED = 801 };
 enum Attribute { SM_COUNT = 16, MAJOR = 75, MINOR = 76, SHARED_PER_SM = 81, SHARED_PER_BLOCK = 97 };
 constexpr int MAX_DYNAMIC_SHARED_BYTES = 8;
 
@@ -79,7 +79,8 @@ long mock_allow_allocations(long count) { return allowed_allocations.exchange(co
 // A capture may then begin, so that its launches are seen. None ever gives a graph.
 long mock_allow_captures(long allowed) { return captures_begin.exchange(allowed); }
 
-SUCCEEDS(cuInit) SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuStreamWaitEvent)
+Status cuInit() { return getenv("MOCK_STUB") ? STUB_LIBRARY : OK; }
+SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuStreamWaitEvent)
 SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventSynchronize)
 COUNTS(cuStreamCreate, 1) COUNTS(cuStreamDestroy_v2, -1) COUNTS(cuEventCreate, 1) COUNTS(cuEventDestroy_v2, -1)
 COUNTS(cuModuleUnload, -1)

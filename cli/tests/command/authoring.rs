@@ -13,6 +13,7 @@ pub const TESTS: &[Test] = tests![
     a_linear_ignores_experts_and_top_k,
     a_block_takes_its_other_widths_from_options,
     explain_shows_each_range_and_does_without_nvrtc,
+    explain_shows_what_padding_costs,
     explain_shows_registers_and_spills,
 ];
 
@@ -109,6 +110,16 @@ fn explain_shows_each_range_and_does_without_nvrtc(scratch: &Scratch) {
     }
     assert_eq!(row(&said, "reading routes")[2], "early");
     assert_eq!(row(&said, "summing")[1], "waits");
+}
+
+fn explain_shows_what_padding_costs(scratch: &Scratch) {
+    scratch.write("a.moe", "pub layer Padded { weights: MxFp4 as Bf16, epilogue: SwiGlu }");
+    // Widths are padded to multiples of 64.
+    for (width, share) in [(128, "100.0%"), (96, "133.")] {
+        let line = format!("NIBBLE_MOE_NVRTC=absent explain a.moe --shape 4096,{width},64,2");
+        let said = scratch.succeeds(&line);
+        assert!(said.contains(&format!(" bytes, {share}")), "{said}");
+    }
 }
 
 fn explain_shows_registers_and_spills(scratch: &Scratch) {

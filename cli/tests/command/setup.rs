@@ -15,6 +15,8 @@ pub const TESTS: &[Test] = tests![
     each_card_in_a_process_gets_its_own_code,
     an_unknown_card_gets_ptx_and_a_note,
     an_old_card_or_driver_is_named,
+    a_stub_that_hides_the_driver_is_named,
+    one_variable_turns_pdl_off,
     a_stand_in_is_compiled_for_the_card_or_refused,
     every_architecture_has_cubins,
     clearing_the_cache_removes_only_kernels,
@@ -39,7 +41,7 @@ pub fn install_mock(scratch: &Scratch) {
 }
 
 /// All that a command prints, which fails, with the mock driver and a cache of its own.
-fn mocked(scratch: &Scratch, line: &str) -> String {
+pub fn mocked(scratch: &Scratch, line: &str) -> String {
     install_mock(scratch);
     let line = format!("LD_LIBRARY_PATH=. NIBBLE_MOE_CACHE=cache {line}");
     let (status, stdout, stderr) = scratch.command(&line);
@@ -86,6 +88,21 @@ fn an_old_card_or_driver_is_named(scratch: &Scratch) {
     assert_says(&said, &["NVRTC: compiles a kernel", "Looked in:\n"]);
     let said = mocked(scratch, "MOCK_GPUS=80 MOCK_CUDA=11080 doctor");
     assert_says(&said, &["runs CUDA 11.8; install NVIDIA's driver 525"]);
+}
+
+fn a_stub_that_hides_the_driver_is_named(scratch: &Scratch) {
+    let said = mocked(scratch, "MOCK_GPUS=90 MOCK_STUB=1 doctor");
+    assert_says(&said, &["stub of libcuda.so", "LD_LIBRARY_PATH"]);
+}
+
+fn one_variable_turns_pdl_off(scratch: &Scratch) {
+    let doctor = |value| mocked(scratch, &format!("MOCK_GPUS=120 NIBBLE_MOE_PDL={value} doctor"));
+    for (value, overlaps) in [("1", true), ("", true), ("0", false)] {
+        let said = doctor(value);
+        assert_says(&said, &[LAUNCHED]);
+        assert_eq!(said.contains("launches early"), overlaps, "{said}");
+    }
+    assert_says(&doctor("off"), &["NIBBLE_MOE_PDL is \"off\", but must be 0 or 1"]);
 }
 
 fn a_stand_in_is_compiled_for_the_card_or_refused(scratch: &Scratch) {

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Chooser, GEMMS};
+use super::{Chooser, GEMMS, slot::MOST_TOKENS_SIDE_BY_SIDE};
 use crate::{
     Error, Shape, Spec, Target,
     problem::Problem,
@@ -63,6 +63,16 @@ pub fn candidates(
         listed.extend(completed.filter(|knobs| !listed.contains(knobs)));
     }
     Ok(listed)
+}
+
+/// The token counts at which a schedule that leaves no choice open has the kernels that it has at
+/// this one.
+pub fn same_kernels(knobs: [Knobs; 2], tokens: u32) -> RangeInclusive<u32> {
+    match knobs[0].scheduler {
+        Some(Scheduler::PerSlot) if tokens <= MOST_TOKENS_SIDE_BY_SIDE => tokens..=tokens,
+        Some(Scheduler::PerSlot) => MOST_TOKENS_SIDE_BY_SIDE + 1..=u32::MAX,
+        _ => 1..=u32::MAX,
+    }
 }
 
 /// A row of [`TILED`] with as many stages as fit. If none do, the heuristic chooses for this GEMM.

@@ -24,6 +24,7 @@ def from_pretrained(
     *,
     activations: Activations = "bf16",
     max_tokens: int = DEFAULT_MAX_TOKENS,
+    tuning: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Loads a model for inference. Its routed experts and quantized linears are never expanded.
@@ -32,6 +33,7 @@ def from_pretrained(
         model: A folder, or the name of a model in the Hugging Face cache. Nothing is downloaded.
         activations: What the routed experts' inputs are quantized to. Linears stay in 16 bits.
         max_tokens: The most tokens in one launch. Longer inputs take several.
+        tuning: A file from `nibble-moe tune`, for the routed experts.
         options: For transformers' own `from_pretrained`, such as `device_map` and `dtype`.
     """
     if unknown := sorted(options.keys() - _OPTIONS):
@@ -40,7 +42,12 @@ def from_pretrained(
     model_class = _model_class(folder)
     config = model_class.config_class.from_pretrained(folder)
     # Our loader reads the checkpoint's own settings, and transformers' would expand the weights.
-    settings = Settings(folder=folder, activations=activations, max_tokens=max_tokens)
+    settings = Settings(
+        folder=folder,
+        activations=activations,
+        max_tokens=max_tokens,
+        tuning=tuning and os.fspath(tuning),
+    )
     config.quantization_config = settings.to_dict()
     # Kernels from the Hub can take over a whole MoE block, and would look for its dense weights.
     loaded, report = model_class.from_pretrained(

@@ -26,6 +26,7 @@ class Settings(QuantizationConfigMixin):
     folder: str
     activations: Activations
     max_tokens: int
+    tuning: str | None
 
 
 @register_quantizer(_METHOD)
@@ -72,7 +73,9 @@ class Quantizer(HfQuantizer):
             is_experts = isinstance(module, QuantizedExperts)
             read = quantizing.routed_experts if is_experts else plain.linear
             module.kernels = read(module.source).build(
-                device=module.anchor.device, max_tokens=settings.max_tokens
+                device=module.anchor.device,
+                max_tokens=settings.max_tokens,
+                tuning=settings.tuning if is_experts else None,
             )
         del self._checkpoint
 

@@ -51,6 +51,7 @@ class Settings:
     top_k: int
     max_tokens: int
     batch_invariant: bool
+    tuning: str | None
 
     def declaration(self) -> str:
         fields = {
@@ -84,7 +85,7 @@ class Experts:
         first = places.index(0)
         self._places = None
         if places[first : first + held] != list(range(held)):
-            # The last entry serves vLLM's two ids of no expert: -1, and the number of experts.
+            # The last entry serves every id of no expert.
             self._places, first = torch.tensor([*places, -1], dtype=torch.int32, device=device), 0
         self._layer = Layer(
             settings.declaration(),
@@ -92,6 +93,7 @@ class Experts:
             top_k=settings.top_k,
             max_tokens=settings.max_tokens,
             batch_invariant=settings.batch_invariant,
+            tuning=settings.tuning,
             experts=settings.experts,
             local_experts=range(first, first + held),
         )
@@ -102,11 +104,13 @@ class Experts:
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """This rank's part of the weighted sum. A CUDA graph can capture it."""
+        if self._places is not None:
+            topk_ids = self._places[topk_ids.clamp(-1, len(self._places) - 1)]
         return in_batches(
             self._layer,
             self._settings.max_tokens,
             x.contiguous(),
-            topk_ids=topk_ids.contiguous() if self._places is None else self._places[topk_ids],
+            topk_ids=topk_ids.contiguous(),
             topk_weights=topk_weights.float().contiguous(),
         )
 

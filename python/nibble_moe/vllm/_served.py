@@ -74,6 +74,7 @@ def settings(layer: Any, usual: Any) -> Settings:
         # Data-parallel ranks gather each other's tokens.
         max_tokens=moe.max_num_tokens * moe.dp_size * moe.pcp_size,
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        tuning=_options().get("tuning"),
     )
 
 
@@ -90,15 +91,24 @@ def _format(usual: Any, precision: str) -> tuple[str, int]:
     return f"MxInt4 {{ element: {element}, scale: {scale} }}", usual.group_size
 
 
-def _activations(layer: Any, usual: Any, format_name: str) -> str | None:
+def _options() -> dict[str, str]:
     additional = get_current_vllm_config().additional_config
     options = additional.get("nibble_moe", {}) if isinstance(additional, dict) else {}
-    if options not in [{}, *({"activations": name} for name in _ACTIVATIONS)]:
+    if not (
+        isinstance(options, dict)
+        and options.keys() <= {"activations", "tuning"}
+        and all(isinstance(value, str) for value in options.values())
+        and options.get("activations", "bf16") in _ACTIVATIONS
+    ):
         raise ValueError(
-            f"`--additional-config` gives `nibble_moe` as {options!r}, but its only setting is "
-            f"`activations`, which is one of {list(_ACTIVATIONS)}"
+            f"`--additional-config` gives `nibble_moe` as {options!r}, but its settings are "
+            f"`activations`, which is one of {list(_ACTIVATIONS)}, and `tuning`, a file's path"
         )
-    name = options.get("activations", "bf16")
+    return options
+
+
+def _activations(layer: Any, usual: Any, format_name: str) -> str | None:
+    name = _options().get("activations", "bf16")
     if name == "nvfp4" and (not format_name.startswith("NvFp4") or usual.use_a16):
         raise ValueError(
             f"nvfp4 activations need calibrated input scales, and the checkpoint has none for "

@@ -2,6 +2,7 @@
 
 pub(crate) mod dispatch;
 mod run;
+pub(crate) mod schedule;
 
 use std::path::PathBuf;
 
@@ -9,6 +10,7 @@ use nibble_moe::{Block, Bundle, DType, Layer, Linear, Shape, Spec, Tensor};
 use nibble_moe_codegen::spec::Definition;
 use pyo3::{exceptions::PyTypeError, prelude::*, types::PyDict};
 
+use self::schedule::Schedule;
 use crate::{
     declared::{self, Experts},
     exception,
@@ -180,6 +182,22 @@ impl Module {
             }
             .map_err(exception)
         })
+    }
+
+    fn schedules(&self, tokens: usize) -> PyResult<Vec<Schedule>> {
+        self.built.schedules(tokens).map_err(exception)
+    }
+
+    /// Compiles without the GIL.
+    fn with_schedule(
+        &self,
+        py: Python,
+        least: usize,
+        most: usize,
+        new: &Schedule,
+    ) -> PyResult<Self> {
+        let built = py.detach(|| self.built.with_schedule(least..=most, new)).map_err(exception)?;
+        Ok(Self { built, place: Place::new(self.place.torch_device.bind(py))? })
     }
 
     /// Queues a call on torch's current stream, and returns its output.

@@ -48,8 +48,15 @@ impl Driver {
                 install()
             )));
         }
-        // SAFETY: the library is present, and 0 is the only valid flag.
-        check("start", unsafe { sys::cuInit(0) }).map_err(|error| {
+        // SAFETY: cudarc finds that library or a `libcuda.so`, and 0 is the only valid flag.
+        let status = unsafe { sys::cuInit(0) };
+        if status == sys::CUresult::CUDA_ERROR_STUB_LIBRARY {
+            return Err(Error::device(format!(
+                "the CUDA toolkit's stub of libcuda.so was loaded in place of the driver; take its \
+                 `stubs` folder out of LD_LIBRARY_PATH, {WAY_OUT}"
+            )));
+        }
+        check("start", status).map_err(|error| {
             Error::device(format!(
                 "{error}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {WAY_OUT}"
             ))

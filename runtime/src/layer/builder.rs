@@ -2,6 +2,7 @@
 
 use std::{
     convert::identity,
+    env,
     path::PathBuf,
     sync::{Arc, Mutex},
 };
@@ -96,7 +97,7 @@ impl<T> Builder<T> {
     }
 
     /// Whether kernels overlap by programmatic dependent launch; on if left out. It changes no
-    /// result.
+    /// result. `NIBBLE_MOE_PDL=0` in the environment turns it off, whatever this says.
     pub fn pdl(mut self, pdl: bool) -> Self {
         self.settings.pdl = pdl;
         self
@@ -150,9 +151,20 @@ pub(crate) fn own_shape(spec: &Spec, shape: &Shape) -> Result<Shape> {
     }
 }
 
+/// One switch for every host, also for those that give their users no way to our options.
+fn process_allows_pdl() -> Result<bool> {
+    let value = env::var_os("NIBBLE_MOE_PDL").unwrap_or_default();
+    match value.to_str() {
+        Some("" | "1") => Ok(true),
+        Some("0") => Ok(false),
+        _ => Err(Error::usage(format!("NIBBLE_MOE_PDL is {value:?}, but must be 0 or 1"))),
+    }
+}
+
 impl Settings {
     fn build(self, device: &Device) -> Result<Arc<Prepared>> {
         let Self { spec, shape, tensors, max_tokens, pdl, tuning, bundle } = self;
+        let pdl = process_allows_pdl()? && pdl;
         // A block's latent rows are gathered from the workspace as the host's are from its input.
         let latent = if spec.is_block() { shape.latent() } else { 1 };
         let most = MAX_TOKENS.min((CallAddresses::MAX_SPAN / latent as u64) as usize);

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use nibble_moe_codegen::{
-    Shape, Spec, Target, check_tiles,
+    DType, Shape, Spec, Target, check_tiles, same_kernels,
     spec::{BlockScale, Definition, Element, Format, Kind, Knobs, Span, Tile},
 };
 use serde::{Deserialize, Serialize};
@@ -73,6 +73,8 @@ struct Weights {
     gated: bool,
     /// What they are quantized to; left out for 16-bit ones.
     activations: Option<String>,
+    /// `f32`, whose results take no shared memory; left out for 16 bits.
+    output: Option<String>,
     /// Such a layer has fewer schedules to choose from.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     batch_invariant: bool,
@@ -112,6 +114,7 @@ impl Entry {
                 down: describe(definition.down.format),
                 gated: definition.epilogue.gated,
                 activations: definition.activations.map(|_| spec.activations().to_string()),
+                output: (definition.output_dtype() == DType::F32).then(|| "f32".into()),
                 batch_invariant: definition.batch_invariant,
             },
             buckets: Vec::new(),
@@ -129,11 +132,18 @@ impl Entry {
         (&self.gpu, &self.shape, &self.weights) == (&other.gpu, &other.shape, &other.weights)
     }
 
+    pub fn with_16_bit_output(&self) -> Self {
+        Self { weights: Weights { output: None, ..self.weights.clone() }, ..self.clone() }
+    }
+
     /// The tiles of the buckets that still apply. The buckets are in rising order.
     pub fn tuned(&self, spec: &Spec, shape: &Shape, target: Target) -> Tuned {
         let mut tuned = Tuned::default();
         for (bucket, batch) in self.buckets.iter().zip(self.ranges()) {
             let checked = |knobs| {
+                // The tuner has checked and timed no others.
+                let tried = same_kernels(knobs, bucket.tokens);
+                let batch = *batch.start().max(tried.start())..=*batch.end().min(tried.end());
                 let tiles = Schedule(knobs).tiles(batch);
                 check_tiles(spec, shape, target, &tiles).map(|()| tiles).map_err(|e| e.to_string())
             };

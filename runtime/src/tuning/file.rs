@@ -59,12 +59,19 @@ impl TuningFile {
     /// What it chooses for a layer. The warnings are logged too.
     pub fn tuned(&self, gpu: Gpu<'_>, spec: &Spec, shape: &Shape) -> Tuned {
         let key = Entry::new(gpu, spec, shape);
-        let mut tuned = match self.contents.entries.iter().find(|entry| entry.has_key_of(&key)) {
+        let find = |key: &Entry| self.contents.entries.iter().find(|entry| entry.has_key_of(key));
+        // What fits with 16-bit output also fits with FP32, though not the other way round.
+        let mut tuned = match find(&key).or_else(|| find(&key.with_16_bit_output())) {
             Some(entry) => entry.tuned(spec, shape, gpu.target),
             None => {
                 let (name, sm_count) = (gpu.name, gpu.target.sm_count);
-                let absent =
-                    format!("no entry has its sizes and formats on {name} ({sm_count} SMs)");
+                let sizes = [shape.hidden(), shape.intermediate(), shape.experts(), shape.top_k()];
+                let (sizes, held) =
+                    (sizes.map(|it| it.to_string()).join(","), shape.local_experts().len());
+                let absent = format!(
+                    "no entry has its formats and its shape, {sizes} with {held} local experts, \
+                     on {name} ({sm_count} SMs)"
+                );
                 Tuned { tiles: Vec::new(), warnings: vec![absent] }
             }
         };

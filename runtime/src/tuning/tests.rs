@@ -1,6 +1,12 @@
 //! Candidates, the file and what it does to a plan. None of it needs a GPU.
 
-use std::{collections::HashSet, fs, path::PathBuf, thread};
+use std::{
+    collections::HashSet,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    thread,
+};
 
 use nibble_moe_codegen::{Arch, Plan, Shape, Spec, Target};
 use tempfile::TempDir;
@@ -122,11 +128,43 @@ fn the_key_is_what_decides_speed() {
         ("local_experts = 256", "local_experts = 32"),
         ("E4m3 per 16", "Later per 16"),
         ("gated = true", "gated = false"),
+        ("gated = true", "gated = true\noutput = 'f32'"),
         ("gated = true", "gated = true\nbatch_invariant = true"),
         ("gated = true", "gated = true\nactivations = 'mxfp8'"),
     ] {
         let Tuned { tiles, warnings } = tuned(&SAMPLE.replace(old, new), FIELDS);
         assert!(tiles.is_empty() && warnings[0].contains("no entry"), "{new}: {warnings:?}");
+    }
+}
+
+#[test]
+fn fp32_output_prefers_its_own_entry() {
+    let (fields, layer) = (format!("{FIELDS}, output: F32"), SAMPLE.find("[[layer]]").unwrap());
+    assert_eq!(tuned(SAMPLE, &fields).tiles, tuned(SAMPLE, FIELDS).tiles);
+    let own = SAMPLE[layer..].replace("gated = true", "gated = true\noutput = 'f32'");
+    let both = SAMPLE.to_owned() + &own.replace("stages: 5", "stages: 2");
+    assert_eq!(planned(FIELDS, &tuned(&both, FIELDS))[63], AT_64);
+    assert_eq!(planned(&fields, &tuned(&both, &fields))[63], AT_64.replace("5 stages", "2 stages"));
+}
+
+#[test]
+fn a_bucket_selects_only_kernels_that_the_tuner_ran() {
+    let (spec, shape) = (spec(FIELDS), shape(SIZES));
+    let sources = |most, tiles: &[_]| {
+        let plan = Plan::new(&spec, &shape, H100.target, most, tiles).unwrap();
+        HashSet::<_>::from_iter(plan.kernels().iter().map(|it| it.source.clone()))
+    };
+    let usual = sources(100, &[]);
+    for tokens in [2, 4, 5, 6, 16] {
+        for schedule in Schedule::candidates(&spec, &shape, H100.target, tokens).unwrap() {
+            let mut entry = entry(SIZES, tokens as u32);
+            let Bucket { gate_up, down, .. } = &mut entry.buckets[0];
+            [*gate_up, *down] = schedule.0.map(|knobs| Some(knobs.to_string()));
+            let tuned = entry.tuned(&spec, &shape, H100.target);
+            assert_eq!((tuned.tiles.len(), tuned.warnings.len()), (2, 0));
+            let known = &usual | &sources(tokens, &schedule.trial_tiles(tokens));
+            assert!(sources(100, &tuned.tiles).is_subset(&known), "{tokens}: {schedule}");
+        }
     }
 }
 
@@ -197,7 +235,9 @@ fn an_update_replaces_only_its_own_buckets() {
     let later =
         SAMPLE.replace("tokens = 128\n", "tokens = 128\ngate_up = \"cluster: 2\"\ndown = \"\"\n");
     let (_folder, path) = saved(later);
+    fs::set_permissions(&path, Permissions::from_mode(0o460)).unwrap();
     TuningFile::update(&path, entry([64, 64, 4, 2], 64)).unwrap();
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o460);
     TuningFile::update(&path, entry(SIZES, 8)).unwrap();
     let text = fs::read_to_string(&path).unwrap();
     assert!(text.contains("hidden = 64") && text.contains("cluster: 2"), "{text}");

@@ -69,8 +69,8 @@ impl<'a> Tuner<'a> {
         Self { progress: Box::new(progress), ..self }
     }
 
-    /// Compiles, checks and times the schedules, then creates `file` or adds to it. The file is
-    /// replaced whole, and keeps what it says about other layers, GPUs and token counts.
+    /// Compiles, checks and times the schedules, and creates `file` or adds to it. After each token
+    /// count the file is replaced whole, and keeps what it says about other layers, GPUs and token counts.
     pub fn tune(self, device: &Device, file: impl AsRef<Path>) -> Result<TuningReport> {
         let Self { spec, shape, tokens, progress: mut listener } = self;
         let counts = measure::checked_counts(&tokens)?;
@@ -93,7 +93,8 @@ impl<'a> Tuner<'a> {
         for Subject { title, spec, shape, buckets } in subjects {
             tell(done, "making weights and their expected outputs");
             let mut rig = Rig::new(&spec, &shape, device)?;
-            let mut outcomes = Vec::new();
+            let mut section =
+                Section { subject: format!("{title} on {device}"), outcomes: Vec::new() };
             for (tokens, candidates) in buckets {
                 let starting = &mut |schedule: &Schedule| {
                     tell(done, &format!("{tokens} tokens: {schedule}"));
@@ -103,12 +104,12 @@ impl<'a> Tuner<'a> {
                 for (schedule, fault) in &outcome.faults {
                     tracing::error!(tokens, %schedule, "a schedule fails its check: {fault}");
                 }
-                outcomes.push((tokens, outcome));
+                section.outcomes.push((tokens, outcome));
+                // Now, so that a run that is stopped or out of memory keeps what it has found.
+                let mut entry = Entry::new(gpu, &spec, &shape);
+                entry.buckets = section.buckets();
+                TuningFile::update(file.as_ref(), entry)?;
             }
-            let section = Section { subject: format!("{title} on {device}"), outcomes };
-            let mut entry = Entry::new(gpu, &spec, &shape);
-            entry.buckets = section.buckets();
-            TuningFile::update(file.as_ref(), entry)?;
             sections.push(section);
         }
         tell(total, "done");

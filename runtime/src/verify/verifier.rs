@@ -1,6 +1,7 @@
 //! Which calls are tried, and on what data.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use nibble_moe_codegen::spec::{Definition, Part, Role};
 use nibble_moe_codegen::{Arch, MAX_TOKENS, Packing, Plan, Shape, Spec, Target};
@@ -10,7 +11,7 @@ use super::report::{Ran, Run, Verification};
 use super::trial::{self, Form};
 use super::{Batch, Kind, Oracle, synthetic_tensors};
 use crate::layer::{Prepared, own_shape};
-use crate::{Compiler, Device, Error, Result};
+use crate::{Builder, Compiler, Device, Error, Result};
 
 /// Past this many tokens per expert, tiles grow no wider.
 const WIDEST_TILE: usize = 256;
@@ -34,12 +35,20 @@ pub struct Verifier {
     max_tokens: Option<usize>,
     seed: u64,
     compile_for: Option<Arch>,
+    tuning: Option<PathBuf>,
 }
 
 impl Verifier {
     /// Starts from a declaration and its sizes.
     pub fn new(spec: Spec, shape: &Shape) -> Self {
-        Self { spec, shape: shape.clone(), max_tokens: None, seed: 1, compile_for: None }
+        Self {
+            spec,
+            shape: shape.clone(),
+            max_tokens: None,
+            seed: 1,
+            compile_for: None,
+            tuning: None,
+        }
     }
 
     /// The largest call to try. If left out, calls have up to 8193 tokens and 2^27 outputs.
@@ -50,6 +59,11 @@ impl Verifier {
     /// Draws other weights and tokens.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Runs the schedules of a tuning file, as [`Builder::tuning`](crate::Builder::tuning) does.
+    pub fn tuning(self, file: impl Into<PathBuf>) -> Self {
+        Self { tuning: Some(file.into()), ..self }
     }
 
     /// Also compiles the kernels for an architecture, which needs NVRTC but no GPU.
@@ -73,7 +87,7 @@ impl Verifier {
         counts.retain(|&count| device.is_cuda() || count <= MOST_CPU_TOKENS);
         let compiled = self.compile_for.map(|arch| self.compile(shape, arch, limit)).transpose()?;
 
-        let mut runs = self.calls(shape, device, &counts)?;
+        let mut runs = self.calls(shape, device, limit, counts)?;
         runs.sort_by_key(|run| run.tokens);
         let ran = if device.is_cuda() { Ran::Kernels } else { Ran::Cpu { planned: target.arch } };
         let subject = format!("{} at {} on {device}", self.spec.name(), sizes(&self.spec, shape));
@@ -103,11 +117,22 @@ impl Verifier {
     }
 
     /// Largest first, so that the oracle meets each expert once.
-    fn calls(&self, shape: &Shape, device: &Device, counts: &BTreeSet<usize>) -> Result<Vec<Run>> {
-        let (spec, most) = (&self.spec, *counts.last().expect("one token is always tried"));
+    fn calls(
+        &self,
+        shape: &Shape,
+        device: &Device,
+        limit: usize,
+        mut counts: BTreeSet<usize>,
+    ) -> Result<Vec<Run>> {
+        let spec = &self.spec;
         let tensors = synthetic_tensors(spec, shape, Kind::Varied, self.seed)?;
         let builder = Prepared::builder(spec.clone(), shape).tensors(tensors.clone());
-        let prepared = builder.max_tokens(most).build(device)?;
+        let builder = self.tuning.iter().fold(builder, Builder::tuning);
+        let prepared = builder.max_tokens(limit).build(device)?;
+        // Which of a tuning file's schedules apply is known only now.
+        let built = prepared.stages.iter().filter_map(|stage| Some(&stage.gpu()?.kernels.plan));
+        counts.extend(built.flat_map(first_counts));
+        let most = *counts.last().expect("one token is always tried");
         let pool = |spec: &Spec, shape: &Shape| {
             let matrices = shape.top_k() * Definition::of(spec).projections().len();
             let affordable = ORACLE_WORK / (matrices * shape.hidden() * shape.intermediate());
@@ -185,8 +210,12 @@ fn token_counts(
     let widest = 2 * WIDEST_TILE * shape.experts() / shape.top_k();
     let doubling = (1..).map(|power| (1 << power) + 1).take_while(|&count| count <= widest + 1);
     let plans = plans(spec, shape, target, limit)?;
-    let firsts = plans.iter().flat_map(Plan::schedules).map(|(range, _)| *range.start() as usize);
+    let firsts = plans.iter().flat_map(first_counts);
     Ok([1, 2, 4].into_iter().chain(doubling).chain(firsts).filter(|&it| it <= limit).collect())
+}
+
+fn first_counts(plan: &Plan) -> impl Iterator<Item = usize> {
+    plan.schedules().map(|(range, _)| *range.start() as usize)
 }
 
 #[cfg(test)]

@@ -7,7 +7,8 @@ use scraper::{ElementRef, Html, Selector};
 /// Other auto traits come and go with the compiler, or follow from these.
 const AUTO_TRAITS: [&str; 2] = ["Send for", "Sync for"];
 const SIGNATURES: &str = ".item-decl, #implementations-list .code-header, \
-    #trait-implementations-list h3.code-header, #implementors-list h3.code-header";
+    #trait-implementations-list h3.code-header, #implementors-list h3.code-header, \
+    #foreign-impls ~ * h3.code-header";
 /// `half` describes these.
 const FOREIGN: [&str; 2] = ["bf16", "f16"];
 

@@ -1,0 +1,67 @@
+//! The options that say which part of a model `run`, `tune` and `bench` work on, and in what mode.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nibble_moe::{Activations, Checkpoint, Spec, Weights};
+
+#[derive(clap::Args)]
+pub(crate) struct Part {
+    /// The block's tensor prefix, such as model.layers.3.mlp. Needed if there are several.
+    #[arg(long, value_name = "PREFIX")]
+    block: Option<String>,
+    /// One matrix of the checkpoint, such as lm_head, in place of a block.
+    #[arg(long, value_name = "MODULE", conflicts_with = "block")]
+    pub linear: Option<String>,
+    /// One rank's part of each expert's width in the checkpoint. Ranks count from 0.
+    #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
+    tensor_parallel: (usize, usize),
+    /// One rank's range of the checkpoint's experts.
+    #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
+    expert_parallel: (usize, usize),
+    /// The routed experts' activations: bf16, mxfp8 or nvfp4. Without it bf16, or as is declared.
+    #[arg(long, value_name = "MODE")]
+    pub activations: Option<Activations>,
+    /// Give each token the same bits whatever the other tokens are.
+    #[arg(long)]
+    batch_invariant: bool,
+}
+
+impl Part {
+    /// The ids of the options that only a checkpoint can take.
+    pub const OF_A_CHECKPOINT: [&str; 4] =
+        ["block", "linear", "tensor_parallel", "expert_parallel"];
+
+    pub fn open(&self, model: &Path) -> Result<Checkpoint> {
+        let (tensor, expert) = (self.tensor_parallel, self.expert_parallel);
+        let checkpoint = Checkpoint::open(model)?
+            .by_token_id()
+            .tensor_parallel(tensor.0, tensor.1)
+            .expert_parallel(expert.0, expert.1);
+        Ok(self.activations.into_iter().fold(checkpoint, Checkpoint::activations))
+    }
+
+    /// The linear or the block, with its name.
+    pub fn load(&self, checkpoint: &Checkpoint) -> Result<(String, Weights)> {
+        if let Some(module) = &self.linear {
+            return Ok((module.clone(), checkpoint.linear(module)?));
+        }
+        let prefix = match checkpoint.choose_block(self.block.as_deref()) {
+            Err(error) if self.block.is_none() && checkpoint.blocks().is_ok() => {
+                return Err(error).context("--block is needed");
+            }
+            chosen => chosen?,
+        };
+        let weights = checkpoint.block(&prefix)?;
+        Ok((prefix, weights))
+    }
+
+    pub fn with_invariance(&self, spec: Spec) -> Spec {
+        if self.batch_invariant { spec.with_batch_invariance() } else { spec }
+    }
+}
+
+fn parse_rank(text: &str) -> Result<(usize, usize)> {
+    let numbers = text.split_once('/').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+    numbers.context("expected a rank and the number of ranks, such as 0/4")
+}
