@@ -46,7 +46,7 @@ def from_pretrained(
         folder=folder,
         activations=activations,
         max_tokens=max_tokens,
-        tuning=tuning and os.fspath(tuning),
+        tuning=None if tuning is None else os.fspath(tuning),
     )
     config.quantization_config = settings.to_dict()
     # Kernels from the Hub can take over a whole MoE block, and would look for its dense weights.
