@@ -1,6 +1,6 @@
 //! Tokens and slots that must have no effect.
 
-use nibble_moe_codegen::{Arch, Kernel};
+use nibble_moe_codegen::{Arch, DType, Kernel};
 
 use crate::{
     MAIN_LOOPS, SEEDS,
@@ -19,19 +19,23 @@ const SIZES: [usize; 4] = [160, 96, 6, 2];
 #[test]
 fn padding_rows_of_nan_or_infinity_change_no_real_token() {
     let shape = sizes(SIZES).build().unwrap();
-    for activations in ["", "activations: MxFp8,"] {
-        let mut layer = Layer::new(&spec(&format!("{activations} {FIELDS}")), &shape, &[]);
+    for (fields, route) in [
+        ("", Route::TopK),
+        ("activations: MxFp8,", Route::TopK),
+        ("routing: Renormalize,", Route::Logits(DType::F32)),
+        ("routing: DeepSeekV3,", Route::Logits(DType::Bf16)),
+    ] {
+        let mut layer = Layer::new(&spec(&format!("{fields} {FIELDS}")), &shape, &[]);
         for (arch, tokens) in CALLS {
             layer.arch = arch;
             let batch = layer.batch(tokens);
-            layer.check(&batch, Route::TopK, SEEDS[0]).unwrap();
+            layer.check(&batch, route, SEEDS[0]).unwrap();
             let expected = real_rows(&layer.written, tokens);
             // No bound holds for the padding itself.
-            let report =
-                layer.check(&with_padding_rows(&batch), Route::TopK, SEEDS[0]).unwrap_err();
+            let report = layer.check(&with_padding_rows(&batch), route, SEEDS[0]).unwrap_err();
             assert!(report.starts_with("wrong output"), "{report}");
             let is_same = real_rows(&layer.written, tokens) == expected;
-            assert!(is_same, "{activations} {arch}, {tokens} tokens");
+            assert!(is_same, "{fields} {arch}, {tokens} tokens");
         }
     }
 }
