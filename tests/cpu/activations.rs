@@ -6,8 +6,12 @@ mod on_any_device;
 use nibble_moe::{
     Activations, BlockFormat, DType, Device, Quantizer, Route, ScaleLayout, Tensor, bf16,
 };
+use nibble_moe_codegen::{Arch, Plan, Target};
 
-use crate::{Model, declared, floats, support::spec};
+use crate::{
+    Model, declared, floats,
+    support::{shape, spec},
+};
 use on_any_device::inputs;
 
 #[test]
@@ -160,4 +164,23 @@ fn a_quantizer_refuses_what_it_cannot_do() {
     let overlap = mxfp8.launch(&x, &mut codes, &mut scales, &cpu.stream().unwrap()).unwrap_err();
     assert!(overlap.to_string().contains("`scales` overlaps `codes`"), "{overlap}");
     assert_eq!(mxfp8.run(&x.rows(0..0).unwrap()).unwrap().0.shape(), [0, 32]);
+}
+
+#[test]
+fn quantized_input_adds_a_row_to_the_workspace_for_each_token_or_slot() {
+    let (tokens, hidden, top_k) = (1000, 1024, 4);
+    let shape = shape([hidden, 512, 16, top_k]);
+    let bytes = |fields: &str| {
+        let spec = spec(&format!("weights: NvFp4 as Bf16, epilogue: SwiGlu, {fields}"));
+        let plan = Plan::new(&spec, &shape, Target::reference(Arch::Sm90a), tokens, &[]);
+        plan.unwrap().workspace_bytes(tokens)
+    };
+    for (fields, rows) in [
+        ("dispatch: MxFp8", 1),
+        ("activations: MxFp8", 1),
+        ("activations: NvFp4, dispatch: NvFp4", 1),
+        ("activations: NvFp4 { input_scale: PerExpert }", top_k),
+    ] {
+        assert_eq!(bytes(fields) - bytes(""), tokens * rows * hidden * 2, "{fields}");
+    }
 }
