@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Context, Result};
-use nibble_moe::{Arch, Shape, Spec, TensorSpec};
+use nibble_moe::{Arch, Shape, Spec};
 use nibble_moe_codegen::{
     Kernel, MAX_TOKENS, Packing, Plan, Target,
     spec::{Definition, Kind},
 };
 use nibble_moe_runtime::{Compiled, Compiler, internal::DEFAULT_MAX_TOKENS};
 
-use crate::declared::Items;
+use crate::{declared::Items, inspect::total_bytes};
 
 /// Show the tensors, schedules and kernels of a file's declarations. Needs no GPU.
 #[derive(clap::Args)]
@@ -58,10 +58,8 @@ impl Explain {
         table(rows.collect(), out)?;
 
         let parts = Definition::of(spec).parts(shape)?;
-        let bytes = |it: &TensorSpec| it.shape().iter().product::<usize>() * it.dtype().size();
-        let given: usize = tensors.iter().map(bytes).sum();
         let packed: usize = parts.iter().map(|it| Packing::new(&it.spec, &it.shape).bytes()).sum();
-        let share = 100.0 * packed as f64 / given as f64;
+        let share = 100.0 * packed as f64 / total_bytes(&tensors) as f64;
         writeln!(out, "Packed and padded, they take {packed} bytes, {share:.1}% of their own.\n")?;
 
         let plan = |spec, shape| {

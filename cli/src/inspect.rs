@@ -4,7 +4,7 @@ use std::{io::Write, path::PathBuf};
 
 use anyhow::{Result, bail};
 use indicatif::HumanBytes;
-use nibble_moe::{Error, Shape, Spec};
+use nibble_moe::{Error, Shape, Spec, TensorSpec};
 use nibble_moe_checkpoint::{Checkpoint, Description, Options, Scope};
 use nibble_moe_codegen::spec::Definition;
 use rayon::prelude::*;
@@ -160,7 +160,10 @@ fn matrix_names(part: &str) -> [&'static str; 2] {
 
 /// The size of the tensors that a device is handed.
 fn bytes(Description { spec, shape, .. }: &Description) -> u64 {
-    let tensors = spec.tensors(shape).unwrap_or_default();
+    total_bytes(&spec.tensors(shape).unwrap_or_default())
+}
+
+pub(crate) fn total_bytes(tensors: &[TensorSpec]) -> u64 {
     tensors.iter().map(|it| (it.shape().iter().product::<usize>() * it.dtype().size()) as u64).sum()
 }
 
