@@ -4,6 +4,7 @@
 // IEEE FP32, and rounding is to the nearest even code and saturates. A block that holds a NaN or an
 // infinity gets a NaN scale, which no product can hide.
 #pragma once
+#include "ptx_arithmetic.cuh"
 #include "small_floats.cuh"
 
 enum class BlockFormat : u32 { NvFp4, MxFp8, MxFp4 };
@@ -18,6 +19,13 @@ DEVICE u64 scale_offset(ScaleLayout layout, u32 row, u32 column, u32 stride) {
   return u64(row) * stride + column;
 }
 
+// IEEE's 1 / x for 2^-125 < x < 2^125. These are the steps that ptxas takes there, without its
+// subroutine for other values: any call serialises a kernel's wgmmas.
+DEVICE float nearest_reciprocal(float x) {
+  const float estimate = approximate_reciprocal(x);
+  return fmaf(estimate, fmaf(-x, estimate, 1.0f), estimate);
+}
+
 // One lane's 8 values, and the scale of their block.
 template <BlockFormat FORMAT>
 struct Quantized {
@@ -25,31 +33,36 @@ struct Quantized {
   static constexpr bool IS_NVFP4 = FORMAT == BlockFormat::NvFp4;
   static constexpr u32 BLOCK = IS_NVFP4 ? 16 : 32, BLOCK_LANES = BLOCK / 8;
   static constexpr u32 BYTES = Element::BITS, WORDS = BYTES / 4;
+  static constexpr u32 NAN_SCALE = IS_NVFP4 ? 0x7F : 0xFF;
 
   u32 codes[WORDS];  // as memory holds them: the first value is in the lowest bits
   u32 scale;
 
   // The whole warp must take part; lanes past the end of a row bring zeros. `encode_scale` is
   // NVFP4's G, the reciprocal of ModelOpt's input scale.
-  DEVICE static Quantized of(const float (&values)[8], float encode_scale) {
+  DEVICE static u32 scale_of(const float (&values)[8], float encode_scale) {
     // Magnitudes order as their bits do, and this way a NaN wins.
     u32 largest = 0;
 #pragma unroll
     for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
 #pragma unroll
     for (u32 flip = 1; flip < BLOCK_LANES; flip *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
-
-    Quantized result = {{}, IS_NVFP4 ? 0x7Fu : 0xFFu};
-    if (largest >= 0x7F800000) return result;
     const float ideal = __uint_as_float(largest) * (1.0f / Element::LARGEST);
-    float factor;
-    if constexpr (IS_NVFP4) {
-      result.scale = E4m3::encode(encode_scale * ideal);
-      factor = result.scale == 0 ? 0.0f : 1.0f / (E4m3::decode(result.scale) * (1.0f / encode_scale));
-    } else {
-      result.scale = ue8m0_at_least(ideal);
-      factor = decode_ue8m0(254 - result.scale);
-    }
+    return largest >= 0x7F800000 ? NAN_SCALE : IS_NVFP4 ? E4m3::encode(encode_scale * ideal) : ue8m0_at_least(ideal);
+  }
+
+  DEVICE static float value_of(u32 scale) { return IS_NVFP4 ? E4m3::decode(scale) : decode_ue8m0(scale); }
+
+  // What multiplies a value before it is rounded to a code.
+  DEVICE static float factor_of(u32 scale, float encode_scale) {
+    if constexpr (!IS_NVFP4) return decode_ue8m0(u8(254 - scale));
+    return scale == 0 ? 0.0f : nearest_reciprocal(value_of(scale) * nearest_reciprocal(encode_scale));
+  }
+
+  DEVICE static Quantized of(const float (&values)[8], float encode_scale) {
+    Quantized result = {{}, scale_of(values, encode_scale)};
+    if (result.scale == NAN_SCALE) return result;
+    const float factor = factor_of(result.scale, encode_scale);
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) result.codes[i * Element::BITS / 32] |= Element::encode(values[i] * factor) << i * Element::BITS % 32;
     return result;
@@ -57,9 +70,16 @@ struct Quantized {
 
   // Each code times the block's scale. For NVFP4 that is still G times the value.
   DEVICE void decode(float (&values)[8]) const {
-    const float factor = IS_NVFP4 ? E4m3::decode(scale) : decode_ue8m0(scale);
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) values[i] = Element::decode(codes[i * Element::BITS / 32] >> i * Element::BITS % 32) * factor;
+    for (u32 i = 0; i < 8; ++i) values[i] = Element::decode(codes[i * Element::BITS / 32] >> i * Element::BITS % 32) * value_of(scale);
+  }
+
+  // The same as `of` and then `decode`.
+  DEVICE static void round(float (&values)[8], float encode_scale) {
+    const u32 scale = scale_of(values, encode_scale);
+    const float factor = factor_of(scale, encode_scale);
+#pragma unroll
+    for (float& value : values) value = Element::round(value * factor) * value_of(scale);
   }
 
   // `row` is aligned to 8 bytes, and this lane has its values from 8 * `chunk` on.

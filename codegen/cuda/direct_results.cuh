@@ -10,7 +10,7 @@ constexpr bool WRITES_OUTPUT = !IS_ROUTED && Matrix::IS_LAST;
 constexpr u32 SCRATCH_MATRIX_BYTES = 8 * 16 + 32;
 static_assert(MATH_WARPS * 4 * SCRATCH_MATRIX_BYTES <= RESULT_BYTES);
 
-class Results : TileValues {
+class Results : protected TileValues {
  public:
   using TileValues::TileValues;
 
@@ -25,6 +25,17 @@ class Results : TileValues {
 
   DEVICE void finish_tile() const {}
   DEVICE static void finish_kernel() {}
+
+ protected:
+  DEVICE void read_back(u32 panel, u32 chunk, u32 (&words)[4]) const {
+    if (first_panel() + panel >= RESULT_PANELS) return;
+    const uint4 stored = load_produced(reinterpret_cast<const uint4*>(rows_in(first_panel() + panel)) + chunk);
+    words[0] = stored.x, words[1] = stored.y, words[2] = stored.z, words[3] = stored.w;
+  }
+
+  DEVICE void overwrite(u32 panel, u32 chunk, const u32 (&words)[4]) const {
+    store_if(first_panel() + panel < RESULT_PANELS, reinterpret_cast<u32*>(rows_in(first_panel() + panel)) + 4 * chunk, words);
+  }
 
  private:
   DEVICE bool exists(u32 matrix) const {

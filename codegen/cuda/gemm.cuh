@@ -21,6 +21,7 @@ DEVICE void compute_tile(Widths<WIDTH...>, u32 tokens, const Results& results, S
   (void)(((tokens <= WIDTH || WIDTH == TILE_TOKENS) && (compute_tile<WIDTH>(results, stage, share), true)) || ...);
 }
 
+template <class TileResults>
 DEVICE void multiply_tiles(const Call& call, u32 warpgroup) {
   before_reading_tiles();
   TileQueue queue(call);
@@ -33,19 +34,20 @@ DEVICE void multiply_tiles(const Call& call, u32 warpgroup) {
       skip_tile(stage);
       continue;
     }
-    const Results results(call, tile, share);
+    const TileResults results(call, tile, share);
     compute_tile(TileWidths(), tile.count(), results, stage, share);
     if (share.split == 0) results.finish_tile();
   }
   Results::finish_kernel();
 }
 
+template <class TileResults = Results>
 DEVICE void gemm(const Call& call) {
   init_ring();
   const u32 warp = warp_uniform(threadIdx.x / 32);
   if (warp < MATH_WARPS) {
     if constexpr (MATH_REGISTERS > LOADER_REGISTERS) take_registers_up_to<MATH_REGISTERS>();
-    multiply_tiles(call, warp / 4);
+    multiply_tiles<TileResults>(call, warp / 4);
   } else {
     if constexpr (MATH_REGISTERS > LOADER_REGISTERS) release_registers_down_to<LOADER_REGISTERS>();
     const u32 loader = threadIdx.x - MATH_WARPS * 32;

@@ -33,6 +33,11 @@ DEVICE void store_shared(SharedAddress target, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target), "f"(first), "f"(second) : "memory");
 }
 
+DEVICE void store_shared(SharedAddress target, const u32 (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // For whatever an earlier kernel wrote. These read L2, as this SM's L1 may predate the write, and
 // unlike read-only loads they never move ahead of a dependency wait.
 DEVICE u32 load_produced(const u32* source) {

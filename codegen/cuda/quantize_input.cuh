@@ -5,9 +5,7 @@
 
 DEVICE void decode_input(const QuantizeCall& call, u32 token, float encode_scale, Value* target) {
   auto load = [&](u32 chunk) { return load_given(call, token, chunk); };
-  auto convert = [&](const Given& given) {
-    return GIVEN_FORMAT == ACTIVATIONS ? operand(given) : quantize_chunk(decoded(given), encode_scale);
-  };
+  auto convert = [&](const Given& given) { return quantize_given(given, encode_scale); };
   convert_row<HIDDEN>(load, convert, [&](u32 chunk) { return target + 8 * chunk; });
 }
 

@@ -1,6 +1,6 @@
-// What the kernels that quantize a layer's activations share. A block takes one row, and leaves
-// each code times its scale as a 16-bit value, which is what the GEMMs read, or with KEEPS_CODES
-// what `sm120_mainloop.cuh` reads. NVFP4's global scale is part of their multipliers.
+// What the kernels that quantize a layer's activations share. They leave each code times its scale
+// as a 16-bit value, which is what the GEMMs multiply, or with KEEPS_CODES what `sm120_mainloop.cuh`
+// reads. NVFP4's global scale is part of the GEMMs' multipliers.
 #pragma once
 #include "block_format.cuh"
 #include "call.cuh"
@@ -82,7 +82,13 @@ DEVICE Chunk<Value> quantize_chunk(const Chunk<Value>& chunk, float encode_scale
   float values[8];
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) values[i] = chunk[i];
-  return operand(Quantized<ACTIVATIONS>::of(values, encode_scale));
+  if constexpr (KEEPS_CODES) return operand(Quantized<ACTIVATIONS>::of(values, encode_scale));
+  Quantized<ACTIVATIONS>::round(values, encode_scale);
+  return Chunk<Value>::of(values);
+}
+
+DEVICE Chunk<Value> quantize_given(const Given& given, float encode_scale) {
+  return GIVEN_FORMAT == ACTIVATIONS ? operand(given) : quantize_chunk(decoded(given), encode_scale);
 }
 
 // Stores `convert(load(chunk))` at `target(chunk)` for each chunk of 8 values. Whole warps call

@@ -135,7 +135,16 @@ DEVICE void finish(const Call& call, u32 row, const ExpertConstants<Matrix>& con
   }
 }
 
-DEVICE void slot_gemm(const Call& call) {
+// Activations that are multiplied as they are copied. `quantizing_slot_gemm.cuh` has the other kind.
+struct PlainRow {
+  DEVICE PlainRow(const Call&, u32 /*expert*/) {}
+  DEVICE static u32 input_row(u32 token) { return token; }
+  DEVICE static bool is_copied(const Call&) { return true; }
+  DEVICE void finish(const Call&, SharedAddress /*row*/, u32 /*token*/, u32 /*thread*/, u32 /*threads*/) const {}
+};
+
+template <class Row = PlainRow, class Arguments>
+DEVICE void slot_gemm(const Arguments& call) {
   const u32 warp = warp_uniform(threadIdx.x / 32);
   const u32 team = warp / TEAM_WARPS, choice_in_team = warp % TEAM_WARPS / SPLITS, split_index = warp % SPLITS;
   const u32 token = blockIdx.x / BLOCKS_PER_TOKEN, block = blockIdx.x % BLOCKS_PER_TOKEN;
@@ -146,7 +155,8 @@ DEVICE void slot_gemm(const Call& call) {
   const u32 first_strip = tile % ROW_TILES * STRIPS;
   const SharedAddress activations = dynamic_shared_memory() + choice_in_team * SLOT_ACTIVATION_BYTES;
   auto load_input = [&] {
-    load_activations<HIDDEN * sizeof(Value)>(activations, call.input + u64(token) * call.input_stride, threadIdx.x, THREADS);
+    const Value* input = call.input + u64(Row::input_row(token)) * call.input_stride;
+    if (Row::is_copied(call)) load_activations<HIDDEN * sizeof(Value)>(activations, input, threadIdx.x, THREADS);
   };
 
   before_loading_weights();
@@ -165,6 +175,7 @@ DEVICE void slot_gemm(const Call& call) {
 
   ExpertConstants<Matrix> constants;
   constants.load(call.packed, expert);
+  const Row row(call, expert);
   float input_weight = 1.0f, weight = 1.0f;
   if constexpr (WEIGHTS_INPUT && Matrix::IS_FIRST) input_weight = load_produced(call.weights + slot);
   if constexpr (!WEIGHTS_INPUT && !Matrix::IS_FIRST) weight = IS_ROUTED ? load_produced(call.weights + slot) : call.gate_of(token);
@@ -178,6 +189,7 @@ DEVICE void slot_gemm(const Call& call) {
   before_multiplying();
   if constexpr (Matrix::IS_FIRST && IS_ROUTED) {
     wait_for_copies<STAGES>();
+    row.finish(call, activations, token, threadIdx.x, THREADS);
   } else if constexpr (Matrix::IS_FIRST) {
     load_input();
     wait_for_copies<0>();
@@ -186,6 +198,7 @@ DEVICE void slot_gemm(const Call& call) {
     const u32 thread = (team * SPLITS + split_index) * 32 + lane_index();
     load_activations<SLOT_ACTIVATION_BYTES>(activations, intermediate, thread, TEAMS * SPLITS * 32);
     wait_for_copies<0>();
+    row.finish(call, activations, token, thread, TEAMS * SPLITS * 32);
   }
   __syncthreads();
   float sums[STRIPS][4] = {};

@@ -3,11 +3,10 @@
 #pragma once
 #include "tile_values.cuh"
 
-constexpr u32 BUFFER_PANELS = WARPGROUP_SLABS * SLAB_CHUNKS / RESULT_ROW_CHUNKS;
 constexpr u32 BUFFER_PANEL_BYTES = TILE_TOKENS * RESULT_ROW_BYTES;
-static_assert(sizeof(ResultValue) == 2 && ROW_GROUPS * BUFFER_PANELS * BUFFER_PANEL_BYTES <= RESULT_BYTES);
+static_assert(sizeof(ResultValue) == 2 && ROW_GROUPS * OWN_PANELS * BUFFER_PANEL_BYTES <= RESULT_BYTES);
 
-class Results : TileValues {
+class Results : protected TileValues {
  public:
   using TileValues::TileValues;
 
@@ -26,10 +25,13 @@ class Results : TileValues {
 
   DEVICE static void finish_kernel() { wait_for_bulk_stores(); }
 
+ protected:
+  DEVICE void read_back(u32 panel, u32 chunk, u32 (&words)[4]) const { load_shared(words, buffer() + panel * BUFFER_PANEL_BYTES + 16 * chunk); }
+  DEVICE void overwrite(u32 panel, u32 chunk, const u32 (&words)[4]) const { store_shared(buffer() + panel * BUFFER_PANEL_BYTES + 16 * chunk, words); }
+
  private:
   DEVICE static bool is_storing_thread() { return threadIdx.x % 128 == 0; }
-  DEVICE void sync_warpgroup() const { sync_threads<128>(1 + row_group); }
-  DEVICE SharedAddress buffer() const { return dynamic_shared_memory() + RESULTS_AT + row_group * BUFFER_PANELS * BUFFER_PANEL_BYTES; }
+  DEVICE SharedAddress buffer() const { return dynamic_shared_memory() + RESULTS_AT + row_group * OWN_PANELS * BUFFER_PANEL_BYTES; }
 
   template <int WIDTH>
   DEVICE void write_to_buffer(const Sums<WIDTH>& sums) const {
@@ -50,8 +52,8 @@ class Results : TileValues {
 
   DEVICE void copy_buffer_out() const {
 #pragma unroll
-    for (u32 i = 0; i < BUFFER_PANELS; ++i) {
-      const u32 panel = first_slab * SLAB_CHUNKS / RESULT_ROW_CHUNKS + i;
+    for (u32 i = 0; i < OWN_PANELS; ++i) {
+      const u32 panel = first_panel() + i;
       if (panel >= RESULT_PANELS) break;
       bulk_store(rows_in(panel), buffer() + i * BUFFER_PANEL_BYTES, tile.count() * RESULT_ROW_BYTES);
     }

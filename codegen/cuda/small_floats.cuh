@@ -11,15 +11,23 @@ struct SmallFloat {
   static constexpr int BIAS = (1 << (EXPONENT_BITS - 1)) - 1;
   static constexpr float LARGEST = LARGEST_VALUE;
 
-  // Adding a power of two whose last bit is worth one step of this format rounds to a whole number
-  // of steps, and leaves that number in the sum's low bits.
+  // A power of two whose last bit is worth one step of this format at that magnitude. Adding it
+  // rounds to a whole number of steps, and leaves that number in the sum's low bits.
+  DEVICE static u32 shifter_for(float magnitude) {
+    return max(__float_as_uint(magnitude) & 0x7F800000, u32(128 - BIAS) << 23) + ((23 - MANTISSA_BITS) << 23);
+  }
+
   DEVICE static u32 encode(float value) {
-    constexpr u32 LEAST_FIELD = 128 - BIAS;
     const float magnitude = fminf(fabsf(value), LARGEST);
-    const u32 field = max(__float_as_uint(magnitude) >> 23, LEAST_FIELD);
-    const u32 shifter = (field + 23 - MANTISSA_BITS) << 23;
+    const u32 shifter = shifter_for(magnitude);
     const u32 steps = __float_as_uint(magnitude + __uint_as_float(shifter)) - shifter;
-    return (steps + ((field - LEAST_FIELD) << MANTISSA_BITS)) | (__float_as_uint(value) >> 31) * SIGN;
+    return (steps + ((shifter - shifter_for(0.0f)) >> (23 - MANTISSA_BITS))) | (__float_as_uint(value) >> 31) * SIGN;
+  }
+
+  // The same as `decode(encode(value))`, in half the instructions.
+  DEVICE static float round(float value) {
+    const float magnitude = fminf(fabsf(value), LARGEST), shifter = __uint_as_float(shifter_for(magnitude));
+    return __uint_as_float(__float_as_uint(magnitude + shifter - shifter) | (__float_as_uint(value) & 0x80000000));
   }
 
   // Placed at the bottom of FP32's exponent, subnormal codes are subnormal floats, so one multiply

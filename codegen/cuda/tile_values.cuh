@@ -11,6 +11,7 @@ using ResultValue = Choose<Matrix::IS_LAST, OutputValue, Value>;
 constexpr u32 RESULT_ROW_CHUNKS = Matrix::IS_LAST ? WARPGROUP_SLABS * SLAB_CHUNKS : INTERMEDIATE_ROW_BYTES / 16;
 constexpr u32 RESULT_ROW_BYTES = RESULT_ROW_CHUNKS * 8 * sizeof(ResultValue);
 constexpr u32 RESULT_PANELS = ceil_div(Matrix::SLABS * SLAB_CHUNKS, RESULT_ROW_CHUNKS);
+constexpr u32 OWN_PANELS = WARPGROUP_SLABS * SLAB_CHUNKS / RESULT_ROW_CHUNKS;
 
 constexpr bool WEIGHTS_SUMS = IS_FP8 || (WEIGHTS_INPUT && Matrix::IS_FIRST);
 constexpr bool GATES_RESULTS = !IS_ROUTED && !Matrix::IS_FIRST;
@@ -32,6 +33,9 @@ class TileValues {
   DEVICE static u32 chunk_of(u32 matrix) {
     return matrix / RESULTS_PER_PAIR * SLAB_CHUNKS + threadIdx.x / 32 % STRIPS_PER_SLAB * RESULTS_PER_PAIR + matrix % RESULTS_PER_PAIR;
   }
+
+  DEVICE void sync_warpgroup() const { sync_threads<128>(1 + row_group); }
+  DEVICE u32 first_panel() const { return first_slab * SLAB_CHUNKS / RESULT_ROW_CHUNKS; }
 
   // Where the tile's first token has its row in a panel.
   DEVICE u8* rows_in(u32 panel) const {

@@ -5,6 +5,7 @@
 mod arch;
 mod call;
 mod cast;
+mod chain;
 mod dtype;
 mod emit;
 mod emitted;

@@ -45,7 +45,8 @@ pub(crate) enum Step {
     Sort,
     TiledGemm(Gemm),
     SlotGemm(Gemm),
-    QuantizeIntermediate { is_tiled: bool },
+    /// Between two tiled GEMMs.
+    QuantizeIntermediate,
     Sum,
 }
 
@@ -103,7 +104,8 @@ impl Order {
             (Gemm::GateUp, Kind::Routed | Kind::Dense) => &[Intermediate],
             _ => &[Output],
         };
-        let input = if self.quantizes { QuantizedInput } else { Input };
+        let is_per_slot = matches!(step, Step::SlotGemm(_));
+        let input = if self.quantizes && !is_per_slot { QuantizedInput } else { Input };
         let operand = |gemm| if gemm == Gemm::GateUp { input } else { Intermediate };
         match step {
             Step::TopK => vec![
@@ -113,8 +115,8 @@ impl Order {
             Step::QuantizeInput => {
                 vec![phase("quantizing", &[Input, Routes, PackedWeights], &[QuantizedInput])]
             }
-            Step::QuantizeIntermediate { is_tiled } => vec![
-                phase("reading_routes", &[if is_tiled { SortedRows } else { Routes }], &[]),
+            Step::QuantizeIntermediate => vec![
+                phase("reading_routes", &[SortedRows], &[]),
                 phase("quantizing", &[Intermediate, PackedWeights], &[Intermediate]),
             ],
             Step::Sort => vec![phase("sorting", &[Routes], &[SortedRows])],
@@ -151,13 +153,11 @@ impl Order {
     fn predecessor(self, step: Step) -> Option<Step> {
         match step {
             Step::TopK | Step::QuantizeInput | Step::Sort | Step::SlotGemm(Gemm::GateUp) => None,
-            Step::QuantizeIntermediate { is_tiled: true } => Some(Step::TiledGemm(Gemm::GateUp)),
-            Step::QuantizeIntermediate { is_tiled: false } => Some(Step::SlotGemm(Gemm::GateUp)),
-            Step::TiledGemm(Gemm::Down) | Step::SlotGemm(Gemm::Down) if self.quantizes => {
-                Some(Step::QuantizeIntermediate { is_tiled: matches!(step, Step::TiledGemm(_)) })
-            }
             Step::TiledGemm(Gemm::GateUp) => (self.kind == Kind::Routed).then_some(Step::Sort),
-            Step::TiledGemm(Gemm::Down) => Some(Step::TiledGemm(Gemm::GateUp)),
+            // A quantizer between the two writes what the first GEMM does, and so changes no wait.
+            Step::QuantizeIntermediate | Step::TiledGemm(Gemm::Down) => {
+                Some(Step::TiledGemm(Gemm::GateUp))
+            }
             Step::SlotGemm(Gemm::Down) => Some(Step::SlotGemm(Gemm::GateUp)),
             Step::Sum => Some(Step::TiledGemm(Gemm::Down)),
         }

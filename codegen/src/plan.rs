@@ -5,11 +5,12 @@ use std::ops::RangeInclusive;
 use crate::{
     Error, Shape, Spec, Target,
     call::{CallAddresses, CallArguments, QuantizeArguments, WorkspaceLayout},
-    emit::{CallEmitter, Emitter, QUANTIZE_THREADS, SORT_THREADS, SUM_THREADS},
+    chain::{self, Grid, Parameter},
+    emit::{CallEmitter, Emitter, SORT_THREADS},
     kernel::{Arguments, Kernel, Launch},
     order::Gate,
     problem::Problem,
-    schedule::{Chooser, GEMMS, Schedule, Slot, Tiled},
+    schedule::{Chooser, GEMMS, Schedule},
     spec::{Definition, Gemm, Knobs, Tile},
 };
 
@@ -21,37 +22,6 @@ const MAX_BLOCKS: u64 = i32::MAX as u64;
 
 /// Keeps the place of a result within 32 bits, and is more than any GPU holds.
 const MAX_WORKSPACE_BYTES: u64 = 1 << 39;
-
-/// A warp quantizes a row.
-const FP8_ROWS_PER_BLOCK: u32 = QUANTIZE_THREADS / 32;
-
-/// How a kernel's grid follows from the token count.
-#[derive(Debug, Clone, Copy)]
-enum Grid {
-    PerToken(u32),
-    /// A block for every so many tokens.
-    TokensPerBlock(u32),
-    /// A block for every 1024 slots, up to a limit.
-    Sort {
-        most: u32,
-    },
-    /// A block for every tile that there could be, up to a limit.
-    Tiles {
-        tile_tokens: u32,
-        row_tiles: u32,
-        most: u32,
-    },
-}
-
-/// Which form of a call's arguments a kernel takes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Parameter {
-    Call,
-    /// It writes the input that the GEMM then reads.
-    Quantize,
-    /// Each row of that input is a token to it.
-    ByInputRows,
-}
 
 /// One launch of a call.
 #[derive(Debug, Clone, Copy)]
@@ -187,64 +157,12 @@ impl Plan {
     }
 
     fn add_steps(&mut self, emitter: &CallEmitter, schedule: &Schedule) -> Vec<Step> {
-        use Parameter::*;
-        let (problem, sm_count) = (self.problem, emitter.target.sm_count);
-        let parameter = |gemm| if gemm == Gemm::GateUp { ByInputRows } else { Call };
-        let mut steps = Vec::new();
-        let grid_of_rows = match schedule {
-            Schedule::PerSlot(slots) => {
-                steps.extend(slots.iter().map(|(gemm, &slot)| {
-                    let (slot, rows) = on_input_rows(slot, gemm, &problem);
-                    let grid = Grid::PerToken(slot.blocks_per_token * rows);
-                    (emitter.slot_gemm(gemm, &slot), grid, parameter(gemm))
-                }));
-                Grid::PerToken(problem.top_k)
-            }
-            Schedule::Tiled(tiles) => {
-                steps.extend(tiles.iter().map(|(gemm, tiled)| {
-                    let resident = tiled.resident_blocks(&problem, gemm, sm_count);
-                    let grid = Grid::Tiles {
-                        tile_tokens: tiled.tile_tokens,
-                        row_tiles: problem.matrix(gemm).row_tiles(tiled.tile_rows),
-                        most: if tiled.persistent { resident } else { u32::MAX },
-                    };
-                    (emitter.tiled_gemm(gemm, tiled), grid, parameter(gemm))
-                }));
-                let tile_tokens = tiles.first.tile_tokens;
-                Grid::Tiles { tile_tokens, row_tiles: tile_tokens, most: u32::MAX }
-            }
+        let chain = match schedule {
+            Schedule::PerSlot(slots) => chain::per_slot(emitter, slots),
+            Schedule::Tiled(tiles) => chain::tiled(emitter, tiles),
         };
-        let is_tiled = matches!(schedule, Schedule::Tiled(_));
-        let fp8 = match schedule {
-            Schedule::Tiled(tiles) => Some(tiles.first).filter(|tiled| tiled.is_fp8),
-            Schedule::PerSlot(_) => None,
-        };
-        if let Some(Tiled { tile_tokens, .. }) = fp8 {
-            let row_tiles = tile_tokens / FP8_ROWS_PER_BLOCK;
-            let grid = Grid::Tiles { tile_tokens, row_tiles, most: u32::MAX };
-            steps.insert(1, (emitter.fp8_operand(Gemm::Down), grid, Call));
-        } else if problem.quantizes {
-            steps.insert(1, (emitter.quantize_intermediate(is_tiled), grid_of_rows, Call));
-        }
-        if problem.is_routed && is_tiled {
-            steps.insert(
-                0,
-                (emitter.sort(fp8.is_some()), Grid::Sort { most: sm_count }, ByInputRows),
-            );
-            let blocks = (problem.hidden / 8).div_ceil(SUM_THREADS);
-            steps.push((emitter.sum(), Grid::PerToken(blocks), Call));
-        }
-        if fp8.is_some() {
-            let grid = Grid::TokensPerBlock(FP8_ROWS_PER_BLOCK);
-            steps.insert(0, (emitter.fp8_operand(Gemm::GateUp), grid, Quantize));
-        } else if problem.input_rows > 0 {
-            steps.insert(
-                0,
-                (emitter.quantize_input(is_tiled), Grid::PerToken(problem.input_rows), Quantize),
-            );
-        }
         let step = |(kernel, grid, parameter)| Step { kernel: self.add(kernel), grid, parameter };
-        steps.into_iter().map(step).collect()
+        chain.into_iter().map(step).collect()
     }
 
     /// The pieces of work in a step, and how many blocks may share them.
@@ -349,14 +267,4 @@ impl Plan {
             )
         })
     }
-}
-
-/// A block holds one row of input, so where each slot has its own, each has its own blocks. Also
-/// gives the rows of a token.
-fn on_input_rows(slot: Slot, gemm: Gemm, problem: &Problem) -> (Slot, u32) {
-    if gemm == Gemm::Down || problem.input_rows <= 1 {
-        return (slot, 1);
-    }
-    let blocks_per_token = problem.gate_up.row_tiles(slot.tile_rows).div_ceil(slot.teams);
-    (Slot { blocks_per_token, ..slot }, problem.input_rows)
 }

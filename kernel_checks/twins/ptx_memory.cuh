@@ -11,6 +11,7 @@ DEVICE void load_shared(u32 (&words)[WORDS], SharedAddress source) {
 }
 
 DEVICE void store_shared(SharedAddress target, u32 word) { model::store_shared(target, &word, sizeof(word)); }
+DEVICE void store_shared(SharedAddress target, const u32 (&words)[4]) { model::store_shared(target, words, sizeof(words)); }
 
 DEVICE void store_shared(SharedAddress target, float first, float second) {
   const float values[] = {first, second};

@@ -10,6 +10,7 @@ use crate::{
     DType, Kernel, Target, Task,
     cast::Cast,
     order::{Gate, Order, Step},
+    problem::Problem,
     schedule::{Slot, Tiled},
     spec::{Gemm, Groups, Routing, Score, Trigger},
 };
@@ -71,6 +72,8 @@ impl CallEmitter<'_> {
 
     pub fn slot_gemm(&self, gemm: Gemm, slot: &Slot) -> (Kernel, Vec<Gate>) {
         let (Slot { tile_rows, stages, blocks_per_token, .. }, warps) = (*slot, slot.warps());
+        let Problem { quantizes, input_rows, .. } = self.layer.problem;
+        let algorithm = if quantizes { "quantizing_slot_gemm" } else { "slot_gemm" };
         let entry = Entry {
             name: format!(
                 "nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}_b{blocks_per_token}{}",
@@ -79,7 +82,8 @@ impl CallEmitter<'_> {
             ),
             shared_bytes: slot.shared_bytes,
             task: Task::Gemm { gemm, is_fp8: false },
-            ..Entry::fixed("slot_gemm", "a GEMM for the smallest batches", warps * 32)
+            parameter_type: if quantizes && gemm == Gemm::GateUp { "QuantizeCall" } else { "Call" },
+            ..Entry::fixed(algorithm, "a GEMM for the smallest batches", warps * 32)
         };
         self.kernel(entry, Step::SlotGemm(gemm), |out| {
             out.lines(format_args!("using Matrix = {gemm:?};"));
@@ -88,6 +92,10 @@ impl CallEmitter<'_> {
             out.constant("u32", "TEAMS", slot.teams);
             out.constant("u32", "SPLITS", slot.splits);
             out.constant("u32", "BLOCKS_PER_TOKEN", blocks_per_token);
+            if quantizes {
+                out.constant("u32", "INPUT_ROWS", input_rows);
+                self.layer.activation_constants(out, false);
+            }
         })
     }
 
@@ -107,6 +115,9 @@ impl CallEmitter<'_> {
         };
         let results =
             if tiled.stages_results(matrix) { "sm90_staged_results" } else { "direct_results" };
+        // Codes need more of a row than a tile has, so a kernel of their own makes them.
+        let needs_codes = tiled.is_fp8 || self.is_block_scaled();
+        let quantizes = self.layer.problem.quantizes && gemm == Gemm::GateUp && !needs_codes;
         let entry = Entry {
             name: format!(
                 "nibble_{}_{tile_rows}x{tile_tokens}x{tile_k}_s{stages}_w{math_warps}{}{}{}",
@@ -118,7 +129,11 @@ impl CallEmitter<'_> {
             pieces: &[main_loop, &[results]].concat(),
             shared_bytes: tiled.shared_bytes(matrix, self.target),
             task: Task::Gemm { gemm, is_fp8: tiled.is_fp8 },
-            ..Entry::fixed("gemm", purpose, tiled.threads())
+            ..Entry::fixed(
+                if quantizes { "quantizing_gemm" } else { "gemm" },
+                purpose,
+                tiled.threads(),
+            )
         };
         self.kernel(entry, Step::TiledGemm(gemm), |out| {
             out.lines(format_args!("using Matrix = {gemm:?};"));
@@ -137,6 +152,9 @@ impl CallEmitter<'_> {
             let widths = tiled.widths();
             let listed: Vec<_> = widths.iter().map(u32::to_string).collect();
             out.lines(format_args!("using TileWidths = Widths<{}>;", listed.join(", ")));
+            if quantizes {
+                self.layer.activation_constants(out, false);
+            }
             if self.is_block_scaled() {
                 cast::block_scaled(out, Cast::in_layer(self.layer.definition, gemm));
             }

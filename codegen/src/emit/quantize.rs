@@ -43,7 +43,7 @@ impl Emitter<'_> {
     }
 
     /// A layer that only decodes its input names that format, and never quantizes to it.
-    fn activation_constants(&self, out: &mut Writer, keeps_codes: bool) {
+    pub(super) fn activation_constants(&self, out: &mut Writer, keeps_codes: bool) {
         let (own, given) = (self.definition.activations, self.definition.quantized_input());
         let format = own.map(|it| it.format).or(given).expect("it has a quantized format");
         self.input_scale_constants(out);
@@ -57,7 +57,7 @@ impl Emitter<'_> {
 
 impl CallEmitter<'_> {
     /// Whether the tiled GEMMs multiply codes, and not 16-bit values.
-    pub(super) fn is_block_scaled(&self) -> bool {
+    pub fn is_block_scaled(&self) -> bool {
         self.layer.definition.is_block_scaled() && self.target.arch.facts().has_block_scaled_mma
     }
 
@@ -78,9 +78,7 @@ impl CallEmitter<'_> {
     pub fn fp8_operand(&self, gemm: Gemm) -> (Kernel, Vec<Gate>) {
         let (algorithm, parameter_type, step) = match gemm {
             Gemm::GateUp => ("fp8_input", "QuantizeCall", Step::QuantizeInput),
-            Gemm::Down => {
-                ("fp8_intermediate", "Call", Step::QuantizeIntermediate { is_tiled: true })
-            }
+            Gemm::Down => ("fp8_intermediate", "Call", Step::QuantizeIntermediate),
         };
         let entry = Entry::fixed(algorithm, "quantizes rows to FP8", QUANTIZE_THREADS);
         // Only other warps hide a row's latency. A lane holds up to 48 or 64 registers of it.
@@ -91,14 +89,10 @@ impl CallEmitter<'_> {
         })
     }
 
-    pub fn quantize_intermediate(&self, is_tiled: bool) -> (Kernel, Vec<Gate>) {
-        let entry = Entry {
-            name: format!("nibble_quantize_{}", if is_tiled { "panels" } else { "per_slot" }),
-            ..Entry::fixed("quantize_intermediate", "quantizes the intermediate", QUANTIZE_THREADS)
-        };
-        self.kernel(entry, Step::QuantizeIntermediate { is_tiled }, |out| {
-            out.constant("bool", "IS_TILED", is_tiled);
-            self.layer.activation_constants(out, is_tiled && self.is_block_scaled());
+    pub fn quantize_panels(&self) -> (Kernel, Vec<Gate>) {
+        let entry = Entry::fixed("quantize_panels", "quantizes the intermediate", QUANTIZE_THREADS);
+        self.kernel(entry, Step::QuantizeIntermediate, |out| {
+            self.layer.activation_constants(out, true);
         })
     }
 }

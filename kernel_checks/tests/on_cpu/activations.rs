@@ -27,8 +27,8 @@ const TILING: &str = "tiling: [
 
 /// Checks both chains. The first token goes to no local expert, and holds NaN.
 fn check_chains(layer: &mut Layer, archs: &[Arch]) {
-    let tiled = archs.iter().map(|&arch| (arch, 45, "quantize_panels"));
-    for (arch, tokens, kernel) in [(archs[0], 3, "quantize_per_slot")].into_iter().chain(tiled) {
+    let tiled = archs.iter().map(|&arch| (arch, 45, "quantize_input"));
+    for (arch, tokens, kernel) in [(archs[0], 3, "per_slot")].into_iter().chain(tiled) {
         layer.arch = arch;
         let mut batch = layer.batch(tokens);
         let top_k = batch.ids.len() / tokens;
@@ -88,7 +88,7 @@ fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
     let (spec, shape) =
         (spec(&format!("{W4A8}, epilogue: SwiGlu, {TILING}")), sizes([64, 96, 3, 2]));
     let shape = shape.build().unwrap();
-    for (spread, kernel) in [(11, "_fp8"), (12, "quantize_panels")] {
+    for (spread, kernel) in [(11, "_fp8"), (12, "quantize_input")] {
         let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
         let mut edit = |name: &str, edit: &dyn Fn(usize, u8) -> u8| {
             let old = tensors.get_mut(name).unwrap();
@@ -154,8 +154,9 @@ fn a_payload_that_is_not_the_activations_format_is_decoded_first() {
                 *it = half::bf16::from_f32((it.to_f32() * 2.0).round().clamp(-15.0, 15.0) / 2.0)
             });
             let names = layer.check(&batch, Route::TopK, 1).unwrap();
+            // A per-slot GEMM that quantizes also decodes.
             let converts = names.iter().any(|name| name.contains("quantize_input"));
-            assert_eq!(converts, input.is_some() || activations != "Bf16", "{names:?}");
+            assert_eq!(converts, input.is_some() && activations == "Bf16", "{names:?}");
         }
     }
 }
@@ -201,23 +202,33 @@ fn small(fields: &str) -> Layer {
 
 #[test]
 fn mistakes_in_the_quantizers_are_caught() {
-    let mut layer = small("activations: NvFp4");
-    for (kernel, right, wrong) in [
+    let mut layer = small("activations: NvFp4 { mma: BlockScaled }");
+    let hopper = MAIN_LOOPS[0];
+    let barrier = "sync_warpgroup();\n#pragma unroll 1";
+    let swizzle = "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, row)";
+    for (arch, tokens, kernel, right, wrong) in [
+        (hopper, 3, "down", "expert, !Matrix::IS_FIRST)", "expert, 0)"),
+        (hopper, 3, "gate_up", "wait_for_copies<STAGES>();\n    row.finish", "row.finish"),
+        (hopper, 45, "quantize_input", "flip < BLOCK_LANES", "flip < 2 * BLOCK_LANES"),
+        (hopper, 45, "gate_up", "tile.expert(), 1)", "tile.expert(), 0)"),
+        (hopper, 45, "gate_up", barrier, "\n#pragma unroll 1"),
+        (Arch::Sm80, 45, "gate_up", barrier, "\n#pragma unroll 1"),
+        (Arch::Sm121, 45, "quantize_panels", "(chunk % ROW_CHUNKS, row)", swizzle),
         (
+            Arch::Sm121,
+            45,
             "quantize_panels",
-            "(chunk % ROW_CHUNKS, row)",
-            "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, row)",
+            "before_quantizing();\n  if (!exists)",
+            "if (!exists)",
         ),
-        ("quantize_panels", "before_quantizing();\n  if (!exists)", "if (!exists)"),
-        ("quantize_panels", "tile.expert(), 1)", "tile.expert(), 0)"),
-        ("quantize_input", "flip < BLOCK_LANES", "flip < 2 * BLOCK_LANES"),
     ] {
         let source = |candidate: &Kernel| {
             let text = host_source(candidate);
-            if candidate.name.ends_with(kernel) { with_mistake(&text, right, wrong) } else { text }
+            if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
         };
-        let outcome = layer.check_sources(&layer.batch(45), Route::TopK, SEEDS[0], &source);
-        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
+        layer.arch = arch;
+        let outcome = layer.check_sources(&layer.batch(tokens), Route::TopK, SEEDS[0], &source);
+        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{arch}: {wrong}");
     }
 }
 

@@ -1,0 +1,106 @@
+//! The kernels that a schedule launches, in order, each with its grid and its parameter.
+
+use crate::{
+    Kernel,
+    emit::{CallEmitter, QUANTIZE_THREADS, SUM_THREADS},
+    order::Gate,
+    problem::Problem,
+    schedule::{PerGemm, Slot, Tiled},
+    spec::Gemm,
+};
+
+/// A warp quantizes a row.
+const FP8_ROWS_PER_BLOCK: u32 = QUANTIZE_THREADS / 32;
+
+/// How a kernel's grid follows from the token count.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Grid {
+    PerToken(u32),
+    /// A block for every so many tokens.
+    TokensPerBlock(u32),
+    /// A block for every 1024 slots, up to a limit.
+    Sort {
+        most: u32,
+    },
+    /// A block for every tile that there could be, up to a limit.
+    Tiles {
+        tile_tokens: u32,
+        row_tiles: u32,
+        most: u32,
+    },
+}
+
+/// Which form of a call's arguments a kernel takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Parameter {
+    Call,
+    /// With the input as the host gave it.
+    Quantize,
+    /// Each row of the first GEMM's input is a token to it.
+    ByInputRows,
+}
+
+type Chain = Vec<((Kernel, Vec<Gate>), Grid, Parameter)>;
+
+pub(crate) fn per_slot(emitter: &CallEmitter, slots: &PerGemm<Slot>) -> Chain {
+    let problem = &emitter.layer.problem;
+    let mut chain = Chain::new();
+    if problem.input_rows > 0 && !problem.quantizes {
+        chain.push((emitter.quantize_input(false), Grid::PerToken(1), Parameter::Quantize));
+    }
+    for (gemm, &slot) in slots.iter() {
+        let (slot, rows) = on_input_rows(slot, gemm, problem);
+        let quantizes_input = problem.quantizes && gemm == Gemm::GateUp;
+        let parameter = if quantizes_input { Parameter::Quantize } else { Parameter::Call };
+        let grid = Grid::PerToken(slot.blocks_per_token * rows);
+        chain.push((emitter.slot_gemm(gemm, &slot), grid, parameter));
+    }
+    chain
+}
+
+pub(crate) fn tiled(emitter: &CallEmitter, tiles: &PerGemm<Tiled>) -> Chain {
+    use Parameter::*;
+    let (problem, sm_count) = (&emitter.layer.problem, emitter.target.sm_count);
+    let Tiled { is_fp8, tile_tokens, .. } = tiles.first;
+    let by_rows = |each| Grid::Tiles { tile_tokens, row_tiles: tile_tokens / each, most: u32::MAX };
+    let mut chain = Chain::new();
+    if is_fp8 {
+        let grid = Grid::TokensPerBlock(FP8_ROWS_PER_BLOCK);
+        chain.push((emitter.fp8_operand(Gemm::GateUp), grid, Quantize));
+    } else if problem.input_rows > 0 {
+        chain.push((emitter.quantize_input(true), Grid::PerToken(problem.input_rows), Quantize));
+    }
+    if problem.is_routed {
+        chain.push((emitter.sort(is_fp8), Grid::Sort { most: sm_count }, ByInputRows));
+    }
+    for (gemm, tiled) in tiles.iter() {
+        if gemm == Gemm::Down && is_fp8 {
+            chain.push((emitter.fp8_operand(gemm), by_rows(FP8_ROWS_PER_BLOCK), Call));
+        } else if gemm == Gemm::Down && emitter.is_block_scaled() {
+            chain.push((emitter.quantize_panels(), by_rows(1), Call));
+        }
+        let resident = tiled.resident_blocks(problem, gemm, sm_count);
+        let grid = Grid::Tiles {
+            tile_tokens: tiled.tile_tokens,
+            row_tiles: problem.matrix(gemm).row_tiles(tiled.tile_rows),
+            most: if tiled.persistent { resident } else { u32::MAX },
+        };
+        let parameter = if gemm == Gemm::GateUp { ByInputRows } else { Call };
+        chain.push((emitter.tiled_gemm(gemm, tiled), grid, parameter));
+    }
+    if problem.is_routed {
+        let blocks = (problem.hidden / 8).div_ceil(SUM_THREADS);
+        chain.push((emitter.sum(), Grid::PerToken(blocks), Call));
+    }
+    chain
+}
+
+/// A block holds one row of input, so where each slot has its own, each has its own blocks. Also
+/// gives the rows of a token.
+fn on_input_rows(slot: Slot, gemm: Gemm, problem: &Problem) -> (Slot, u32) {
+    if gemm == Gemm::Down || problem.input_rows <= 1 {
+        return (slot, 1);
+    }
+    let blocks_per_token = problem.gate_up.row_tiles(slot.tile_rows).div_ceil(slot.teams);
+    (Slot { blocks_per_token, ..slot }, problem.input_rows)
+}
