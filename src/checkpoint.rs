@@ -3,6 +3,7 @@
 use std::{fmt, path::Path, sync::Arc};
 
 use nibble_moe_checkpoint::{Description, Loaded, Options, Rank, Scope, Stored, TensorView};
+use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::computed_tensor;
 
 use crate::{Activations, Error, Result, Shape, Spec, Tensor};
@@ -80,7 +81,7 @@ impl Checkpoint {
     }
 
     /// Allows blocks that choose experts by token id, such as DeepSeek-V4's first three. Each call
-    /// must then bring the ids that [`Weights::token_table`] gives.
+    /// must then bring the ids that [`Weights::token_table`] gives, and one with none is refused.
     pub fn by_token_id(mut self) -> Self {
         self.options.by_token_id = true;
         self
@@ -127,6 +128,7 @@ impl Checkpoint {
     fn load(&self, name: &str, scope: Scope) -> Result<Weights> {
         let Loaded { description, tensors } = self.files.load(name, scope, &self.options)?;
         let Description { declaration, spec, shape, token_table, .. } = description;
+        let spec = Definition::needing_ids(&spec, token_table.is_some());
         let token_table =
             token_table.map(|table| expert_ids(&table, shape.experts())).transpose()?;
         let tensors = tensors.into_iter().map(tensor).collect::<Result<_>>()?;

@@ -14,6 +14,8 @@ mod fixture;
 mod generated;
 #[path = "checkpoints/real_size.rs"]
 mod real_size;
+#[path = "checkpoints/token_table.rs"]
+mod token_table;
 
 use fixture::{Fixture, floats, within};
 use libtest_mimic::{Arguments, Failed, Trial};
@@ -83,6 +85,7 @@ fn main() {
         add("gpt_oss", Box::new(generated::gpt_oss));
     }
     trials.extend(activations::trials(&gpu, no_gpu));
+    trials.push(Trial::test("cpu::a_token_table_needs_its_ids", token_table::needs_its_ids));
     let large = move || real_size::loads_and_runs(&gpu?);
     trials.push(Trial::test("gpu::a_block_of_real_size", large).with_ignored_flag(no_gpu));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use nibble_moe::{Device, Shape, Spec, Weights};
+use nibble_moe_codegen::spec::Definition;
 use nibble_moe_runtime::internal::MOST_TIMED_TOKENS;
 
 use crate::{
@@ -46,8 +47,9 @@ impl Subjects {
                 "{path} is not a checkpoint's folder, so it needs --shape"
             );
             let (_, weights) = self.part.load(&self.part.open(&self.path)?)?;
-            let (spec, shape) =
-                (self.part.with_invariance(weights.spec()), weights.shape().clone());
+            // Timing has no token ids, so the router chooses.
+            let spec = Definition::needing_ids(&weights.spec(), false);
+            let (spec, shape) = (self.part.with_invariance(spec), weights.shape().clone());
             return Ok(vec![Subject { spec, shape, weights: Some(weights) }]);
         };
         ensure!(!self.path.is_dir(), "{path} is a folder, and a checkpoint takes no --shape");

@@ -111,6 +111,8 @@ pub struct Definition {
     pub epilogue: Epilogue,
     /// How logits become ids and weights; without it the host brings them. Only for `Routed`.
     pub routing: Option<Routing>,
+    /// Whether every call must bring its ids. Only a checkpoint says so, and no kernel depends on it.
+    pub needs_ids: bool,
     /// Tiles that do not overlap.
     pub tiling: Vec<Tile>,
     /// Whether only schedules that add in one and the same order may be chosen.
@@ -148,6 +150,11 @@ impl Definition {
     /// Seals a definition.
     pub fn into_spec(self) -> Spec {
         Spec(Arc::new(self))
+    }
+
+    /// The same spec, with [`Self::needs_ids`] set or cleared.
+    pub fn needing_ids(spec: &Spec, needs_ids: bool) -> Spec {
+        Self { needs_ids, ..Self::of(spec).clone() }.into_spec()
     }
 
     /// What it was declared as.
@@ -201,6 +208,7 @@ impl Definition {
             activations: None,
             dispatch: None,
             declares_dispatch: false,
+            needs_ids: false,
             pdl: Pdl::default(),
             block: None,
         }

@@ -147,6 +147,7 @@ fn read(
         activations: quantization?,
         dispatch: payload?,
         declares_dispatch: dispatch?.is_some(),
+        needs_ids: false,
         pdl: pdl?,
         block: None,
     };

@@ -139,12 +139,19 @@ impl Job {
     }
 
     fn check_route(&self) -> Result<()> {
-        let (Options { logits, weights, recorded_choice, .. }, spec) =
+        let (Options { logits, ids, weights, recorded_choice, .. }, spec) =
             (&self.options, &self.layer.spec);
         if logits.is_some() && Definition::of(spec).routing.is_none() {
             return Err(Error::usage(format!(
                 "`{}` declares no routing, so it cannot take logits; pass top-k ids and weights, \
                  or declare `routing`",
+                spec.name()
+            )));
+        }
+        if ids.is_none() && Definition::of(spec).needs_ids {
+            return Err(Error::usage(format!(
+                "`{}` chooses experts by token id; pass the tokens' rows of `Weights::token_table` \
+                 as the call's ids",
                 spec.name()
             )));
         }

@@ -42,7 +42,8 @@ impl Verifier {
     /// Starts from a declaration and its sizes.
     pub fn new(spec: Spec, shape: &Shape) -> Self {
         Self {
-            spec,
+            // Seeded tokens have no ids, so the router chooses.
+            spec: Definition::needing_ids(&spec, false),
             shape: shape.clone(),
             max_tokens: None,
             seed: 1,
