@@ -81,7 +81,7 @@ impl Checkpoint {
     }
 
     /// Allows blocks that choose experts by token id, such as DeepSeek-V4's first three. Each call
-    /// must then bring the ids that [`Weights::token_table`] gives, and one with none is refused.
+    /// must then bring the ids that [`Weights::token_table`] gives; [`Weights::spec`] insists on it.
     pub fn by_token_id(mut self) -> Self {
         self.options.by_token_id = true;
         self

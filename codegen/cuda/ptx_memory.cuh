@@ -38,7 +38,7 @@ DEVICE void store_shared(SharedAddress target, const u32 (&words)[4]) {
                : "memory");
 }
 
-// For whatever an earlier kernel wrote. These read L2, as this SM's L1 may predate the write, and
+// For whatever an earlier kernel or another warp wrote. These read L2, as L1 may predate the write, and
 // unlike read-only loads they never move ahead of a dependency wait.
 DEVICE u32 load_produced(const u32* source) {
   u32 word;

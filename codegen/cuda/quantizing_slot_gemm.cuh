@@ -1,5 +1,5 @@
 // A per-slot GEMM that quantizes its activations in shared memory. Every block repeats that, which
-// takes less time than a kernel of its own would.
+// saves a launch.
 #pragma once
 #include "quantize_row.cuh"
 #include "slot_gemm.cuh"

@@ -233,7 +233,7 @@ impl CallArguments {
         arguments
     }
 
-    /// For the kernels that follow the one with [`QuantizeArguments`], and read what it wrote.
+    /// For the kernels after the one with [`QuantizeArguments`], whose input is in the workspace.
     pub fn on_quantized_input(self, quantize: &QuantizeArguments, problem: &Problem) -> Self {
         Self { input: quantize.quantized_input, input_stride: problem.hidden, ..self }
     }

@@ -40,6 +40,8 @@ DEVICE void probe(Thread& thread) {
 
   __syncthreads();
   store_shared(shared + 16 * thread.partner(), matrices);
+  RECORD_SHARED(16 * THREADS);
+  __syncthreads();
   store_shared(shared + 16 * thread.partner(), thread.index + 0.5f, thread.index + 0.25f);
   store_shared(shared + 16 * thread.partner() + 12, thread.random());
   RECORD_SHARED(16 * THREADS);

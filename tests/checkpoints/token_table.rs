@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use nibble_moe::{Checkpoint, Device, Layer, Route, Tensor, Verifier};
+use nibble_moe::{Arch, Bundler, Checkpoint, Device, Layer, Route, Tensor, Verifier};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
 use crate::{
@@ -55,5 +55,10 @@ pub fn needs_its_ids() -> Outcome {
     let output = layer.call(&x, Route::ids_and_logits(ids, &logits)).run()?;
     fixture.within("routed_output", &floats(&output)?, 0.01)?;
     refused(layer.call(&x, Route::logits(&logits)).run());
+    Bundler::new()
+        .item(weights.spec(), weights.shape())
+        .arch(Arch::Sm80)
+        .max_tokens(1)
+        .compile()?;
     Ok(())
 }

@@ -94,7 +94,7 @@ fn quantizers_have_no_faults() {
     let spec = nibble_moe_dsl::parse(text).unwrap().layers()[0].clone();
     let (shape, target) = (VARIANTS[0].shape(), Target::reference(Arch::Sm90a));
     let mut kernels = Plan::new(&spec, &shape, target, 5, &[]).unwrap().kernels().to_vec();
-    kernels.retain(|kernel| !kernel.name.contains("down"));
+    kernels.retain(|kernel| !kernel.name.contains("down") || kernel.name.contains("per_slot"));
     let formats = [BlockFormat::NvFp4, BlockFormat::MxFp8, BlockFormat::MxFp4];
     kernels.extend(formats.map(QuantizerCall::kernel));
     let found: Vec<_> = kernels.par_iter().flat_map(|kernel| faults(kernel, target.arch)).collect();
