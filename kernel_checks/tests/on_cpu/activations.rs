@@ -213,6 +213,7 @@ fn mistakes_in_the_quantizers_are_caught() {
         (hopper, 45, "gate_up", "tile.expert(), 1)", "tile.expert(), 0)"),
         (hopper, 45, "gate_up", barrier, "\n#pragma unroll 1"),
         (Arch::Sm80, 45, "gate_up", barrier, "\n#pragma unroll 1"),
+        (Arch::Sm121, 45, "quantize_panels", "tile.expert(), 1)", "tile.expert(), 0)"),
         (Arch::Sm121, 45, "quantize_panels", "(chunk % ROW_CHUNKS, row)", swizzle),
         (
             Arch::Sm121,
