@@ -16,6 +16,8 @@ use crate::{
 
 /// The staging buffer's largest size, unless one expert is larger.
 const STAGING_BYTES: usize = 64 << 20;
+/// Pinning host memory takes a millisecond, which is not worth it for a global scale or two.
+const NEGLIGIBLE_BYTES: usize = 256;
 /// What the packing kernels ask of their sources.
 const ALIGNMENT: usize = 16;
 
@@ -57,7 +59,7 @@ pub(super) fn pack_into(
     let (current, packed_at) = (context.enter()?, packed.extent().address);
     let (on_host, on_device);
     // A lone expert cannot be staged in parts, and would be a second full copy on the GPU.
-    let buffer_at = if *local_experts == 1 && staging.bytes > 0 {
+    let buffer_at = if *local_experts == 1 && staging.bytes > NEGLIGIBLE_BYTES {
         on_host = HostAllocation::new(&current, staging.bytes)?;
         on_host.address
     } else {
