@@ -10,7 +10,7 @@
 enum class LogitType : u32 { F32, Bf16, F16 };
 
 // Unsummed output has a row per slot, without its weight. Only routed layers leave it so, and only
-// the others accumulate.
+// a block's other parts accumulate.
 enum class OutputMode : u32 { Overwrite, Accumulate, Unsummed };
 
 // A row of a panel of the intermediate is 32 channels wide, because a gated slab yields that many; in
@@ -86,8 +86,11 @@ struct Call {
   DEVICE static u32 local_expert(LoadedId id) { return id.value() - FIRST_LOCAL_EXPERT; }
   DEVICE u32 local_expert(u32 slot) const { return local_expert(id_of(slot)); }
 
+  // `fp8_input.cuh` leaves it after the token's codes.
+  DEVICE float fp8_scale_of(u32 token) const { return load_produced(reinterpret_cast<const float*>(input + u64(token) * input_stride + HIDDEN / 2)); }
+
   DEVICE OutputValue* output_row(u32 row) const { return output + u64(row) * output_stride; }
-  DEVICE bool accumulates() const { return !IS_ROUTED && output_mode == OutputMode::Accumulate; }
+  DEVICE bool accumulates() const { return MAY_ACCUMULATE && output_mode == OutputMode::Accumulate; }
   DEVICE bool is_unsummed() const { return IS_ROUTED && output_mode == OutputMode::Unsummed; }
 
   // What a dense expert's result is weighted by.

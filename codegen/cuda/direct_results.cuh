@@ -27,14 +27,12 @@ class Results : protected TileValues {
   DEVICE static void finish_kernel() {}
 
  protected:
-  DEVICE void read_back(u32 panel, u32 chunk, u32 (&words)[4]) const {
-    if (first_panel() + panel >= RESULT_PANELS) return;
-    const uint4 stored = load_produced(reinterpret_cast<const uint4*>(rows_in(first_panel() + panel)) + chunk);
-    words[0] = stored.x, words[1] = stored.y, words[2] = stored.z, words[3] = stored.w;
+  DEVICE void read_back(u32 panel, u32 chunk, Chunk<Value>& values) const {
+    if (first_panel() + panel < RESULT_PANELS) values.load(reinterpret_cast<const Value*>(rows_in(first_panel() + panel)) + 8 * chunk);
   }
 
-  DEVICE void overwrite(u32 panel, u32 chunk, const u32 (&words)[4]) const {
-    store_if(first_panel() + panel < RESULT_PANELS, reinterpret_cast<u32*>(rows_in(first_panel() + panel)) + 4 * chunk, words);
+  DEVICE void overwrite(u32 panel, u32 chunk, const Chunk<Value>& values) const {
+    store_if(first_panel() + panel < RESULT_PANELS, reinterpret_cast<u32*>(rows_in(first_panel() + panel)) + 4 * chunk, values.words);
   }
 
  private:
@@ -61,16 +59,22 @@ class Results : protected TileValues {
   template <int WIDTH>
   DEVICE void write_values(const Sums<WIDTH>& sums) const {
     const u32 own_token = lane_index() % 4 * 2;
-    const TokenFactors<WIDTH> factors(call, tile);
+    float* places[MATRICES];
+    int tokens_left[MATRICES];
 #pragma unroll
-    for (u32 first = 0; first < WIDTH; first += 8) {
+    for (u32 i = 0; i < MATRICES; ++i) {
+      places[i] = reinterpret_cast<float*>(place_of(i, own_token)) + lane_index() / 4;
+      tokens_left[i] = exists(i) ? tile.count() - own_token : 0;
+    }
+    const TokenFactors<WIDTH> factors(call, tile);
+
+#pragma unroll
+    for (int first = 0; first < WIDTH; first += 8) {
       float values[MATRICES][2];
       evaluate<WIDTH>(values, sums, factors, first);
       // Value i is of matrix i / 2, and of the lane's token i % 2.
-      auto is_result = [&](u32 i) { return exists(i / 2) & (own_token + first + i % 2 < tile.count()); };
-      auto target = [&](u32 i) {
-        return reinterpret_cast<float*>(place_of(i / 2, own_token)) + (first + i % 2) * row_stride() + lane_index() / 4;
-      };
+      auto is_result = [&](int i) { return first + i % 2 < tokens_left[i / 2]; };
+      auto target = [&](int i) { return places[i / 2] + (first + i % 2) * row_stride(); };
       if (WRITES_OUTPUT && call.accumulates()) {
 #pragma unroll
         for (u32 i = 0; i < 2 * MATRICES; ++i) values[i / 2][i % 2] += load_produced(readable(is_result(i), target(i)));

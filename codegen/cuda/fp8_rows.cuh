@@ -1,10 +1,8 @@
-// Quantizes a row of activations for FP8 wgmma, which has no block scales. A warp takes a row, and
+// Quantizes a row of activations for FP8 wgmma, which has no block scales. A team takes a row, and
 // gives it one power of two: the largest of its MXFP8 scales. A value that is a normal E4M3 under
 // that is the same as in MXFP8.
 #pragma once
 #include "quantize_row.cuh"
-
-constexpr u32 ROWS_PER_BLOCK = THREADS / 32;
 
 // For the larger of two BF16 magnitudes.
 DEVICE u32 mxfp8_scale(bf16x2 magnitudes) {
@@ -19,7 +17,8 @@ DEVICE u32 largest_magnitudes(const Chunk<Value>& values, u32 so_far) {
   return so_far;
 }
 
-// As MXFP8 leaves them. A block is four lanes, and the whole warp must take part.
+// As MXFP8 leaves them. A block is four lanes, and the whole warp must take part. `quantize_chunk`
+// gives the same in a third more time, since it also saturates and takes the largest in FP32.
 DEVICE Chunk<Value> rounded_by_block(const Chunk<Value>& values) {
   u32 largest = largest_magnitudes(values, 0);
   largest = max_u16x2(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
@@ -47,13 +46,14 @@ DEVICE uint2 interleaved_codes(const Chunk<Value>& values, float factor) {
   return {permute_bytes(of_even, of_odd, 0x5140), permute_bytes(of_even, of_odd, 0x7362)};
 }
 
-// Stores the codes of a row, and returns their scale. In each pass a lane has the chunk
-// `32 * pass + lane`, so that a warp's loads use whole sectors. Its codes may be stored over any
-// values of the same pass.
+// Stores the codes of a row, and returns their scale. In each pass a thread has the chunk
+// `TEAM_THREADS * pass + thread`, so that a warp's loads use whole sectors. A warp's codes may be
+// stored over any of its values of the same pass.
 template <u32 WIDTH, bool ROUNDS_BY_BLOCK, class Load, class Target>
 DEVICE float quantize_row_to_fp8(Load load, Target target) {
-  constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, 32), HELD = PASSES <= 16 ? PASSES : 8;
-  auto exists = [](u32 pass) { return 32 * pass + lane_index() < CHUNKS; };
+  constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, TEAM_THREADS);
+  constexpr u32 HELD = PASSES <= (TEAM_WARPS == 1 ? 16 : 8) ? PASSES : 8;
+  auto exists = [](u32 pass) { return TEAM_THREADS * pass + thread_in_team() < CHUNKS; };
   Chunk<Value> held[HELD];
   auto hold = [&](u32 first) {
 #pragma unroll
@@ -71,7 +71,7 @@ DEVICE float quantize_row_to_fp8(Load load, Target target) {
 #pragma unroll
     for (const Chunk<Value>& values : held) largest = largest_magnitudes(values, largest);
   }
-  const u32 scale = __reduce_max_sync(ALL_LANES, mxfp8_scale(largest));
+  const u32 scale = largest_in_team(mxfp8_scale(largest));
   const float factor = decode_ue8m0(u8(254 - scale));
 
 #pragma unroll 1

@@ -1,112 +1,24 @@
-// What the kernels that quantize a layer's activations share. They leave each code times its scale
-// as a 16-bit value, which is what the GEMMs multiply, or with KEEPS_CODES what `sm120_mainloop.cuh`
-// reads. NVFP4's global scale is part of the GEMMs' multipliers.
+// A team quantizes a row, or decodes it.
 #pragma once
-#include "block_format.cuh"
-#include "call.cuh"
-#include "output.cuh"
-
-// `QuantizeArguments` in Rust mirrors it.
-struct QuantizeCall : Call {
-  Value* quantized_input;  // dense, with a row per token, or per slot if each expert has input scales
-  const u8* input_scales;  // if there are any, `input` holds codes and its stride counts bytes
-  u32 input_scale_stride;
-  ScaleLayout input_scale_layout;
-};
-
-// NVFP4's G for the input of the first or the second GEMM.
-DEVICE float encode_scale(const Call& call, u32 expert, u32 gemm) {
-  if constexpr (!HAS_INPUT_SCALES) return 1.0f;
-  return __uint_as_float(load_constant(call.packed + ENCODE_SCALES_AT + (2 * expert + gemm) * sizeof(float)));
-}
-
-// The whole warp must take part.
-DEVICE bool has_local_expert(const Call& call, u32 token) {
-  return __ballot_sync(ALL_LANES, lane_index() < TOP_K && call.local_expert(token * TOP_K + lane_index()) < LOCAL_EXPERTS) != 0;
-}
-
-using Given = Quantized<GIVEN_FORMAT>;
-
-// 8 values of an input that the host has quantized.
-DEVICE Given load_given(const QuantizeCall& call, u32 token, u32 chunk) {
-  const u8* codes = reinterpret_cast<const u8*>(call.input) + u64(token) * call.input_stride;
-  Given given;
-  if constexpr (Given::WORDS == 1) {
-    given.codes[0] = load_produced(reinterpret_cast<const u32*>(codes) + chunk);
-  } else {
-    const uint2 words = load_produced(reinterpret_cast<const uint2*>(codes) + chunk);
-    given.codes[0] = words.x, given.codes[Given::WORDS - 1] = words.y;
-  }
-  const u64 at = scale_offset(call.input_scale_layout, token, chunk / Given::BLOCK_LANES, call.input_scale_stride);
-  given.scale = load_produced(call.input_scales + at);
-  return given;
-}
-
-template <BlockFormat FORMAT>
-DEVICE Chunk<Value> decoded(const Quantized<FORMAT>& quantized) {
-  float values[8];
-  quantized.decode(values);
-  return Chunk<Value>::of(values);
-}
-
-// Eight lanes hold a unit of NVFP4. The MMA's scales have no sign, so a host's goes into its codes.
-DEVICE Chunk<Value> arranged_codes(u32 codes, u32 scale) {
-  const u32 lane = lane_index();
-  if (scale & E4m3::SIGN) codes ^= 0x88888888;
-  const u32 other = __shfl_xor_sync(ALL_LANES, codes, 1);
-  const u64 block = lane % 2 ? (u64(codes) << 32 | other) >> 8 : u64(other) << 32 | codes;
-  u32 transposed = 0;
-#pragma unroll
-  for (u32 i = 0; i < 8; ++i) transposed |= (u32(block >> (i % 4 * 16 + i / 4 * 4)) & 0xF) << 4 * i;
-
-  u32 scales = (scale & ~E4m3::SIGN) << lane % 8 / 2 * 8;
-  scales |= __shfl_xor_sync(ALL_LANES, scales, 2);
-  scales |= __shfl_xor_sync(ALL_LANES, scales, 4);
-  Chunk<Value> chunk;
-#pragma unroll
-  for (u32 i = 0; i < 4; ++i) {
-    const u32 word = __shfl_xor_sync(ALL_LANES, transposed, i);
-    chunk.words[i] = lane % 4 == 0 ? word : scales;
-  }
-  return chunk;
-}
-
-// What the GEMM reads in the place of a lane's 8 values. The whole warp must take part.
-template <BlockFormat FORMAT>
-DEVICE Chunk<Value> operand(const Quantized<FORMAT>& quantized) {
-  if constexpr (KEEPS_CODES) return arranged_codes(quantized.codes[0], quantized.scale);
-  return decoded(quantized);
-}
-
-DEVICE Chunk<Value> quantize_chunk(const Chunk<Value>& chunk, float encode_scale) {
-  float values[8];
-#pragma unroll
-  for (u32 i = 0; i < 8; ++i) values[i] = chunk[i];
-  if constexpr (KEEPS_CODES) return operand(Quantized<ACTIVATIONS>::of(values, encode_scale));
-  Quantized<ACTIVATIONS>::round(values, encode_scale);
-  return Chunk<Value>::of(values);
-}
-
-DEVICE Chunk<Value> quantize_given(const Given& given, float encode_scale) {
-  return GIVEN_FORMAT == ACTIVATIONS ? operand(given) : quantize_chunk(decoded(given), encode_scale);
-}
+#include "quantize_chunk.cuh"
+#include "teams.cuh"
 
 // Stores `convert(load(chunk))` at `target(chunk)` for each chunk of 8 values. Whole warps call
 // `convert`, and lanes past the row's end bring zeros.
 template <u32 WIDTH, class Load, class Convert, class Target>
 DEVICE void convert_row(Load load, Convert convert, Target target) {
-  constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, THREADS), IN_FLIGHT = PASSES < 4 ? PASSES : 4;
+  constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, TEAM_THREADS), IN_FLIGHT = PASSES < 4 ? PASSES : 4;
 #pragma unroll 1
-  for (u32 first = 0; first < CHUNKS; first += IN_FLIGHT * THREADS) {
+  for (u32 first = 0; first < CHUNKS; first += IN_FLIGHT * TEAM_THREADS) {
     decltype(load(0u)) loaded[IN_FLIGHT] = {};
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; ++i) {
-      const u32 chunk = first + i * THREADS + threadIdx.x;
+      const u32 chunk = first + i * TEAM_THREADS + thread_in_team();
       if (chunk < CHUNKS) loaded[i] = load(chunk);
     }
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; ++i) {
-      const u32 chunk = first + i * THREADS + threadIdx.x;
+      const u32 chunk = first + i * TEAM_THREADS + thread_in_team();
       if (chunk - lane_index() >= CHUNKS) break;
       const Chunk<Value> converted = convert(loaded[i]);
       if (chunk < CHUNKS) converted.store(target(chunk));

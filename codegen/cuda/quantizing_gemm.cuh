@@ -2,7 +2,7 @@
 // blocks, and the swizzle keeps a block's chunks together, so chunks are taken as they lie.
 #pragma once
 #include "gemm.cuh"
-#include "quantize_row.cuh"
+#include "quantize_chunk.cuh"
 
 class QuantizedResults : public Results {
  public:
@@ -17,13 +17,13 @@ class QuantizedResults : public Results {
       Chunk<Value> values[OWN_PANELS] = {};
 #pragma unroll
       for (u32 panel = 0; panel < OWN_PANELS; ++panel) {
-        if (chunk < chunks) read_back(panel, chunk, values[panel].words);
+        if (chunk < chunks) read_back(panel, chunk, values[panel]);
       }
 #pragma unroll
       for (Chunk<Value>& own : values) own = quantize_chunk(own, scale);
 #pragma unroll
       for (u32 panel = 0; panel < OWN_PANELS; ++panel) {
-        if (chunk < chunks) overwrite(panel, chunk, values[panel].words);
+        if (chunk < chunks) overwrite(panel, chunk, values[panel]);
       }
     }
     Results::finish_tile();

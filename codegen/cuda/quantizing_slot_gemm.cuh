@@ -1,7 +1,7 @@
 // A per-slot GEMM that quantizes its activations in shared memory. Every block repeats that, which
 // saves a launch.
 #pragma once
-#include "quantize_row.cuh"
+#include "quantize_chunk.cuh"
 #include "slot_gemm.cuh"
 
 using SlotCall = Choose<Matrix::IS_FIRST, QuantizeCall, Call>;

@@ -1,6 +1,7 @@
 // Transposes a warpgroup's 16-bit results into shared memory, in the layout that the next kernel
 // reads. Bulk copies store them while the next tile is multiplied.
 #pragma once
+#include "output.cuh"
 #include "tile_values.cuh"
 
 constexpr u32 BUFFER_PANEL_BYTES = TILE_TOKENS * RESULT_ROW_BYTES;
@@ -26,12 +27,13 @@ class Results : protected TileValues {
   DEVICE static void finish_kernel() { wait_for_bulk_stores(); }
 
  protected:
-  DEVICE void read_back(u32 panel, u32 chunk, u32 (&words)[4]) const { load_shared(words, buffer() + panel * BUFFER_PANEL_BYTES + 16 * chunk); }
-  DEVICE void overwrite(u32 panel, u32 chunk, const u32 (&words)[4]) const { store_shared(buffer() + panel * BUFFER_PANEL_BYTES + 16 * chunk, words); }
+  DEVICE void read_back(u32 panel, u32 chunk, Chunk<Value>& values) const { load_shared(values.words, buffered(panel, chunk)); }
+  DEVICE void overwrite(u32 panel, u32 chunk, const Chunk<Value>& values) const { store_shared(buffered(panel, chunk), values.words); }
 
  private:
   DEVICE static bool is_storing_thread() { return threadIdx.x % 128 == 0; }
   DEVICE SharedAddress buffer() const { return dynamic_shared_memory() + RESULTS_AT + row_group * OWN_PANELS * BUFFER_PANEL_BYTES; }
+  DEVICE SharedAddress buffered(u32 panel, u32 chunk) const { return buffer() + panel * BUFFER_PANEL_BYTES + 16 * chunk; }
 
   template <int WIDTH>
   DEVICE void write_to_buffer(const Sums<WIDTH>& sums) const {

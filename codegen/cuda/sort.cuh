@@ -97,17 +97,16 @@ struct ExpertTiles {
   }
 };
 
-// What the first GEMM's sums of a slot are multiplied by. `fp8_input.cuh` leaves a scale after each row.
+// What the first GEMM's sums of a slot are multiplied by.
 DEVICE float input_weight(const Call& call, u32 slot) {
-  const Value* row = call.input + u64(slot / TOP_K) * call.input_stride;
-  const float scale = IS_FP8 ? load_produced(reinterpret_cast<const float*>(row + HIDDEN / 2)) : 1.0f;
+  const float scale = PASSES_ON_FP8_SCALES ? call.fp8_scale_of(slot / TOP_K) : 1.0f;
   return WEIGHTS_INPUT ? scale * load_produced(call.weights + slot) : scale;
 }
 
-DEVICE void sort(const Call& call) {
+DEVICE void sort(const Call& call, u32 blocks = gridDim.x) {
   __shared__ SortMemory memory;
   const u32 slots = call.slots();
-  const u32 run = ceil_div(ceil_div(slots, THREADS), gridDim.x) * THREADS;
+  const u32 run = ceil_div(ceil_div(slots, THREADS), blocks) * THREADS;
   const u32 run_start = blockIdx.x * run;
   // Behind a branch, each load would wait for the one before.
   auto id_at = [&](u32 slot) { return call.id_of(min(slot, slots - 1)); };
@@ -172,7 +171,7 @@ DEVICE void sort(const Call& call) {
       // Always so, unless another stream changed the ids after they were counted.
       if (index < experts_rows) {
         call.token_of_row[experts_first_row + index] = slot / TOP_K;
-        if constexpr (WEIGHTS_INPUT || IS_FP8) call.weight_of_row[experts_first_row + index] = input_weight(call, slot);
+        if constexpr (WEIGHTS_INPUT || PASSES_ON_FP8_SCALES) call.weight_of_row[experts_first_row + index] = input_weight(call, slot);
         place = {experts_first_row * call.partial_panels + index, experts_rows * 8 + index % 8};
       }
     }

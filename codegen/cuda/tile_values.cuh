@@ -42,6 +42,13 @@ class TileValues {
     return (Matrix::IS_LAST ? call.partials : call.intermediate) + tile.place_in(panel, RESULT_PANELS) * RESULT_ROW_BYTES;
   }
 
+  DEVICE static float weight_of(const Call& call, u32 row) {
+    if constexpr (!LOOKS_UP_FP8_SCALES) return load_produced(call.weight_of_row + row);
+    const float weight = WEIGHTS_INPUT ? load_produced(call.weight_of_row + row) : 1.0f;
+    // The limit is the gather's.
+    return weight * call.fp8_scale_of(min(load_produced(call.token_of_row + row), call.tokens - 1));
+  }
+
   // Lane l holds the factors of tokens l, l + 32, ...: what weights their sums, or the gate of a
   // dense expert's result.
   template <int WIDTH>
@@ -52,7 +59,7 @@ class TileValues {
 #pragma unroll
       for (u32 i = 0; i < ceil_div(WIDTH, 32); ++i) {
         const u32 row = tile.first_row() + min(32 * i + lane_index(), tile.count() - 1);
-        own[i] = WEIGHTS_SUMS ? load_produced(call.weight_of_row + row) : GATES_RESULTS ? call.gate_of(row) : 1.0f;
+        own[i] = WEIGHTS_SUMS ? weight_of(call, row) : GATES_RESULTS ? call.gate_of(row) : 1.0f;
         if (IS_FP8) own[i] *= FP8_WEIGHT_SHORTFALL;
       }
     }

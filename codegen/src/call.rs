@@ -27,7 +27,7 @@ pub struct CallAddresses {
     pub route: RouteAddresses,
     /// Whether the ids that the host gives have 64 bits. Recorded ones never do.
     pub ids_are_wide: bool,
-    /// Adds to what the output holds. Not for a routed layer.
+    /// Adds to what the output holds. Only where the definition allows it.
     pub accumulate: bool,
     /// Gives each slot's result, not weighted, a row of the output. Only for a routed layer.
     pub unsummed: bool,
@@ -244,7 +244,7 @@ impl CallArguments {
     }
 }
 
-/// `QuantizeCall` in `quantize_row.cuh`.
+/// `QuantizeCall` in `quantize_chunk.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct QuantizeArguments {

@@ -2,25 +2,29 @@
 
 use crate::{
     Kernel,
-    emit::{CallEmitter, QUANTIZE_THREADS, SUM_THREADS},
+    emit::{ByTeams, CallEmitter, SUM_THREADS},
     order::Gate,
     problem::Problem,
     schedule::{PerGemm, Slot, Tiled},
     spec::Gemm,
 };
 
-/// A warp quantizes a row.
-const FP8_ROWS_PER_BLOCK: u32 = QUANTIZE_THREADS / 32;
-
 /// How a kernel's grid follows from the token count.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Grid {
     PerToken(u32),
-    /// A block for every so many tokens.
-    TokensPerBlock(u32),
+    /// A block for every so many rows of the first GEMM's input.
+    InputRows {
+        rows_per_block: u32,
+    },
     /// A block for every 1024 slots, up to a limit.
     Sort {
         most: u32,
+    },
+    /// The blocks of both.
+    SortAndInputRows {
+        most: u32,
+        rows_per_block: u32,
     },
     /// A block for every tile that there could be, up to a limit.
     Tiles {
@@ -34,19 +38,25 @@ pub(crate) enum Grid {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Parameter {
     Call,
-    /// With the input as the host gave it.
-    Quantize,
     /// Each row of the first GEMM's input is a token to it.
     ByInputRows,
+    /// The same, with the input as the host gave it.
+    Quantize,
 }
 
-type Chain = Vec<((Kernel, Vec<Gate>), Grid, Parameter)>;
+type Link = ((Kernel, Vec<Gate>), Grid, Parameter);
+type Chain = Vec<Link>;
+
+fn quantize_input(emitter: &CallEmitter, is_fp8: bool) -> Link {
+    let ByTeams { kernel, rows_per_block } = emitter.quantize_input(is_fp8);
+    (kernel, Grid::InputRows { rows_per_block }, Parameter::Quantize)
+}
 
 pub(crate) fn per_slot(emitter: &CallEmitter, slots: &PerGemm<Slot>) -> Chain {
     let problem = &emitter.layer.problem;
     let mut chain = Chain::new();
     if problem.input_rows > 0 && !problem.quantizes {
-        chain.push((emitter.quantize_input(false), Grid::PerToken(1), Parameter::Quantize));
+        chain.push(quantize_input(emitter, false));
     }
     for (gemm, &slot) in slots.iter() {
         let (slot, rows) = on_input_rows(slot, gemm, problem);
@@ -62,22 +72,23 @@ pub(crate) fn tiled(emitter: &CallEmitter, tiles: &PerGemm<Tiled>) -> Chain {
     use Parameter::*;
     let (problem, sm_count) = (&emitter.layer.problem, emitter.target.sm_count);
     let Tiled { is_fp8, tile_tokens, .. } = tiles.first;
-    let by_rows = |each| Grid::Tiles { tile_tokens, row_tiles: tile_tokens / each, most: u32::MAX };
+    let by_rows = |ByTeams { kernel, rows_per_block }| {
+        let row_tiles = tile_tokens / rows_per_block;
+        (kernel, Grid::Tiles { tile_tokens, row_tiles, most: u32::MAX }, Call)
+    };
     let mut chain = Chain::new();
-    if is_fp8 {
-        let grid = Grid::TokensPerBlock(FP8_ROWS_PER_BLOCK);
-        chain.push((emitter.fp8_operand(Gemm::GateUp), grid, Quantize));
-    } else if problem.input_rows > 0 {
-        chain.push((emitter.quantize_input(true), Grid::PerToken(problem.input_rows), Quantize));
-    }
-    if problem.is_routed {
+    if problem.quantizes && tiles.first.is_quantized_in_sort() {
+        let ByTeams { kernel, rows_per_block } = emitter.quantizing_sort(is_fp8);
+        chain.push((kernel, Grid::SortAndInputRows { most: sm_count, rows_per_block }, Quantize));
+    } else if problem.is_routed {
+        chain.extend((problem.input_rows > 0).then(|| quantize_input(emitter, is_fp8)));
         chain.push((emitter.sort(is_fp8), Grid::Sort { most: sm_count }, ByInputRows));
     }
     for (gemm, tiled) in tiles.iter() {
         if gemm == Gemm::Down && is_fp8 {
-            chain.push((emitter.fp8_operand(gemm), by_rows(FP8_ROWS_PER_BLOCK), Call));
+            chain.push(by_rows(emitter.fp8_intermediate()));
         } else if gemm == Gemm::Down && emitter.is_block_scaled() {
-            chain.push((emitter.quantize_panels(), by_rows(1), Call));
+            chain.push(by_rows(emitter.quantize_panels()));
         }
         let resident = tiled.resident_blocks(problem, gemm, sm_count);
         let grid = Grid::Tiles {

@@ -43,6 +43,8 @@ pub(crate) enum Step {
     TopK,
     QuantizeInput,
     Sort,
+    /// Both of those, side by side.
+    QuantizingSort,
     TiledGemm(Gemm),
     SlotGemm(Gemm),
     /// Between two tiled GEMMs.
@@ -51,9 +53,13 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    /// Whether it reads the first GEMM's input, or says which row of it each slot has.
+    /// Whether it reads or writes the first GEMM's input, or says which row of it each slot has.
     pub fn takes_input_rows(self) -> bool {
-        matches!(self, Self::Sort | Self::TiledGemm(Gemm::GateUp) | Self::SlotGemm(Gemm::GateUp))
+        match self {
+            Self::QuantizeInput | Self::Sort | Self::QuantizingSort => true,
+            Self::TiledGemm(gemm) | Self::SlotGemm(gemm) => gemm == Gemm::GateUp,
+            Self::TopK | Self::QuantizeIntermediate | Self::Sum => false,
+        }
     }
 }
 
@@ -120,6 +126,10 @@ impl Order {
                 phase("quantizing", &[Intermediate, PackedWeights], &[Intermediate]),
             ],
             Step::Sort => vec![phase("sorting", &[Routes], &[SortedRows])],
+            Step::QuantizingSort => [Step::Sort, Step::QuantizeInput]
+                .into_iter()
+                .flat_map(|it| self.phases(it))
+                .collect(),
             Step::TiledGemm(gemm) => vec![
                 phase("prefetching", &[Routes, PackedWeights], &[]),
                 phase("reading_tiles", &[SortedRows], &[]),
@@ -152,7 +162,10 @@ impl Order {
     /// `None` for a step that can come first, behind any kernel of the host's.
     fn predecessor(self, step: Step) -> Option<Step> {
         match step {
-            Step::TopK | Step::QuantizeInput | Step::Sort | Step::SlotGemm(Gemm::GateUp) => None,
+            Step::TopK | Step::QuantizeInput | Step::Sort | Step::QuantizingSort => None,
+            Step::SlotGemm(Gemm::GateUp) => None,
+            // Where the quantizer runs alone, the sort writes less.
+            Step::TiledGemm(Gemm::GateUp) if self.quantizes => Some(Step::QuantizingSort),
             Step::TiledGemm(Gemm::GateUp) => (self.kind == Kind::Routed).then_some(Step::Sort),
             // A quantizer between the two writes what the first GEMM does, and so changes no wait.
             Step::QuantizeIntermediate | Step::TiledGemm(Gemm::Down) => {
@@ -214,7 +227,9 @@ mod tests {
     fn a_kernel_that_can_follow_the_host_reads_only_constants_early() {
         let early = |step| early_phases(Kind::Routed, true, step);
         assert_eq!(early(Step::TopK), ["loading_biases"]);
-        for step in [Step::QuantizeInput, Step::Sort, Step::SlotGemm(Gemm::GateUp)] {
+        for step in
+            [Step::QuantizeInput, Step::Sort, Step::QuantizingSort, Step::SlotGemm(Gemm::GateUp)]
+        {
             assert_eq!(early(step), [""; 0], "{step:?}");
         }
     }

@@ -168,10 +168,15 @@ impl Plan {
     /// The pieces of work in a step, and how many blocks may share them.
     fn work(&self, grid: Grid, tokens: u32) -> (u64, u32) {
         let slots = tokens * self.problem.top_k;
+        let input_blocks = |each| (tokens * self.problem.input_rows).div_ceil(each);
         match grid {
             Grid::PerToken(blocks) => (u64::from(tokens) * u64::from(blocks), u32::MAX),
-            Grid::TokensPerBlock(each) => (tokens.div_ceil(each).into(), u32::MAX),
+            Grid::InputRows { rows_per_block } => (input_blocks(rows_per_block).into(), u32::MAX),
             Grid::Sort { most } => (slots.div_ceil(SORT_THREADS).into(), most),
+            Grid::SortAndInputRows { most, rows_per_block } => {
+                let sorting = slots.div_ceil(SORT_THREADS).min(most);
+                ((sorting + input_blocks(rows_per_block)).into(), u32::MAX)
+            }
             Grid::Tiles { tile_tokens, row_tiles, most } => {
                 let token_tiles = self.problem.most_token_tiles(slots, tile_tokens);
                 (u64::from(token_tiles) * u64::from(row_tiles), most)
@@ -249,7 +254,7 @@ impl Plan {
             let workspace = WorkspaceLayout::new(&self.problem, tokens);
             let problem = &self.problem;
             let given = CallArguments::new(&call, problem, &workspace, &band.schedule);
-            let quantize = QuantizeArguments::new(&call, &workspace, given);
+            let quantize = QuantizeArguments::new(&call, &workspace, given.by_input_rows(problem));
             // With 16-bit activations, only input that is quantized goes through the workspace.
             let converts = problem.quantizes || call.input_scales.is_some();
             let plain = if converts { given.on_quantized_input(&quantize, problem) } else { given };

@@ -19,7 +19,7 @@ const MOST_TOP_K_THREADS: u32 = 128;
 pub(crate) const SORT_THREADS: u32 = 1024;
 pub(crate) const SUM_THREADS: u32 = 128;
 
-fn fp8_suffix(is_fp8: bool) -> &'static str {
+pub(super) fn fp8_suffix(is_fp8: bool) -> &'static str {
     if is_fp8 { "_fp8" } else { "" }
 }
 
@@ -62,7 +62,7 @@ impl CallEmitter<'_> {
     pub fn sort(&self, is_fp8: bool) -> (Kernel, Vec<Gate>) {
         let mut entry = Entry::fixed("sort", "sorts the slots by expert", SORT_THREADS);
         entry.name += fp8_suffix(is_fp8);
-        self.kernel(entry, Step::Sort, |out| out.constant("bool", "IS_FP8", is_fp8))
+        self.kernel(entry, Step::Sort, |out| out.constant("bool", "PASSES_ON_FP8_SCALES", is_fp8))
     }
 
     pub fn sum(&self) -> (Kernel, Vec<Gate>) {
@@ -147,6 +147,8 @@ impl CallEmitter<'_> {
             out.constant("int", "MATH_REGISTERS", registers.math);
             out.constant("int", "LOADER_REGISTERS", registers.loader);
             out.constant("bool", "IS_FP8", tiled.is_fp8);
+            let looks_up = gemm == Gemm::GateUp && tiled.is_fp8 && tiled.is_quantized_in_sort();
+            out.constant("bool", "LOOKS_UP_FP8_SCALES", looks_up);
             out.constant("bool", "HAS_WGMMA", tiled.uses_wgmma);
             out.constant("bool", "BARRIERS_CAN_SUSPEND", arch.facts().has_bulk_copies);
             let widths = tiled.widths();

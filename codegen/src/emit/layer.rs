@@ -42,6 +42,7 @@ pub(super) fn header(
     out.constant("bool", "HAS_BIAS", definition.bias);
     out.constant("bool", "LIFTS_ROWS", definition.may_use_fp8());
     out.constant("bool", "WEIGHTS_INPUT", definition.weights_its_input());
+    out.constant("bool", "MAY_ACCUMULATE", definition.may_accumulate);
     let output = if definition.f32_output { "float" } else { "Value" };
     out.lines(format_args!("using OutputValue = {output};"));
     out.blank();

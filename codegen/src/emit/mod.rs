@@ -14,7 +14,7 @@ mod writer;
 use std::sync::Arc;
 
 pub(crate) use call::{CallEmitter, SORT_THREADS, SUM_THREADS};
-pub(crate) use quantize::{QUANTIZE_THREADS, quantizer};
+pub(crate) use quantize::{ByTeams, QUANTIZE_THREADS, quantizer};
 use writer::Writer;
 
 use crate::{

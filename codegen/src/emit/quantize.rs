@@ -1,6 +1,8 @@
 //! The kernels that quantize activations, within a layer or alone.
 
-use super::{CallEmitter, Emitter, Entry, PACK_THREADS, writer::Writer};
+use super::{
+    CallEmitter, Emitter, Entry, PACK_THREADS, SORT_THREADS, call::fp8_suffix, writer::Writer,
+};
 use crate::{
     Kernel,
     order::{Gate, Step},
@@ -9,6 +11,15 @@ use crate::{
 };
 
 pub(crate) const QUANTIZE_THREADS: u32 = 128;
+const WARP_THREADS: u32 = 32;
+/// What a thread of `convert_row` loads before it waits.
+const VALUES_IN_FLIGHT: u32 = 32;
+
+/// A kernel in which a team of threads takes each row.
+pub(crate) struct ByTeams {
+    pub kernel: (Kernel, Vec<Gate>),
+    pub rows_per_block: u32,
+}
 
 fn format_constant(out: &mut Writer, name: &str, format: BlockFormat) {
     out.constant("BlockFormat", name, format_args!("BlockFormat::{format:?}"));
@@ -61,39 +72,71 @@ impl CallEmitter<'_> {
         self.layer.definition.is_block_scaled() && self.target.arch.facts().has_block_scaled_mma
     }
 
-    pub fn quantize_input(&self, is_tiled: bool) -> (Kernel, Vec<Gate>) {
-        let keeps_codes = is_tiled && self.is_block_scaled();
-        let purpose = "quantizes the input, or decodes it";
-        let entry = Entry {
-            name: format!("nibble_quantize_input{}", if keeps_codes { "_to_codes" } else { "" }),
-            parameter_type: "QuantizeCall",
-            ..Entry::fixed("quantize_input", purpose, QUANTIZE_THREADS)
+    pub fn quantize_input(&self, is_fp8: bool) -> ByTeams {
+        let entry =
+            Entry::fixed("quantize_input", "quantizes the input, or decodes it", QUANTIZE_THREADS);
+        let (entry, team_threads) = match is_fp8 {
+            true => (self.holding_fp8_rows(entry, Gemm::GateUp), WARP_THREADS),
+            false => (entry, QUANTIZE_THREADS),
         };
-        self.kernel(entry, Step::QuantizeInput, |out| {
-            self.layer.activation_constants(out, keeps_codes);
-        })
+        self.input_kernel(entry, Step::QuantizeInput, team_threads, is_fp8)
     }
 
-    /// The kernel that gives an FP8 GEMM its activations.
-    pub fn fp8_operand(&self, gemm: Gemm) -> (Kernel, Vec<Gate>) {
-        let (algorithm, parameter_type, step) = match gemm {
-            Gemm::GateUp => ("fp8_input", "QuantizeCall", Step::QuantizeInput),
-            Gemm::Down => ("fp8_intermediate", "Call", Step::QuantizeIntermediate),
-        };
-        let entry = Entry::fixed(algorithm, "quantizes rows to FP8", QUANTIZE_THREADS);
-        // Only other warps hide a row's latency. A lane holds up to 48 or 64 registers of it.
-        let columns = self.layer.problem.matrix(gemm).units * UNIT_COLUMNS;
-        let blocks_per_sm = if columns <= 3072 { 7 } else { 5 };
-        self.kernel(Entry { parameter_type, blocks_per_sm, ..entry }, step, |out| {
-            self.layer.activation_constants(out, false);
-        })
+    pub fn quantizing_sort(&self, is_fp8: bool) -> ByTeams {
+        let purpose = "sorts the slots by expert, and quantizes the input";
+        let for_one_round =
+            self.layer.problem.hidden.div_ceil(VALUES_IN_FLIGHT).next_power_of_two();
+        let team_threads = for_one_round.clamp(QUANTIZE_THREADS, SORT_THREADS);
+        let entry = Entry::fixed("quantizing_sort", purpose, SORT_THREADS);
+        self.input_kernel(entry, Step::QuantizingSort, team_threads, is_fp8)
     }
 
-    pub fn quantize_panels(&self) -> (Kernel, Vec<Gate>) {
+    pub fn fp8_intermediate(&self) -> ByTeams {
+        let entry = Entry::fixed("fp8_intermediate", "quantizes rows to FP8", QUANTIZE_THREADS);
+        let entry = self.holding_fp8_rows(entry, Gemm::Down);
+        self.by_teams(entry, Step::QuantizeIntermediate, WARP_THREADS, |_| ())
+    }
+
+    pub fn quantize_panels(&self) -> ByTeams {
         let entry = Entry::fixed("quantize_panels", "quantizes the intermediate", QUANTIZE_THREADS);
-        self.kernel(entry, Step::QuantizeIntermediate, |out| {
-            self.layer.activation_constants(out, true);
+        self.by_teams(entry, Step::QuantizeIntermediate, QUANTIZE_THREADS, |_| ())
+    }
+
+    /// Only other warps hide a row's latency. A lane holds up to 48 or 64 registers of it.
+    fn holding_fp8_rows<'a>(&self, entry: Entry<'a>, gemm: Gemm) -> Entry<'a> {
+        let columns = self.layer.problem.matrix(gemm).units * UNIT_COLUMNS;
+        Entry { blocks_per_sm: if columns <= 3072 { 7 } else { 5 }, ..entry }
+    }
+
+    fn input_kernel(&self, entry: Entry, step: Step, team_threads: u32, is_fp8: bool) -> ByTeams {
+        let entry = Entry {
+            name: entry.name + fp8_suffix(is_fp8),
+            parameter_type: "QuantizeCall",
+            pieces: &[if is_fp8 { "fp8_input" } else { "value_input" }],
+            ..entry
+        };
+        self.by_teams(entry, step, team_threads, |out| {
+            out.constant("u32", "INPUT_ROWS", self.layer.problem.input_rows);
+            if step == Step::QuantizingSort {
+                out.constant("bool", "PASSES_ON_FP8_SCALES", false);
+            }
         })
+    }
+
+    fn by_teams(
+        &self,
+        entry: Entry,
+        step: Step,
+        team_threads: u32,
+        parameters: impl FnOnce(&mut Writer),
+    ) -> ByTeams {
+        let rows_per_block = entry.threads / team_threads;
+        let kernel = self.kernel(entry, step, |out| {
+            out.constant("u32", "TEAM_THREADS", team_threads);
+            parameters(out);
+            self.layer.activation_constants(out, self.is_block_scaled());
+        });
+        ByTeams { kernel, rows_per_block }
     }
 }
 

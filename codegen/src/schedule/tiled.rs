@@ -12,6 +12,7 @@ use crate::{
 };
 
 const WARPGROUP_THREADS: u32 = 128;
+const MOST_TOKENS_FOR_QUANTIZING_SORT: u32 = 64;
 
 /// What the heuristic asks for, and gets if it fits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -175,6 +176,12 @@ impl Tiled {
     /// Whether results pass through a buffer that bulk copies empty, as the next kernel's panels.
     pub fn stages_results(&self, matrix: &PackedMatrix) -> bool {
         self.uses_wgmma && !matrix.writes_output && !matrix.writes_f32
+    }
+
+    /// Whether the sort's kernel quantizes this first GEMM's input. The batches that take wider
+    /// tiles gain nothing by it, and in FP8 they lose: the GEMM must then look up each row's scale.
+    pub fn is_quantized_in_sort(&self) -> bool {
+        self.tile_tokens <= MOST_TOKENS_FOR_QUANTIZING_SORT
     }
 
     /// An expert's tokens are split into tiles at multiples of this.

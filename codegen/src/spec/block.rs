@@ -119,8 +119,13 @@ impl Definition {
         };
         let mut parts = Vec::new();
         let mut add = |role, definition: &Self, f32_output, shape| {
-            let batch_invariant = self.batch_invariant;
-            let own = Self { f32_output, batch_invariant, block: None, ..definition.clone() };
+            let own = Self {
+                f32_output,
+                may_accumulate: matches!(role, Role::Router | Role::Shared),
+                batch_invariant: self.batch_invariant,
+                block: None,
+                ..definition.clone()
+            };
             parts.push(Part { role: Some(role), spec: own.into_spec(), shape });
         };
         let hidden = shape.hidden();

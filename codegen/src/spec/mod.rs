@@ -99,6 +99,8 @@ pub struct Definition {
     pub precision: Precision,
     /// Whether the output, and each expert's result on the way to it, is FP32.
     pub f32_output: bool,
+    /// Whether a call may add to its output. Only for a block's parts, since it slows compiling.
+    pub may_accumulate: bool,
     /// How the gate and up matrices are stored, or a linear's only one.
     pub gate_up: Matrix,
     /// How the down matrix is stored. In a linear it equals `gate_up`, and is unused.
@@ -197,6 +199,7 @@ impl Definition {
             kind: Kind::Linear,
             precision,
             f32_output: false,
+            may_accumulate: false,
             gate_up: matrix.clone(),
             down: matrix,
             order: GateUpOrder::Separate,

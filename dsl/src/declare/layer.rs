@@ -148,6 +148,7 @@ fn read(
         dispatch: payload?,
         declares_dispatch: dispatch?.is_some(),
         needs_ids: false,
+        may_accumulate: false,
         pdl: pdl?,
         block: None,
     };

@@ -27,7 +27,7 @@ const TILING: &str = "tiling: [
 
 /// Checks both chains. The first token goes to no local expert, and holds NaN.
 fn check_chains(layer: &mut Layer, archs: &[Arch]) {
-    let tiled = archs.iter().map(|&arch| (arch, 45, "quantize_input"));
+    let tiled = archs.iter().map(|&arch| (arch, 45, "quantizing_sort"));
     for (arch, tokens, kernel) in [(archs[0], 3, "per_slot")].into_iter().chain(tiled) {
         layer.arch = arch;
         let mut batch = layer.batch(tokens);
@@ -51,7 +51,25 @@ fn input_scales_per_expert_in_a_local_range() {
     check_chains(&mut layer, &MAIN_LOOPS[..1]);
 }
 
-/// Rows end in half a block, and the input's take more than one round of loads.
+#[test]
+fn wide_tiles_have_a_quantizer_of_their_own() {
+    for (arch, mode, input) in [
+        (Arch::Sm90a, "input_scale: PerExpert", None),
+        (Arch::Sm120, "mma: BlockScaled", Some(ScaleLayout::Linear)),
+    ] {
+        let spec = spec(&format!(
+            "weights: NvFp4 as Bf16, epilogue: SwiGlu, activations: NvFp4 {{ {mode} }},
+             tiling: [Tile {{ tile_rows: 128, tile_tokens: 72 }}]"
+        ));
+        let shape = sizes([144, 80, 6, 2]).local_experts(1..4).build().unwrap();
+        let mut layer = Layer::new(&spec, &shape, &[]);
+        (layer.arch, layer.quantized_input) = (arch, input);
+        let batch = layer.batch(45);
+        check(&mut layer, &batch, [Route::TopK; 3], "quantize_input");
+    }
+}
+
+/// Rows end in half a block.
 #[test]
 fn mxfp8_in_f16_from_plain_and_from_quantized_input() {
     let fields = format!("weights: NvFp4 as F16, epilogue: Relu2, activations: MxFp8, {TILING}");
@@ -59,6 +77,19 @@ fn mxfp8_in_f16_from_plain_and_from_quantized_input() {
     for input in [None, Some(ScaleLayout::Swizzled8x4)] {
         layer.quantized_input = input;
         check_chains(&mut layer, &MAIN_LOOPS[..1]);
+    }
+}
+
+/// A team is then a whole block, and loads a row in several rounds.
+#[test]
+fn the_sort_quantizes_the_longest_rows() {
+    for (fields, kernel) in
+        [("weights: NvFp4 as Bf16, activations: MxFp8", "sort"), (W4A8, "sort_fp8")]
+    {
+        let spec = spec(&format!("{fields}, epilogue: Relu2, {TILING}"));
+        let mut layer = Layer::new(&spec, &sizes([65568, 32, 1, 1]).build().unwrap(), &[]);
+        let names = layer.check(&layer.batch(4), Route::TopK, SEEDS[0]).unwrap();
+        assert_eq!(names[0], format!("nibble_quantizing_{kernel}"));
     }
 }
 
@@ -71,14 +102,21 @@ fn w4a8_multiplies_in_fp8_on_hopper_alone() {
         ("epilogue: SwiGlu, routing: Llama4", [288, 160], None),
         ("epilogue: Relu2, output: F32", [4128, 64], Some(ScaleLayout::Swizzled8x4)),
     ] {
-        let tiling = TILING.replace("Down, tile_rows: 128", "Down, tile_rows: 256");
-        let spec = spec(&format!("{W4A8}, {rest}, {tiling}"));
-        let mut layer =
-            Layer::new(&spec, &sizes([widths[0], widths[1], 3, 2]).build().unwrap(), &[]);
-        layer.quantized_input = input;
-        let batch = layer.batch(45);
-        check(&mut layer, &batch, [Route::TopK; 3], "_fp8");
-        check_chains(&mut layer, &MAIN_LOOPS[1..]);
+        let layer_with = |tile_tokens| {
+            let tiling = TILING.replace("Down, tile_rows: 128", "Down, tile_rows: 256");
+            let spec = spec(&format!("{W4A8}, {rest}, {}", tiling.replace("24", tile_tokens)));
+            let shape = sizes([widths[0], widths[1], 3, 2]).build().unwrap();
+            let mut layer = Layer::new(&spec, &shape, &[]);
+            layer.quantized_input = input;
+            layer
+        };
+        for (tile_tokens, kernel) in [("24", "quantizing_sort_fp8"), ("72", "quantize_input_fp8")] {
+            let mut layer = layer_with(tile_tokens);
+            let mut batch = layer.batch(45);
+            batch.ids[..2].fill(-1);
+            check(&mut layer, &batch, [Route::TopK; 3], kernel);
+        }
+        check_chains(&mut layer_with("24"), &MAIN_LOOPS[1..]);
     }
 }
 
@@ -88,7 +126,7 @@ fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
     let (spec, shape) =
         (spec(&format!("{W4A8}, epilogue: SwiGlu, {TILING}")), sizes([64, 96, 3, 2]));
     let shape = shape.build().unwrap();
-    for (spread, kernel) in [(11, "_fp8"), (12, "quantize_input")] {
+    for (spread, in_fp8) in [(11, true), (12, false)] {
         let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
         let mut edit = |name: &str, edit: &dyn Fn(usize, u8) -> u8| {
             let old = tensors.get_mut(name).unwrap();
@@ -107,8 +145,8 @@ fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
             _ => 0x80,
         });
         let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
-        let batch = layer.batch(20);
-        check(&mut layer, &batch, [Route::TopK; 3], kernel);
+        let names = layer.check(&layer.batch(20), Route::TopK, SEEDS[0]).unwrap();
+        assert_eq!(names.iter().any(|name| name.ends_with("_fp8")), in_fp8, "{names:?}");
     }
 }
 
@@ -122,6 +160,8 @@ fn mistakes_on_the_fp8_path_are_caught() {
         ("down", "0x14100C08", "0x13100C08"),
         ("down", "SHORTFALL = 0x1p-6f", "SHORTFALL = 0x1.08p-6f"),
         ("gate_up", "0x4443 - block", "0x4442 + block"),
+        ("gate_up", "load_produced(call.token_of_row + row), call.tokens", "row, call.tokens"),
+        ("sort", "sync_threads<TEAM_THREADS>(1 + team);", ""),
         ("fp8_intermediate", "of_odd, 0x5140", "of_odd, 0x1504"),
     ] {
         let source = |candidate: &Kernel| {
@@ -205,22 +245,23 @@ fn mistakes_in_the_quantizers_are_caught() {
     let mut layer = small("activations: NvFp4 { mma: BlockScaled }");
     let hopper = MAIN_LOOPS[0];
     let barrier = "sync_warpgroup();\n#pragma unroll 1";
-    let swizzle = "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, row)";
+    let swizzle = "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, in_tile)";
     for (arch, tokens, kernel, right, wrong) in [
         (hopper, 3, "down", "expert, !Matrix::IS_FIRST)", "expert, 0)"),
         (hopper, 3, "gate_up", "wait_for_copies<STAGES>();\n    row.finish", "row.finish"),
-        (hopper, 45, "quantize_input", "flip < BLOCK_LANES", "flip < 2 * BLOCK_LANES"),
+        (hopper, 45, "quantizing_sort", "flip < BLOCK_LANES", "flip < 2 * BLOCK_LANES"),
+        (hopper, 45, "quantizing_sort", "before_quantizing();", ""),
         (hopper, 45, "gate_up", "tile.expert(), 1)", "tile.expert(), 0)"),
         (hopper, 45, "gate_up", barrier, "\n#pragma unroll 1"),
         (Arch::Sm80, 45, "gate_up", barrier, "\n#pragma unroll 1"),
         (Arch::Sm121, 45, "quantize_panels", "tile.expert(), 1)", "tile.expert(), 0)"),
-        (Arch::Sm121, 45, "quantize_panels", "(chunk % ROW_CHUNKS, row)", swizzle),
+        (Arch::Sm121, 45, "quantize_panels", "(chunk % ROW_CHUNKS, in_tile)", swizzle),
         (
             Arch::Sm121,
             45,
             "quantize_panels",
-            "before_quantizing();\n  if (!exists)",
-            "if (!exists)",
+            "tile.count();\n    before_quantizing();",
+            "tile.count();",
         ),
     ] {
         let source = |candidate: &Kernel| {
