@@ -35,7 +35,7 @@ class Exchange:
         layer: This rank's experts.
         group: 2 to 64 ranks. By default, all.
         max_tokens: The most tokens that one rank brings to a call.
-        expert_ranks: The rank of each expert. A rank's layer then holds its experts by rising id,
+        rank_of_expert: The rank of each expert. A rank's layer then holds its experts by rising id,
             and unless their ids are consecutive, its `local_experts` counts them from 0. By
             default, the layers' `local_experts` say where the experts are.
         transport: "peer" writes into the other ranks' memory, and "all_to_all" goes through the
@@ -55,7 +55,7 @@ class Exchange:
         *,
         group: dist.ProcessGroup | None = None,
         max_tokens: int = 256,
-        expert_ranks: Iterable[int] | None = None,
+        rank_of_expert: Iterable[int] | None = None,
         transport: Literal["auto", "peer", "all_to_all"] = "auto",
         timeout: float = 60.0,
     ) -> None:
@@ -69,10 +69,10 @@ class Exchange:
             raise ValueError("this process is not in `group`")
         self._group, self._device = group, layer.device
         self.max_tokens = positive("max_tokens", max_tokens)
-        table = None if expert_ranks is None else _table(expert_ranks)
+        table = None if rank_of_expert is None else _table(rank_of_expert)
         options: dict[str, object] = {
             "ranks": ranks,
-            "expert_ranks": table,
+            "rank_of_expert": table,
             "max_tokens": self.max_tokens,
             "timeout": checked("timeout", timeout, int | float, "a number of seconds"),
         }
@@ -81,7 +81,7 @@ class Exchange:
             {
                 "the release of nibble-moe": _native.VERSION,
                 "`max_tokens`": self.max_tokens,
-                "`expert_ranks`": table,
+                "`rank_of_expert`": table,
                 "`transport`": transport,
                 "the type of device": layer.device.type,
                 "the layer's width, experts and k": (layer.in_features, layer.experts, layer.top_k),
@@ -90,7 +90,7 @@ class Exchange:
             }
         )
         if table is None:
-            options["expert_ranks"] = _table_of(self._gather(layer.local_experts), layer.experts)
+            options["rank_of_expert"] = _table_of(self._gather(layer.local_experts), layer.experts)
 
         mapped = None if transport == "all_to_all" else self._map(size, transport == "peer")
         self.transport = "all_to_all" if mapped is None else "peer"
@@ -215,12 +215,12 @@ def _symmetric_memory(
 _MAPPERS = {"cuda": _symmetric_memory}
 
 
-def _table(expert_ranks: Iterable[int]) -> list[int]:
-    checked("expert_ranks", expert_ranks, Iterable, "a sequence of ranks")
-    table = [operator.index(rank) for rank in expert_ranks]
+def _table(rank_of_expert: Iterable[int]) -> list[int]:
+    checked("rank_of_expert", rank_of_expert, Iterable, "a sequence of ranks")
+    table = [operator.index(rank) for rank in rank_of_expert]
     for expert, rank in enumerate(table):
         if not 0 <= rank < 2**32:
-            raise ValueError(f"`expert_ranks` puts expert {expert} on {rank}, which is no rank")
+            raise ValueError(f"`rank_of_expert` puts expert {expert} on {rank}, which is no rank")
     return table
 
 
@@ -229,6 +229,6 @@ def _table_of(held: list[range], experts: int) -> list[int]:
     if [expert for expert, _ in owners] != list(range(experts)):
         raise ValueError(
             f"the ranks' layers hold the experts {held}, but each of the {experts} must be on "
-            "exactly one rank; correct `local_experts`, or pass `expert_ranks`"
+            "exactly one rank; correct `local_experts`, or pass `rank_of_expert`"
         )
     return [rank for _, rank in owners]

@@ -103,7 +103,7 @@ def a_table(rank, device, transport):
     table = [1, 0, 0, 1, 1, 0, 1, 1]
     held = [expert for expert in range(EXPERTS) if table[expert] == rank]
     layer = layer_of(device, "", held, range(len(held)))
-    exchange = Exchange(layer, max_tokens=MAX_TOKENS, expert_ranks=table, transport=transport)
+    exchange = Exchange(layer, max_tokens=MAX_TOKENS, rank_of_expert=table, transport=transport)
     x, route = batch(layer, 5 + rank)
     whole = layer_of(device, "", range(EXPERTS), None)
     assert_equals_one_rank(exchange(layer, x, **route), whole, x, route)

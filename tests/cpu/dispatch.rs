@@ -83,8 +83,8 @@ fn a_setup_that_cannot_work_is_refused() {
         (builder(1), "must be 2 to 64"),
         (builder(usize::MAX), "must be 2 to 64"),
         (builder(5), "rank 4 of 5 holds none"),
-        (builder(2).expert_ranks([0, 1, 1]), "has 3 entries"),
-        (builder(2).expert_ranks([0, 1, 2, 0]), "expert 2 on rank 2"),
+        (builder(2).rank_of_expert([0, 1, 1]), "has 3 entries"),
+        (builder(2).rank_of_expert([0, 1, 2, 0]), "expert 2 on rank 2"),
         (builder(2).max_tokens(0), "must be 1 to 65536"),
         (builder(2).max_tokens(65_537), "must be 1 to 65536"),
     ] {
@@ -131,7 +131,7 @@ fn a_refused_round_queues_nothing() {
 #[test]
 fn a_consecutive_shard_does_not_pass_for_scattered_experts() {
     let reference = Reference::new(&Device::cpu(), PAYLOADS[0].1, [64, 32, 8, 2]).unwrap();
-    let builder = reference.exchange(2).expert_ranks((0..8).map(|expert| expert % 2));
+    let builder = reference.exchange(2).rank_of_expert((0..8).map(|expert| expert % 2));
     let mut ranks = reference.ranks(&builder, 2).unwrap();
     ranks.load(|_| 5, false).unwrap();
     ranks.all[1].layer = reference.layer(&[4, 5, 6, 7], 10).unwrap();

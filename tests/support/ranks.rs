@@ -387,7 +387,7 @@ pub fn equal_one_rank(device: &Device, fields: &str, count: usize, replays: usiz
 pub fn follow_a_table(device: &Device, sizes: [usize; 4], count: usize, tokens: usize) -> Outcome {
     let reference = Reference::new(device, PAYLOADS[0].1, sizes)?.routed_by_logits()?;
     let table = (0..sizes[2]).map(|expert| count - 1 - expert % count);
-    let builder = reference.exchange(count).expert_ranks(table).max_tokens(tokens);
+    let builder = reference.exchange(count).rank_of_expert(table).max_tokens(tokens);
     let mut ranks = reference.ranks(&builder, count)?;
     for from_logits in [false, true] {
         ranks.from_logits = from_logits;

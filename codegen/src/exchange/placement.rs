@@ -25,13 +25,13 @@ impl Placement {
         let table = table.map_or_else(|| (0..ranks).flat_map(share).collect(), <[_]>::to_vec);
         if table.len() != experts {
             return refuse(format!(
-                "`expert_ranks` has {} entries, but needs one for each of the {experts} experts",
+                "`rank_of_expert` has {} entries, but needs one for each of the {experts} experts",
                 table.len()
             ));
         }
         if let Some(expert) = table.iter().position(|&rank| rank >= ranks) {
             return refuse(format!(
-                "`expert_ranks` puts expert {expert} on rank {}, but the ranks are 0 to {}",
+                "`rank_of_expert` puts expert {expert} on rank {}, but the ranks are 0 to {}",
                 table[expert],
                 ranks - 1
             ));

@@ -19,7 +19,7 @@ type Step = fn(&Round, &Stream) -> nibble_moe::Result<()>;
 #[pyo3(from_item_all)]
 struct Options {
     ranks: usize,
-    expert_ranks: Option<Vec<usize>>,
+    rank_of_expert: Option<Vec<usize>>,
     max_tokens: usize,
     timeout: f64,
 }
@@ -43,13 +43,13 @@ fn layer_of(module: &Module) -> PyResult<&Layer> {
 }
 
 fn builder(layer: &Layer, options: Options) -> PyResult<ExchangeBuilder> {
-    let Options { ranks, expert_ranks, max_tokens, timeout } = options;
+    let Options { ranks, rank_of_expert, max_tokens, timeout } = options;
     let timeout = Duration::try_from_secs_f64(timeout).ok().filter(|it| !it.is_zero());
     let timeout = timeout
         .ok_or_else(|| PyValueError::new_err("`timeout` must be a positive number of seconds"))?;
     let builder = nibble_moe::Exchange::builder(layer.spec().clone(), layer.shape(), ranks);
     let builder = builder.max_tokens(max_tokens).timeout(timeout);
-    Ok(expert_ranks.into_iter().fold(builder, ExchangeBuilder::expert_ranks))
+    Ok(rank_of_expert.into_iter().fold(builder, ExchangeBuilder::rank_of_expert))
 }
 
 #[pymethods]

@@ -21,7 +21,7 @@ pub struct ExchangeBuilder {
     spec: Spec,
     shape: Shape,
     ranks: usize,
-    expert_ranks: Option<Vec<usize>>,
+    rank_of_expert: Option<Vec<usize>>,
     max_tokens: usize,
     timeout: Duration,
 }
@@ -35,13 +35,13 @@ pub(super) struct Window {
 impl ExchangeBuilder {
     pub(super) fn new(spec: Spec, shape: &Shape, ranks: usize) -> Self {
         let (max_tokens, timeout) = (DEFAULT_MAX_TOKENS, DEFAULT_TIMEOUT);
-        Self { spec, shape: shape.clone(), ranks, expert_ranks: None, max_tokens, timeout }
+        Self { spec, shape: shape.clone(), ranks, rank_of_expert: None, max_tokens, timeout }
     }
 
     /// The rank of each expert; every rank needs at least one. If left out, ranks hold equal runs
     /// of consecutive experts, and the first ranks take one each of any that are over.
-    pub fn expert_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
-        Self { expert_ranks: Some(ranks.into_iter().collect()), ..self }
+    pub fn rank_of_expert(self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self { rank_of_expert: Some(ranks.into_iter().collect()), ..self }
     }
 
     /// The most tokens that one rank may bring to a round, up to 65,536; 256 if left out. It sizes
@@ -105,7 +105,7 @@ impl ExchangeBuilder {
     }
 
     pub(super) fn plan(&self) -> Result<ExchangePlan> {
-        let table = self.expert_ranks.as_deref();
+        let table = self.rank_of_expert.as_deref();
         let placement = Placement::new(self.shape.experts(), self.ranks, table)?;
         ExchangePlan::new(&self.spec, &self.shape, placement, self.max_tokens)
     }
