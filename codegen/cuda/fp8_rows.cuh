@@ -52,6 +52,7 @@ DEVICE uint2 interleaved_codes(const Chunk<Value>& values, float factor) {
 template <u32 WIDTH, bool ROUNDS_BY_BLOCK, class Load, class Target>
 DEVICE float quantize_row_to_fp8(Load load, Target target) {
   constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, TEAM_THREADS);
+  // Larger teams are in the sort's kernel, whose threads have 64 registers.
   constexpr u32 HELD = PASSES <= (TEAM_WARPS == 1 ? 16 : 8) ? PASSES : 8;
   auto exists = [](u32 pass) { return TEAM_THREADS * pass + thread_in_team() < CHUNKS; };
   Chunk<Value> held[HELD];

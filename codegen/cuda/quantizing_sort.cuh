@@ -6,7 +6,7 @@
 
 DEVICE void quantizing_sort(const QuantizeCall& call) {
   const u32 sorting_blocks = gridDim.x - ceil_div(call.tokens, TEAMS);
-  if (blockIdx.x < sorting_blocks) return sort(call, sorting_blocks);
+  if (blockIdx.x < sorting_blocks) return sort_in(sorting_blocks, call);
   const u32 row = row_of_team(blockIdx.x - sorting_blocks);
   before_quantizing();
   if (row < call.tokens) write_input_row(call, row);

@@ -103,7 +103,8 @@ DEVICE float input_weight(const Call& call, u32 slot) {
   return WEIGHTS_INPUT ? scale * load_produced(call.weights + slot) : scale;
 }
 
-DEVICE void sort(const Call& call, u32 blocks = gridDim.x) {
+// The grid's first `blocks` take part.
+DEVICE void sort_in(u32 blocks, const Call& call) {
   __shared__ SortMemory memory;
   const u32 slots = call.slots();
   const u32 run = ceil_div(ceil_div(slots, THREADS), blocks) * THREADS;
@@ -187,3 +188,5 @@ DEVICE void sort(const Call& call, u32 blocks = gridDim.x) {
     own_id = id_at(slot + THREADS);
   }
 }
+
+DEVICE void sort(const Call& call) { sort_in(gridDim.x, call); }

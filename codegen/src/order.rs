@@ -164,7 +164,7 @@ impl Order {
         match step {
             Step::TopK | Step::QuantizeInput | Step::Sort | Step::QuantizingSort => None,
             Step::SlotGemm(Gemm::GateUp) => None,
-            // Where the quantizer runs alone, the sort writes less.
+            // If the plain sort comes first instead, that writes only part of what this does.
             Step::TiledGemm(Gemm::GateUp) if self.quantizes => Some(Step::QuantizingSort),
             Step::TiledGemm(Gemm::GateUp) => (self.kind == Kind::Routed).then_some(Step::Sort),
             // A quantizer between the two writes what the first GEMM does, and so changes no wait.

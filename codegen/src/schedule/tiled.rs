@@ -12,7 +12,6 @@ use crate::{
 };
 
 const WARPGROUP_THREADS: u32 = 128;
-const MOST_TOKENS_FOR_QUANTIZING_SORT: u32 = 64;
 
 /// What the heuristic asks for, and gets if it fits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -178,10 +177,10 @@ impl Tiled {
         self.uses_wgmma && !matrix.writes_output && !matrix.writes_f32
     }
 
-    /// Whether the sort's kernel quantizes this first GEMM's input. The batches that take wider
-    /// tiles gain nothing by it, and in FP8 they lose: the GEMM must then look up each row's scale.
+    /// Whether the sort's kernel quantizes this first GEMM's input. The large batches that take
+    /// wider tiles gain nothing by it, and in FP8 they lose: the GEMM must then look up scales.
     pub fn is_quantized_in_sort(&self) -> bool {
-        self.tile_tokens <= MOST_TOKENS_FOR_QUANTIZING_SORT
+        self.tile_tokens <= if self.uses_wgmma { 64 } else { 32 }
     }
 
     /// An expert's tokens are split into tiles at multiples of this.

@@ -52,6 +52,16 @@ fn input_scales_per_expert_in_a_local_range() {
 }
 
 #[test]
+fn the_quantizing_sort_places_more_slots_than_its_blocks_have_threads() {
+    let spec =
+        spec(&format!("weights: NvFp4 as Bf16, epilogue: Relu2, activations: NvFp4, {TILING}"));
+    let shape = sizes([32, 16, 32, 16]).local_experts(3..5).build().unwrap();
+    let mut layer = Layer::new(&spec, &shape, &[]);
+    let names = layer.check(&layer.batch(200), Route::TopK, SEEDS[0]).unwrap();
+    assert_eq!(names[0], "nibble_quantizing_sort");
+}
+
+#[test]
 fn wide_tiles_have_a_quantizer_of_their_own() {
     for (arch, mode, input) in [
         (Arch::Sm90a, "input_scale: PerExpert", None),
@@ -186,15 +196,16 @@ fn nvfp4_input_in_every_layout() {
 fn a_payload_that_is_not_the_activations_format_is_decoded_first() {
     for activations in ["Bf16", "NvFp4 { input_scale: PerExpert }"] {
         let mut layer = small(&format!("activations: {activations}, dispatch: MxFp8"));
-        for input in [None, Some(ScaleLayout::Linear)] {
+        let given = Some(ScaleLayout::Linear);
+        for (tokens, input) in [(3, None), (3, given), (45, None), (45, given)] {
             layer.quantized_input = input;
-            let mut batch = layer.batch(3);
+            let mut batch = layer.batch(tokens);
             // Three bits of mantissa, so that MXFP8 holds the values that the oracle is given.
             batch.x.iter_mut().for_each(|it| {
                 *it = half::bf16::from_f32((it.to_f32() * 2.0).round().clamp(-15.0, 15.0) / 2.0)
             });
             let names = layer.check(&batch, Route::TopK, 1).unwrap();
-            // A per-slot GEMM that quantizes also decodes.
+            // A kernel that quantizes also decodes.
             let converts = names.iter().any(|name| name.contains("quantize_input"));
             assert_eq!(converts, input.is_some() && activations == "Bf16", "{names:?}");
         }

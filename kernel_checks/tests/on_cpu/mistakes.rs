@@ -106,8 +106,8 @@ caught! {
         "TileQueue queue(call);\n  before_loading_activations();" => "TileQueue queue(call);",
         "wrong output";
     a_read_only_load_of_the_previous_kernels_results in "gate_up_128":
-        "load_produced(call.token_of_row + row)"
-            => "load_constant((const u8*)(call.token_of_row + row))",
+        "? load_produced(call.token_of_row + row)"
+            => "? load_constant((const u8*)(call.token_of_row + row))",
         "wrong output";
     a_store_past_a_row in "sum":
         "if (chunk < CHUNKS) Chunk" => "if (chunk <= CHUNKS) Chunk",

@@ -55,6 +55,7 @@ impl Addresses {
 
     fn of_stage(&self, stage: &Stage, weights: &Weights) -> CallAddresses {
         let wiring = stage.wiring;
+        debug_assert!(!wiring.accumulates || stage.definition().may_accumulate);
         let [(input, input_stride), (output, output_stride), (logits, stride)] =
             [wiring.input, wiring.output, Buffer::Logits].map(|it| self.buffers[it as usize]);
         let route = match (self.logit_type, wiring.gate) {
