@@ -124,8 +124,8 @@ bench-stage: $(PEERS)
 	cp -R $(dir $(PEERS)). "$(STAGE)/bench"
 
 # The command and the tests that use a GPU, for a machine with no Rust. See .ci/stage_gpu.py.
-gpu-stage: python-stage
-	$(PYTHON) .ci/stage_gpu.py "$(STAGE)/gpu" "$(STAGE)/python" "$(STAGE)/vllm-calls"
+gpu-stage: python-stage $(VARIANT)/Cargo.lock
+	$(PYTHON) .ci/stage_gpu.py "$(STAGE)/gpu" "$(STAGE)/python" "$(STAGE)/vllm-calls" $(IN_VARIANT)
 
 # An importable nibble_moe from the build of profile $1, in the folder $2.
 define python-package

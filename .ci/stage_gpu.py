@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 GPU_TESTS = ("gpu", "cpu", "checkpoints", "command", "host_contract", "gpu_contract", "process")
 SCRIPT = """#!/usr/bin/env bash
@@ -28,8 +29,24 @@ C_PROGRAMS = {
     "capi/tests/contract.c": "tests/fixtures",
 }
 C_TEST = """[ $# -gt 0 ] || {{ echo "== {name}"; "$here/{name}" {argument} cuda; }} || status=1"""
+# The one test of the example crate that uses a GPU.
+EXAMPLE_TEST = """[ $# -gt 0 ] || "$here/test-example" matches_the_cpu_device || status=1"""
 PYTHON_TEST = """[ ! -d "$here/vllm-calls" ] || export NIBBLE_MOE_VLLM_CALLS=$here/vllm-calls
 [ $# -gt 0 ] || PYTHONPATH=$here/python "${PYTHON:-python3}" -m pytest -m gpu || status=1"""
+
+
+def build_tests(*options: str) -> list[Any]:
+    """Cargo's messages about what it built."""
+    build = ["cargo", "test", "--locked", "--no-run", "--message-format=json-render-diagnostics"]
+    done = subprocess.run([*build, *options], check=True, stdout=subprocess.PIPE, text=True)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def stage_example(stage: Path, cargo_options: list[str]) -> str:
+    artifacts = build_tests(*cargo_options, "--test=experts")
+    (test,) = (it for it in artifacts if it.get("target", {}).get("kind") == ["test"])
+    subprocess.run(["strip", "-o", stage / "test-example", test["executable"]], check=True)
+    return EXAMPLE_TEST
 
 
 def stage_python(stage: Path, package: Path, vllm_calls: Path) -> None:
@@ -52,17 +69,14 @@ def stage_c(stage: Path, library: str) -> list[str]:
 
 
 def main() -> None:
-    stage, package, vllm_calls = map(Path, sys.argv[1:])
-    build = ["cargo", "test", "--locked", "--no-run", "--message-format=json-render-diagnostics"]
-    build += [f"--test={name}" for name in GPU_TESTS]
-    # It is not staged, but has cargo build the C library.
-    build.append("--test=programs")
-    messages = subprocess.run(build, check=True, stdout=subprocess.PIPE, text=True).stdout
+    stage, package, vllm_calls = map(Path, sys.argv[1:4])
+    # `programs` is not staged, but has cargo build the C library.
+    artifacts = build_tests(*(f"--test={name}" for name in [*GPU_TESTS, "programs"]))
 
     shutil.rmtree(stage, ignore_errors=True)
     stage.mkdir(parents=True)
-    tests = []
-    for artifact in map(json.loads, messages.splitlines()):
+    tests = [stage_example(stage, sys.argv[4:])]
+    for artifact in artifacts:
         if artifact.get("target", {}).get("name") == "nibble_moe_c":
             tests += stage_c(stage, next(it for it in artifact["filenames"] if it.endswith(".so")))
         if not artifact.get("executable") or artifact["target"]["name"] == "programs":

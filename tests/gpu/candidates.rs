@@ -13,9 +13,10 @@ const CHECKED_TOKENS: [usize; 7] = [1, 3, 17, 90, 300, 700, MAX_TOKENS];
 
 /// One for each size of weight, type of operand and way of storing results. No size fills whole
 /// tiles or stages.
-const LAYERS: [(&str, &str, [usize; 4]); 5] = [
+const LAYERS: [(&str, &str, [usize; 4]); 6] = [
     ("nvfp4", "weights: NvFp4 as Bf16, bias: true, epilogue: SwiGlu", [592, 336, 12, 3]),
     ("w4a8", "weights: MxFp4 as Bf16, activations: MxFp8, epilogue: SwiGlu", [608, 352, 12, 3]),
+    ("w4a4", "weights: NvFp4 as Bf16, activations: NvFp4, epilogue: SwiGlu", [336, 208, 12, 3]),
     ("fp8_weights", "weights: Fp8Block as Bf16, epilogue: SwiGlu", [384, 256, 40, 7]),
     ("int4_ungated", "weights: MxInt4 as Bf16, epilogue: Relu2", [352, 160, 40, 7]),
     ("f16_to_f32", "weights: MxFp4 as F16, epilogue: SwiGlu, output: F32", [352, 160, 12, 3]),

@@ -7,8 +7,6 @@ use crate::guards::finish;
 use crate::subject::Subject;
 use crate::{Outcome, Test, patterns::Pattern, support};
 
-/// One tile for every token count leaves little to compile.
-const TILING: &str = "tiling: [Tile { tile_rows: 256, tile_tokens: 32, tile_k: 128 }]";
 const PLAIN: &str = "weights: MxFp4 as Bf16";
 /// Each has other kernels around its GEMMs.
 const MODES: [(&str, &str); 3] = [
@@ -29,7 +27,7 @@ const ROUNDS: usize = 8;
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new("load::offsets_past_32_bits_in_a_linear", |device| {
-            let declared = nibble_moe::parse(&format!("pub linear Wide {{ {PLAIN}, {TILING} }}"))?;
+            let declared = nibble_moe::parse(&format!("pub linear Wide {{ {PLAIN} }}"))?;
             let (spec, shape) = (declared.layers()[0].clone(), Shape::linear(HIDDEN, HIDDEN)?);
             let (tensors, batch, expected) = case(device, &spec, &shape, MANY_TOKENS)?;
             let linear = Linear::builder(spec, &shape).tensors(tensors);
@@ -76,7 +74,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn prepare(device: &Device, fields: &str, tokens: usize) -> Outcome<(Layer, Batch, Expected)> {
-    let spec = support::spec(&format!("{fields}, epilogue: Relu2, {TILING}"));
+    let spec = support::spec(&format!("{fields}, epilogue: Relu2"));
     let shape = support::shape(SIZES);
     let (tensors, batch, expected) = case(device, &spec, &shape, tokens)?;
     let layer = Layer::builder(spec, &shape).tensors(tensors).max_tokens(batch.tokens);

@@ -1,7 +1,10 @@
 //! Programmatic dependent launch under stress: behind a kernel that triggers early and writes late,
 //! beside a busy stream, in a chain of layers that share a workspace.
 
-use nibble_moe::{DType, Device, Graph, Layer, Route, Stream, Tensor, Workspace};
+use nibble_moe::{
+    BlockFormat, DType, Device, Graph, Layer, Quantizer, Route, ScaleLayout, Stream, Tensor,
+    Workspace,
+};
 use nibble_moe_codegen::{Facts, Kernel};
 use nibble_moe_runtime::lone_kernel::{self, LoneKernel};
 use nibble_moe_runtime::verify::{Batch, Kind, synthetic_tensors};
@@ -20,8 +23,19 @@ const BUSY_TOKENS: usize = 16_384;
 const REPLAYS_PER_BUSY_CALL: u64 = 2;
 /// So many at a time finish well within the time that counts as a hang.
 const REPLAYS_PER_WAIT: u64 = 250;
-/// Tokens and whether they are routed from logits. Each starts with another kind of kernel.
-const CALLS: [(usize, bool); 3] = [(1, false), (40, false), (3, true)];
+/// Each count of tokens starts with another kind of kernel.
+const CALLS: [(usize, Given); 3] = [(1, Given::Ids), (40, Given::Ids), (3, Given::Logits)];
+/// Their input is quantized or decoded per slot, within the sort, and by a kernel of its own.
+const QUANTIZED: [&str; 2] = ["activations: MxFp8", "dispatch: MxFp8"];
+const QUANTIZED_TOKENS: [usize; 3] = [1, 40, 300];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Given {
+    Ids,
+    Logits,
+    /// And the input as codes and scales.
+    IdsAndCodes,
+}
 
 pub fn tests() -> Vec<Test> {
     let on_gpu = |name: &str, test: fn(&Device) -> Outcome| {
@@ -30,14 +44,26 @@ pub fn tests() -> Vec<Test> {
     };
     vec![
         on_gpu("replays_are_bit_equal_to_calls_without_pdl", |device| {
-            let (layer, plain) = (build(device, true)?, build(device, false)?);
+            let (layer, plain) = (build(device, "", true)?, build(device, "", false)?);
             for call in CALLS {
                 assert_eq!(wrong_replays(&layer, &plain, call, CHAIN, REPLAYS)?, 0, "{call:?}");
             }
             Ok(())
         }),
+        on_gpu("quantizers_wait_for_the_input_and_its_scales", |device| {
+            for field in QUANTIZED {
+                let (layer, plain) = (build(device, field, true)?, build(device, field, false)?);
+                for tokens in QUANTIZED_TOKENS {
+                    for call in [(tokens, Given::Ids), (tokens, Given::IdsAndCodes)] {
+                        let wrong = wrong_replays(&layer, &plain, call, 1, REPLAYS_PER_WAIT)?;
+                        assert_eq!(wrong, 0, "{field}, {call:?}");
+                    }
+                }
+            }
+            Ok(())
+        }),
         on_gpu("a_missing_wait_is_noticed", |device| {
-            let (layer, plain) = (build(device, true)?, build(device, false)?);
+            let (layer, plain) = (build(device, "", true)?, build(device, "", false)?);
             for (call, first_kernel) in CALLS.into_iter().zip(["gate_up_per_slot", "sort", "top_k"])
             {
                 let source = |kernel: &Kernel| match kernel.name.contains(first_kernel) {
@@ -55,8 +81,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn build(device: &Device, pdl: bool) -> Outcome<Layer> {
-    let (spec, shape) = (support::spec(FIELDS), support::shape(SIZES));
+fn build(device: &Device, field: &str, pdl: bool) -> Outcome<Layer> {
+    let (spec, shape) = (support::spec(&format!("{FIELDS}, {field}")), support::shape(SIZES));
     let tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1)?;
     let builder = Layer::builder(spec, &shape).tensors(tensors).max_tokens(BUSY_TOKENS);
     Ok(builder.pdl(pdl).build(device)?)
@@ -64,36 +90,45 @@ fn build(device: &Device, pdl: bool) -> Outcome<Layer> {
 
 /// The buffers of a chain, whose layers all have one routing.
 struct Lane {
-    /// Tokens, ids, weights and logits.
+    /// Tokens, ids, weights, and logits or scales.
     inputs: [Tensor; 4],
     outputs: Vec<Tensor>,
-    from_logits: bool,
+    given: Given,
     workspace: Workspace,
 }
 
 impl Lane {
-    fn new(layer: &Layer, (tokens, from_logits): (usize, bool), length: usize) -> Outcome<Self> {
+    fn new(layer: &Layer, (tokens, given): (usize, Given), length: usize) -> Outcome<Self> {
         let (shape, device) = (layer.shape(), layer.device());
         let batch = Batch::synthetic(shape, Kind::Varied, tokens.min(64), 2).resized(tokens);
         let slots = [tokens, shape.top_k()];
-        let inputs = [
+        let mut inputs = [
             batch.input(DType::Bf16).to(device)?,
             Tensor::from_slice(&slots, &batch.ids)?.to(device)?,
             Tensor::from_slice(&slots, &batch.weights)?.to(device)?,
             Tensor::from_slice(&[tokens, shape.experts()], &batch.logits)?.to(device)?,
         ];
+        if given == Given::IdsAndCodes {
+            (inputs[0], inputs[3]) = Quantizer::new(BlockFormat::MxFp8, device)?.run(&inputs[0])?;
+        }
         let output = |_| poisoned(device, DType::Bf16, &[tokens, shape.hidden()]);
         let outputs = (0..length).map(output).collect::<Outcome<_>>()?;
-        Ok(Self { inputs, outputs, from_logits, workspace: layer.workspace()? })
+        Ok(Self { inputs, outputs, given, workspace: layer.workspace()? })
     }
 
     fn launch(&mut self, layer: &Layer, stream: &Stream) -> nibble_moe::Result<()> {
-        let [x, ids, weights, logits] = &self.inputs;
-        let route =
-            if self.from_logits { Route::logits(logits) } else { Route::top_k(ids, weights) };
+        let [x, ids, weights, last] = &self.inputs;
+        let by_ids = Route::top_k(ids, weights);
         let mut x = x.clone();
         for output in &mut self.outputs {
-            layer.call(&x, route).launch(output, &mut self.workspace, stream)?;
+            let call = match self.given {
+                Given::Ids => layer.call(&x, by_ids),
+                Given::Logits => layer.call(&x, Route::logits(last)),
+                Given::IdsAndCodes => {
+                    layer.call(&x, by_ids).input_scales(last, ScaleLayout::Linear)
+                }
+            };
+            call.launch(output, &mut self.workspace, stream)?;
             x = output.clone();
         }
         Ok(())
@@ -108,7 +143,7 @@ impl Lane {
 fn wrong_replays(
     layer: &Layer,
     plain: &Layer,
-    call: (usize, bool),
+    call: (usize, Given),
     length: usize,
     replays: u64,
 ) -> Outcome<u64> {
@@ -116,7 +151,7 @@ fn wrong_replays(
     let (stream, other_stream) = (device.stream()?, device.stream()?);
     let (mut right, mut used) = (Lane::new(plain, call, length)?, Lane::new(layer, call, length)?);
     right.launch(plain, &stream)?;
-    let mut busy = Lane::new(plain, (BUSY_TOKENS, false), 1)?;
+    let mut busy = Lane::new(plain, (BUSY_TOKENS, Given::Ids), 1)?;
     let script = Script::new(&used, &right)?;
     let graph = script.before(&stream, |stream| used.launch(layer, stream))?;
 

@@ -16,6 +16,7 @@ use crate::{Outcome, Test, child, output_of};
 
 const COUNTS: [usize; 6] = [1, 2, 4, 7, 65, 300];
 const MOST: usize = COUNTS[COUNTS.len() - 1];
+const FAR_LARGER: usize = 4096;
 /// Launches queued back to back, each reading the output of the one before.
 const CHAIN: usize = 6;
 const SECOND_PROCESS: &str = "repeatability::a_second_process_compiles_nothing";
@@ -23,19 +24,18 @@ const SECOND_PROCESS: &str = "repeatability::a_second_process_compiles_nothing";
 const COMPARED: &str = "NIBBLE_MOE_TEST_COMPARED";
 
 pub fn tests() -> Vec<Test> {
-    vec![
-        Test::new("repeatability::graphs_pdl_and_tensor_sources", |device| {
-            let setup = Setup::new()?;
+    let test = |name: &str, body: fn(&Setup, &mut Checks, &Device) -> Outcome| {
+        Test::new(format!("repeatability::{name}"), move |device| {
             let mut checks = Checks::default();
-            setup.tensor_sources(&mut checks, device)?;
-            setup.chains(&mut checks, device)?;
-            setup.neighbours(&mut checks, device)?;
+            body(&Setup::new()?, &mut checks, device)?;
             checks.outcome()
-        }),
-        Test::new(
-            "repeatability::padding_rows_of_nan_or_infinity_change_no_real_token",
-            |device| Setup::new()?.padding_rows(device),
-        ),
+        })
+    };
+    vec![
+        test("host_device_and_stacked_tensors_give_the_same_bits", Setup::tensor_sources),
+        test("a_replay_after_a_far_larger_call_equals_single_launches", Setup::chains),
+        test("a_token_does_not_depend_on_its_neighbours", Setup::neighbours),
+        test("padding_rows_of_nan_or_infinity_change_no_real_token", Setup::padding_rows),
         Test::new(SECOND_PROCESS, second_process),
     ]
 }
@@ -59,7 +59,7 @@ impl Setup {
 
     fn layer(&self, device: &Device, tensors: &Tensors, pdl: bool) -> Outcome<Layer> {
         let builder = Layer::builder(self.spec.clone(), &self.shape).tensors(tensors.clone());
-        Ok(builder.max_tokens(MOST).pdl(pdl).build(device)?)
+        Ok(builder.max_tokens(FAR_LARGER).pdl(pdl).build(device)?)
     }
 
     fn subject(&self, device: &Device, tensors: &Tensors) -> Outcome<Subject> {
@@ -106,8 +106,8 @@ impl Setup {
         })
     }
 
-    fn padding_rows(&self, device: &Device) -> Outcome {
-        let (subject, mut checks) = (self.subject(device, &self.tensors)?, Checks::default());
+    fn padding_rows(&self, checks: &mut Checks, device: &Device) -> Outcome {
+        let subject = self.subject(device, &self.tensors)?;
         for form in [FROM_IDS, Form::Logits(DType::F32)] {
             checks.line(&format!("from {form:?}, T"), &COUNTS[1..], |&tokens| {
                 let mut clean = Batch::synthetic(&self.shape, Kind::Varied, tokens, 2);
@@ -116,7 +116,7 @@ impl Setup {
                 same_bits(&real_rows(&got, tokens), &real_rows(&expected, tokens), &self.shape)
             })?;
         }
-        checks.outcome()
+        Ok(())
     }
 
     /// A chain that shares one workspace and is never waited for gives a missing wait its chance.
@@ -138,7 +138,7 @@ impl Setup {
                     for _ in 0..CHAIN {
                         step.x = alone.values(&mut step, form)?;
                     }
-                    for way in ["PDL off", "PDL on", "graph replay"] {
+                    for way in ["graph replay", "PDL off", "PDL on"] {
                         chain.load(&batch)?;
                         match way {
                             "PDL off" => chain.launch(&without_pdl, &mut workspace, &stream)?,
@@ -149,9 +149,11 @@ impl Setup {
                         same_bits(&chain.values[0].to_vec()?, &step.x, &self.shape)
                             .map_err(|error| format!("with {way}: {error}"))?;
                     }
-                    // Another schedule uses the workspace before the next replay.
-                    let mut other = Chain::new(device, &self.shape, MOST + 1 - tokens, form)?;
-                    other.load(&batch.resized(MOST + 1 - tokens))?;
+                    // Another schedule uses the workspace just before the next replay.
+                    let count =
+                        if seed == 0 && device.is_cuda() { FAR_LARGER } else { MOST + 1 - tokens };
+                    let mut other = Chain::new(device, &self.shape, count, form)?;
+                    other.load(&batch.resized(count))?;
                     other.launch(&with_pdl, &mut workspace, &stream)?;
                     finish(&stream)?;
                 }
