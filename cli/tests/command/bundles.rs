@@ -18,6 +18,7 @@ use crate::{
 pub const TESTS: &[Test] = tests![
     a_block_runs_with_no_nvrtc_on_every_card_that_can,
     another_releases_bundle_is_rebuilt_with_its_tuning,
+    another_releases_block_is_rebuilt_whole,
     a_macros_imports_and_the_activations_are_kept,
     a_checkpoints_block_serves_its_experts_and_must_match_its_text,
     every_rank_is_served,
@@ -116,6 +117,20 @@ fn another_releases_bundle_is_rebuilt_with_its_tuning(scratch: &Scratch) {
 
     scratch.succeeds("compile --from b --out again");
     assert!(fs::read(scratch.path("again")).unwrap() == fs::read(scratch.path("b")).unwrap());
+}
+
+fn another_releases_block_is_rebuilt_whole(scratch: &Scratch) {
+    scratch.link("v1-block.bundle");
+    let rebuilt = scratch.succeeds("compile --from v1-block.bundle --out b");
+    for said in [scratch.succeeds("inspect v1-block.bundle"), rebuilt] {
+        assert_says(
+            &said,
+            &[
+                "`Whole` with mxfp8 activations and batch invariance at 128,32,8,2",
+                "(shared 96) (latent 64) (experts 4..8)",
+            ],
+        );
+    }
 }
 
 fn batch_invariance_is_kept_and_has_its_own_kernels(scratch: &Scratch) {

@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use nibble_moe_codegen::{Arch, Plan, Shape, Spec, Target};
+use nibble_moe_codegen::{Arch, Plan, Shape, Spec, Target, spec::Definition};
 use tempfile::TempDir;
 
 use super::{
@@ -134,6 +134,37 @@ fn the_key_is_what_decides_speed() {
     ] {
         let Tuned { tiles, warnings } = tuned(&SAMPLE.replace(old, new), FIELDS);
         assert!(tiles.is_empty() && warnings[0].contains("no entry"), "{new}: {warnings:?}");
+    }
+}
+
+#[test]
+fn every_word_of_a_version_1_key_still_finds_its_entry() {
+    let (_folder, path) = saved(include_str!("../../../tests/fixtures/tuning-v1-keys.toml"));
+    let (file, routed) = (TuningFile::open(&path).unwrap(), shape([512, 256, 8, 2]));
+    let layers = [
+        "MxInt4 as Bf16,
+         down: { weights: MxInt4 { element: Int4Offset8, scale: F16 per 128, act_order: true } }",
+        "MxInt4 { element: Uint4, scale: F16 per 128 } as F16, down: { weights: MxInt4 {
+            element: Table[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15], scale: Bf16 per 64
+         } }",
+        "MxInt4 { element: Int8, scale: F32 per Row } as Bf16, down: { weights: Fp8Block }",
+        "F16 { element: E5m2 } as F16, down: { weights: F16 }, output: F32",
+        "MxFp4 as Bf16, activations: MxFp8",
+        "NvFp4 as Bf16, activations: NvFp4, batch_invariant: true",
+    ];
+    let layers =
+        layers.map(|it| (spec(&format!("epilogue: SwiGlu, weights: {it}")), routed.clone()));
+    let others = nibble_moe_dsl::parse(
+        "pub linear Head { weights: NvFp4 as Bf16 }
+         layer Experts { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: TopK }
+         pub block Whole { experts: Experts, shared: { weights: Bf16, epilogue: SwiGlu } }",
+    );
+    let [linear, block] = others.as_ref().unwrap().layers() else { panic!() };
+    let shared = Definition::of(block).parts(&routed).unwrap().pop().unwrap();
+    let others = [(linear.clone(), Shape::linear(512, 256).unwrap()), (shared.spec, shared.shape)];
+    for (index, (spec, shape)) in layers.into_iter().chain(others).enumerate() {
+        let Tuned { tiles, warnings } = file.tuned(H100, &spec, &shape);
+        assert!(!tiles.is_empty() && warnings.is_empty(), "entry {index}: {warnings:?}");
     }
 }
 
