@@ -116,10 +116,12 @@ fn parse<const MOST_VALUES: usize>(
     let text = read_text(path, most_bytes)?;
     // A shard index is tens of megabytes of strict JSON, which has the faster parser.
     // That also knows where a truncated file ends.
-    let parsed = serde_json::from_str(&text).or_else(|error| match error.is_syntax() {
-        true => json5::from_str(&text).map_err(|error| error.to_string()),
-        false => Err(error.to_string()),
-    });
+    let may_parse_twice = text.len() <= limits::LENIENT_BYTES;
+    let parsed =
+        serde_json::from_str(&text).or_else(|error| match error.is_syntax() && may_parse_twice {
+            true => json5::from_str(&text).map_err(|error| error.to_string()),
+            false => Err(error.to_string()),
+        });
     match parsed.map(|Root::<MOST_VALUES>(root)| root) {
         Ok(Value::Object(entries)) => Ok(entries),
         Ok(other) => Err(unreadable(path, format!("it holds {other}, not a JSON object"))),

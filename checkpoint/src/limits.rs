@@ -6,6 +6,8 @@ pub(crate) const CONFIG_BYTES: usize = 64 << 20;
 /// A configuration may have a few values for each matrix of each expert.
 pub(crate) const CONFIG_VALUES: usize = 1 << 20;
 pub(crate) const INDEX_BYTES: usize = 192 << 20;
+/// A larger file must be strict JSON, since the lenient parser would take too long to refuse it.
+pub(crate) const LENIENT_BYTES: usize = CONFIG_BYTES;
 /// A tensor takes one value, and about 100 bytes.
 pub(crate) const INDEX_VALUES: usize = 1 << 21;
 /// The parser recurses, so nesting is bounded to keep it within the stack.

@@ -118,6 +118,8 @@ fn the_costliest_declarations_fit(scratch: &Scratch) {
 }
 
 fn json_past_a_limit_is_refused(scratch: &Scratch) {
+    model(scratch, "{}", &format!("/* lenient */{}", " ".repeat(64 << 20)));
+    says(scratch, "inspect .", &format!("{INDEX}: it is not valid JSON"));
     for (file, mib, values) in [("config.json", 64, 1 << 20), (INDEX, 192, 1 << 21)] {
         model(scratch, "{}", "");
         sparse(scratch, file, b"{", (mib << 20) + 1);
