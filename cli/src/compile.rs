@@ -48,7 +48,7 @@ pub(crate) struct Compile {
     #[arg(long, value_name = "RANKS", requires = "source", value_parser = ranks())]
     expert_ranks: Option<usize>,
     /// The routed experts' activations: bf16, mxfp8 or nvfp4. By default, bf16 or what is declared.
-    #[arg(long, requires = "source")]
+    #[arg(long, value_name = "MODE", requires = "source")]
     activations: Option<Activations>,
     /// For hosts that ask for batch invariance where it is not declared.
     #[arg(long, requires = "source")]

@@ -102,6 +102,10 @@ impl Run {
         if let Some(shape) = &self.shape {
             checkpoint = checkpoint.sizes(shape);
         }
+        for (index, (role, _)) in self.name.iter().enumerate() {
+            let is_new = self.name[..index].iter().all(|earlier| earlier.0 != *role);
+            ensure!(is_new, "`--name` gives `{role}` twice");
+        }
         Ok(self.name.iter().fold(checkpoint, |it, (role, name)| it.name(role, name)))
     }
 

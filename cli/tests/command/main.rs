@@ -84,7 +84,7 @@ impl Scratch {
     fn command(&self, line: &str) -> (Option<i32>, String, String) {
         let mut command = Command::new(binary());
         for word in line.split_whitespace() {
-            match word.split_once('=') {
+            match word.split_once('=').filter(|(name, _)| *name == name.to_uppercase()) {
                 Some((name, value)) => command.env(name, value),
                 None => command.arg(word),
             };

@@ -171,6 +171,7 @@ fn bad_input_is_named_and_an_older_output_stays(scratch: &Scratch) {
     scratch.fails(&format!("{run} --output absent/y"), &["cannot write absent/y"]);
     scratch.fails(&format!("{run} --output ."), &["not a regular file"]);
     scratch.fails("run absent --output y", &["cannot read absent"]);
+    scratch.fails(&format!("{run} --name up=a,up=b --output y"), &["`--name` gives `up` twice"]);
     assert_eq!(fs::read(scratch.path("y")).unwrap(), b"older");
     assert_eq!(scratch.list(""), ["ct_mxfp4_qwen3", "x", "y"]);
 }
