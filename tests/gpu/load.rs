@@ -7,6 +7,11 @@ use crate::guards::finish;
 use crate::subject::Subject;
 use crate::{Outcome, Test, patterns::Pattern, support};
 
+/// By default such batches get wide tiles. Narrow ones have other kernels before their GEMMs.
+const TILINGS: [(&str, &str); 2] = [
+    ("", "tiling: []"),
+    ("_on_narrow_tiles", "tiling: [Tile { tile_rows: 256, tile_tokens: 32, tile_k: 128 }]"),
+];
 const PLAIN: &str = "weights: MxFp4 as Bf16";
 /// Each has other kernels around its GEMMs.
 const MODES: [(&str, &str); 3] = [
@@ -62,14 +67,17 @@ pub fn tests() -> Vec<Test> {
         }),
     ];
     // The input, the output, the intermediate and the results each span over 2^31 values.
-    tests.extend(MODES.map(|(mode, fields)| {
-        Test::new(format!("load::offsets_past_32_bits_in_{mode}"), move |device| {
-            let (layer, batch, expected) = prepare(device, fields, MANY_TOKENS)?;
-            let mut lane = Lane::new(&layer, &batch, WIDE)?;
-            lane.launch(&layer)?;
-            lane.check(&expected)
-        })
-    }));
+    for (tiles, tiling) in TILINGS {
+        tests.extend(MODES.map(|(mode, fields)| {
+            Test::new(format!("load::offsets_past_32_bits_in_{mode}{tiles}"), move |device| {
+                let fields = format!("{fields}, {tiling}");
+                let (layer, batch, expected) = prepare(device, &fields, MANY_TOKENS)?;
+                let mut lane = Lane::new(&layer, &batch, WIDE)?;
+                lane.launch(&layer)?;
+                lane.check(&expected)
+            })
+        }));
+    }
     tests
 }
 

@@ -155,8 +155,10 @@ fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
             _ => 0x80,
         });
         let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
-        let names = layer.check(&layer.batch(20), Route::TopK, SEEDS[0]).unwrap();
-        assert_eq!(names.iter().any(|name| name.ends_with("_fp8")), in_fp8, "{names:?}");
+        for seed in SEEDS {
+            let names = layer.check(&layer.batch(20), Route::TopK, seed).unwrap();
+            assert_eq!(names.iter().any(|name| name.ends_with("_fp8")), in_fp8, "{names:?}");
+        }
     }
 }
 
