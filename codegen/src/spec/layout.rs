@@ -72,6 +72,10 @@ impl Layout {
         };
         let size = padded[0].checked_mul(padded[1]).filter(|&size| size <= MAX_SCALES);
         let size = size.ok_or_else(|| fail(format!("that is over the limit of {MAX_SCALES}")))?;
+        // It holds at any size, and a vocabulary's scales would take a tenth of a second to visit.
+        if self.offset == Self::linear().offset {
+            return Ok(());
+        }
         let mut taken = vec![0u64; size.div_ceil(64)];
 
         // Most terms of an offset depend on the row alone or the column alone, and are added once.
