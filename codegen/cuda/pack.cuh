@@ -22,31 +22,33 @@ DEVICE void store_set(u8* sets, u32 set, const u32* words) {
 // weights are finite, and meet zero activations or give results that are dropped.
 template <class Matrix>
 DEVICE void pack_row(const Lift<Matrix>& lift, u32 row, u32 unit, Fragment<Matrix>& fragment) {
-  constexpr u32 BITS = Matrix::CODE_BITS, CODE_MASK = (1 << BITS) - 1, SIGN = 1 << (BITS - 1);
+  constexpr u32 BITS = Matrix::CODE_BITS, CODE_MASK = (1 << BITS) - 1, SIGNS = 0x00010001u << (BITS - 1);
   const HostMatrix<Matrix>& matrix = lift.matrix;
   bool all_finite = true, any_too_small = false;
 #pragma unroll
   for (u32 slice = 0; slice < SLICES_PER_UNIT; ++slice) {
     const u32 column = unit * UNIT_COLUMNS + slice * 16;
     const bool is_padding = row >= Matrix::ROWS || column >= Matrix::COLUMNS;
-    const bool has_block = !is_padding && !Matrix::HAS_GROUP_INDEX;
-    const HostBlock block = has_block ? matrix.block(row, column / Matrix::SPAN_COLUMNS) : HostBlock{};
+    // Padding loads too, since behind branches each load would wait for the one before it.
+    const u32 read_row = min(row, Matrix::ROWS - 1), read_column = min(column, Matrix::COLUMNS - 16);
+    const HostBlock stored = Matrix::HAS_GROUP_INDEX ? HostBlock{} : matrix.block(read_row, read_column / Matrix::SPAN_COLUMNS);
+    const HostBlock block = is_padding ? HostBlock{} : stored;
 
     bool has_weights = false;
 #pragma unroll
     for (u32 i = 0; i < 2; ++i) {
       const u32 bit = (8 * i + lane_index() % 4 * 2) * BITS;
-      const u32 two_codes = is_padding ? 0 : u32(matrix.slice(row, column)[bit / 64] >> bit % 64);
+      const u32 two_codes = u32(matrix.slice(read_row, read_column)[bit / 64] >> bit % 64) & (is_padding ? 0 : ~0u);
       u32 pair = 0;
 #pragma unroll
       for (u32 j = 0; j < 2; ++j) {
-        u32 code = two_codes >> j * BITS & CODE_MASK;
+        const u32 code = two_codes >> j * BITS & CODE_MASK;
         all_finite &= Matrix::is_finite(code);
         has_weights |= !Matrix::is_zero(code, block.zero_point);
-        // A scale that is stored as a byte has no sign, and may have no zero.
-        if (Matrix::CODES_TAKE_SCALE_SIGNS) code = block.scale == 0.0f ? 0 : block.scale < 0.0f ? code ^ SIGN : code;
         pair |= code << 16 * j;
       }
+      // A scale that is stored as a byte has no sign, and may have no zero.
+      if (Matrix::CODES_TAKE_SCALE_SIGNS) pair = block.scale == 0.0f ? 0 : block.scale < 0.0f ? pair ^ SIGNS : pair;
       Matrix::put_codes(fragment.codes + slice * Fragment<Matrix>::SLICE_WORDS, 2 * i + matrix.half, pair);
     }
 
