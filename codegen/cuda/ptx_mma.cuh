@@ -50,5 +50,5 @@ DEVICE u32 swizzled_chunk(u32 chunk, u32 row) {
 }
 
 // Operands of a generated wgmma: the sums of 8 tokens, and the A and B of one slice.
-#define SUMS(first) "+f"(sums[first]), "+f"(sums[first + 1]), "+f"(sums[first + 2]), "+f"(sums[first + 3])
+#define SUMS(mode, first) mode(sums[first]), mode(sums[first + 1]), mode(sums[first + 2]), mode(sums[first + 3])
 #define SLICE(i) "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]), "l"(b[i])

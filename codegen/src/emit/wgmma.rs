@@ -19,25 +19,28 @@ pub(super) fn wrapper(out: &mut Writer, width: u32, slices: u32, operands: DType
         "#define WGMMA_{width} \"wgmma.mma_async.sync.aligned.m64n{width}k{columns}.f32.{operand}.{operand} \" \\\n  \"{{{}}}, \"",
         wrapped(&numbered(0..sums), 16, ", \" \\\n  \"")
     ));
+    let instruction = |slice| {
+        let a = sums + 5 * slice;
+        let accumulate = if slice == 0 { format!("%{}", sums + 5 * slices) } else { "1".into() };
+        let (b, a) = (a + 4, numbered(a..a + 4).join(", "));
+        format!("WGMMA_{width} \"{{{a}}}, %{b}, {accumulate}, 1, 1{transpose};\\n\"")
+    };
+    let outputs: Vec<_> = (0..sums).step_by(4).map(|i| format!("SUMS(mode, {i})")).collect();
+    let inputs: Vec<_> = (0..slices).map(|slice| format!("SLICE({slice})")).collect();
+    let mut group = vec![format!("#define GROUP_{width}(mode) asm volatile(")];
+    group.extend((0..slices).map(instruction));
+    group.push(format!(": {}", wrapped(&outputs, 7, ", \\\n    ")));
+    group.push(format!(": {}, \"n\"(int(ACCUMULATE)))", inputs.join(", ")));
+    out.lines(group.join(" \\\n  "));
+
     out.lines("template <bool ACCUMULATE>");
     let parameters =
         format!("float (&sums)[{sums}], const Pair (&a)[{slices}][4], const u64 (&b)[{slices}]");
     out.function(format_args!("DEVICE void wgmma({parameters})"), |out| {
-        out.lines("asm volatile(");
-        for slice in 0..slices {
-            let a = sums + 5 * slice;
-            let accumulate =
-                if slice == 0 { format!("%{}", sums + 5 * slices) } else { "1".into() };
-            out.lines(format_args!(
-                "    WGMMA_{width} \"{{{}}}, %{}, {accumulate}, 1, 1{transpose};\\n\"",
-                numbered(a..a + 4).join(", "),
-                a + 4
-            ));
-        }
-        let outputs: Vec<_> = (0..sums).step_by(4).map(|i| format!("SUMS({i})")).collect();
-        let inputs: Vec<_> = (0..slices).map(|slice| format!("SLICE({slice})")).collect();
-        out.lines(format_args!("    : {}", wrapped(&outputs, 10, ",\n      ")));
-        out.lines(format_args!("    : {}, \"n\"(int(ACCUMULATE)));", inputs.join(", ")));
+        // `+f` for both gives the same instructions, but takes NVRTC longer.
+        out.lines(format_args!(
+            "if constexpr (ACCUMULATE) {{ GROUP_{width}(\"+f\"); }} else {{ GROUP_{width}(\"=f\"); }}"
+        ));
     });
 }
 
