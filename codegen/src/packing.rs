@@ -199,7 +199,7 @@ impl Packing {
         &self.kernels
     }
 
-    /// The size of the allocation, which must be zeroed before packing.
+    /// The size of the allocation, a multiple of its alignment. It must be zeroed before packing.
     pub fn bytes(&self) -> usize {
         self.layout.bytes as usize
     }

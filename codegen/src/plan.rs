@@ -69,6 +69,8 @@ pub struct Plan {
     gates: Vec<Vec<Gate>>,
     top_k: Option<Step>,
     bands: Vec<Band>,
+    /// Whether the weights must fit FP8 or must not, once the other chain is dropped.
+    needs_fit: Option<bool>,
 }
 
 impl Plan {
@@ -118,13 +120,7 @@ impl Plan {
         definition.check(shape)?;
         let layer = Emitter::new(definition, shape);
         let (problem, emitter) = (layer.problem, CallEmitter { layer: &layer, target });
-        let mut plan = Self {
-            problem,
-            kernels: Vec::new(),
-            gates: Vec::new(),
-            top_k: None,
-            bands: Vec::new(),
-        };
+        let mut plan = Self::empty(problem);
         if let Some(routing) = &definition.routing {
             let kernel = plan.add(emitter.top_k(routing));
             plan.top_k = Some(Step { kernel, grid: Grid::PerToken(1), parameter: Parameter::Call });
@@ -137,6 +133,11 @@ impl Plan {
             plan.bands.push(Band { most_tokens, schedule, reasons, steps, fp8_steps });
         }
         Ok(plan)
+    }
+
+    fn empty(problem: Problem) -> Self {
+        let (kernels, gates, bands) = Default::default();
+        Self { problem, kernels, gates, top_k: None, bands, needs_fit: None }
     }
 
     fn add(&mut self, (kernel, gates): (Kernel, Vec<Gate>)) -> usize {
@@ -208,6 +209,23 @@ impl Plan {
         self
     }
 
+    /// Without the kernels that only other weights would launch. A call with those panics.
+    pub fn for_weights(&self, fits_fp8: bool) -> Self {
+        let mut kept = Self::empty(self.problem);
+        let mut keep = |&step: &Step| {
+            let kernel = (self.kernels[step.kernel].clone(), self.gates[step.kernel].clone());
+            Step { kernel: kept.add(kernel), ..step }
+        };
+        let top_k = self.top_k.as_ref().map(&mut keep);
+        let bands = self.bands.iter().map(|band| {
+            let steps = band.steps(fits_fp8).iter().map(&mut keep).collect();
+            Band { steps, fp8_steps: None, ..*band }
+        });
+        let has_both = self.bands.iter().any(|band| band.fp8_steps.is_some());
+        let needs_fit = self.needs_fit.or(has_both.then_some(fits_fp8));
+        Self { top_k, bands: bands.collect(), needs_fit, ..kept }
+    }
+
     /// The kernels that the launches index.
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels
@@ -247,6 +265,7 @@ impl Plan {
     /// The launches of a call, in order. The caller has checked the token count against the
     /// plan's, and that a layer called with logits has a routing.
     pub fn launches<'a>(&'a self, call: &CallAddresses) -> impl Iterator<Item = Launch> + use<'a> {
+        assert!(self.needs_fit.is_none_or(|it| it == call.fits_fp8), "a plan for other weights");
         let (call, tokens) = (*call, call.tokens);
         let top_k = self.top_k.filter(|_| call.route.has_logits());
         let band = self.bands.iter().find(|band| (1..=band.most_tokens).contains(&tokens));

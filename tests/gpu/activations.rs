@@ -105,6 +105,9 @@ fn scales_too_wide_for_fp8(device: &Device) -> Outcome {
     let warns = |layer: &Layer| !layer.warnings().is_empty();
     assert!(!warns(&in_fp8));
     check(&in_16_bits, &wide)?;
+    if let Some(tiled) = in_16_bits.schedules(20)?.first() {
+        check(&in_16_bits.with_schedule(20..=20, tiled)?, &wide)?;
+    }
     in_16_bits.replace_weights(fitting.clone())?;
     check(&in_16_bits, &fitting)?;
     match in_fp8.replace_weights(wide.clone()) {

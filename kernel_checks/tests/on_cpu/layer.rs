@@ -151,6 +151,7 @@ impl Layer {
     ) -> Result<Vec<String>, String> {
         let target = Target { sm_count: SM_COUNT, ..Target::reference(self.arch) };
         let plan = Plan::new(&self.spec, &self.shape, target, batch.tokens, &self.tuning).unwrap();
+        let plan = plan.for_weights(self.fits_fp8);
         let (mut batch, mut memory) = (batch.clone(), self.memory.clone());
         let definition = Definition::of(&self.spec);
         let (hidden, dtype) = (self.shape.hidden(), definition.output_dtype());

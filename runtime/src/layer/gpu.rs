@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use itertools::izip;
 use nibble_moe_codegen::{
     Facts, Kernel, Packing, Plan, Target,
     spec::{Definition, Tile},
@@ -72,9 +73,13 @@ pub(super) fn build(
     let plans = drafts.iter().zip(tuned).map(|(draft, tiles)| {
         Plan::new(&draft.spec, &draft.shape, target, max_tokens, tiles).map_err(|e| draft.blame(e))
     });
-    let mut plans: Vec<_> = plans.collect::<Result<_>>()?;
+    let whole_plans: Vec<_> = plans.collect::<Result<_>>()?;
     let packings = Vec::from_iter(drafts.iter().map(|it| Packing::new(&it.spec, &it.shape)));
     let parts = Vec::from_iter(drafts.iter().map(|it| (&it.spec, &it.shape)));
+    // Most weights fit FP8, so the kernels for those that do not are compiled only once that shows.
+    let assumes_fp8 = bundled.is_none();
+    let first_plan = |plan: &Plan| if assumes_fp8 { plan.for_weights(true) } else { plan.clone() };
+    let mut plans = Vec::from_iter(whole_plans.iter().map(first_plan));
     let modules = match bundled {
         Some(request) => request.load(context, &parts, &mut plans, &packings)?,
         None => jit::load(context, &bundle::kernels(&plans, &packings))?,
@@ -86,32 +91,45 @@ pub(super) fn build(
         Arc::new(Kernels { target, plan, modules })
     });
     let kernels: Vec<_> = kernels.collect();
+    let packers = drafts.iter().zip(packings).map(|(draft, packing)| {
+        let modules = take(packing.kernels().len());
+        Packer { packing, local_experts: draft.shape.local_experts().len(), modules }
+    });
+    let packers: Vec<_> = packers.collect();
 
     let loaded = Instant::now();
+    let packed = pack(context, &packers, drafts)?;
+    let packing = loaded.elapsed();
+
     let mut stages = Vec::new();
-    for ((draft, kernels), packing) in drafts.iter().zip(kernels).zip(packings) {
-        let (modules, local_experts) =
-            (take(packing.kernels().len()), draft.shape.local_experts().len());
-        let packer = Arc::new(Packer { packing, local_experts, modules });
-        let (memory, fits_fp8) =
-            pack(context, &packer, draft).map_err(|error| draft.blame(error))?;
+    for (draft, whole_plan, kernels, packer, (memory, fits_fp8)) in
+        izip!(drafts, &whole_plans, kernels, packers, packed)
+    {
         let could = Definition::of(&draft.spec).may_use_fp8() && Facts::of(target.arch).has_wgmma;
+        let (in_fp8, packer) = (could && fits_fp8, Arc::new(packer));
+        let weights = Arc::new(Weights { memory, in_fp8, packer, _original: None });
+        let mut stage = GpuStage { kernels, weights };
         if could && !fits_fp8 {
             let name = draft.spec.name();
             let warning = format!("`{name}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}");
             tracing::warn!("{warning}");
             warnings.push(warning);
+            if assumes_fp8 {
+                stage = stage.with_plan(context, whole_plan)?;
+            }
         }
-        let in_fp8 = could && fits_fp8;
-        stages.push(GpuStage {
-            kernels,
-            weights: Arc::new(Weights { memory, in_fp8, packer, _original: None }),
-        });
+        stages.push(stage);
     }
-    Ok((stages, BuildTimes { modules: loaded - started, packing: loaded.elapsed() }))
+    Ok((stages, BuildTimes { modules: started.elapsed() - packing, packing }))
 }
 
 impl GpuStage {
+    /// The same weights under as much of a new plan as they launch.
+    pub(super) fn with_plan(&self, context: &'static Context, whole: &Plan) -> Result<Self> {
+        let plan = whole.for_weights(self.weights.in_fp8);
+        self.with_kernels(context, plan.kernels(), plan.clone())
+    }
+
     /// The same weights under another plan, with one kernel for each of that plan's.
     pub(super) fn with_kernels(
         &self,

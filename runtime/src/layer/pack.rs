@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use nibble_moe_codegen::{
     DType,
-    spec::{Definition, Kind},
+    spec::{Definition, Kind, Role},
 };
 
 use super::{gpu::Packer, tensors::Draft};
@@ -21,15 +21,23 @@ const NEGLIGIBLE_BYTES: usize = 256;
 /// What the packing kernels ask of their sources.
 const ALIGNMENT: usize = 16;
 
-/// Packs checked tensors into a new allocation, as [`pack_into`] does.
+/// Packs each draft's checked tensors, as [`pack_into`] does. They share one new allocation, since
+/// making one takes as long as packing 200 MB.
 pub(super) fn pack(
     context: &'static Context,
-    packer: &Packer,
-    draft: &Draft,
-) -> Result<(Tensor, bool)> {
-    let packed = Tensor::zeros(&Device(Some(context)), DType::U8, &[packer.packing.bytes()])?;
-    pack_into(context, packer, &packed, draft, 0..packer.local_experts)
-        .map(|fits_fp8| (packed, fits_fp8))
+    packers: &[Packer],
+    drafts: &[Draft],
+) -> Result<Vec<(Tensor, bool)>> {
+    let bytes = packers.iter().map(|packer| packer.packing.bytes()).sum();
+    let (memory, mut end) = (Tensor::zeros(&Device(Some(context)), DType::U8, &[bytes])?, 0);
+    let pack_part = |(packer, draft): (&Packer, &Draft)| {
+        let start = end;
+        end += packer.packing.bytes();
+        let packed = memory.rows(start..end)?;
+        let fits_fp8 = pack_into(context, packer, &packed, draft, 0..packer.local_experts);
+        Ok((packed, fits_fp8.map_err(|error| draft.blame(error))?))
+    };
+    packers.iter().zip(drafts).map(pack_part).collect()
 }
 
 /// Packs some local experts, which are all that the draft's tensors hold, and waits until that is
@@ -38,7 +46,7 @@ pub(super) fn pack_into(
     context: &'static Context,
     Packer { packing, local_experts, modules }: &Packer,
     packed: &Tensor,
-    Draft { spec, tensors, .. }: &Draft,
+    Draft { role, spec, tensors, .. }: &Draft,
     experts: Range<usize>,
 ) -> Result<bool> {
     let definition = Definition::of(spec);
@@ -59,7 +67,9 @@ pub(super) fn pack_into(
     let (current, packed_at) = (context.enter()?, packed.extent().address);
     let (on_host, on_device);
     // A lone expert cannot be staged in parts, and would be a second full copy on the GPU.
-    let buffer_at = if *local_experts == 1 && staging.bytes > NEGLIGIBLE_BYTES {
+    // A router is a sliver of its block.
+    let is_lone = *local_experts == 1 && *role != Some(Role::Router);
+    let buffer_at = if is_lone && staging.bytes > NEGLIGIBLE_BYTES {
         on_host = HostAllocation::new(&current, staging.bytes)?;
         on_host.address
     } else {
@@ -67,6 +77,8 @@ pub(super) fn pack_into(
         on_device.address
     };
 
+    let status_at = packed.rows(packing.status_range())?.extent();
+    let mut status = vec![0; status_at.bytes()];
     // One stream orders it all, so a step's copies wait for the kernels of the step before.
     Transfer::run(&current, |transfer| {
         for (name, tensor) in tensors {
@@ -96,9 +108,9 @@ pub(super) fn pack_into(
                 unsafe { module.launch(&current, queue, launch.blocks, arguments, false) }?;
             }
         }
-        Ok(())
+        // SAFETY: the sizes agree, and `status` is next used once the transfer has ended.
+        unsafe { transfer.download(&mut status, status_at) }
     })?;
-    let status = packed.rows(packing.status_range())?.to_vec()?;
     packing.check_status(&status).map(|()| packing.fits_fp8(&status))
 }
 

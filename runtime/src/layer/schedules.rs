@@ -46,7 +46,7 @@ impl Prepared {
         let planned = with_tiling(&self.spec, Vec::new());
         self.with_kernels(max_tokens, |gpu, context| {
             let plan = Plan::new(&planned, &self.shape, gpu.kernels.target, max_tokens, tiles)?;
-            gpu.with_kernels(context, plan.kernels(), plan.clone())
+            gpu.with_plan(context, &plan)
         })
     }
 

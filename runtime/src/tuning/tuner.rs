@@ -146,7 +146,8 @@ fn kernels(Subject { spec, shape, buckets, .. }: &Subject, target: Target) -> Re
         for schedule in candidates.iter().rev() {
             if schedule.is_per_slot() || planned.insert(schedule) {
                 let plan = Plan::new(spec, shape, target, *tokens, &schedule.trial_tiles(*tokens))?;
-                kernels.extend_from_slice(plan.kernels());
+                // The weights that it makes fit FP8.
+                kernels.extend_from_slice(plan.for_weights(true).kernels());
             }
         }
     }

@@ -31,6 +31,7 @@ pub fn tests(on_gpu: bool) -> &'static [Test] {
             a_thousand_layers_leak_nothing,
             layers_that_differ_only_in_name_share_their_kernels,
             a_cold_start_compiles_only_what_is_launched_in_bounded_memory,
+            weights_that_fit_fp8_compile_no_kernel_for_those_that_do_not,
             one_switch_turns_pdl_off_for_every_launch,
             a_call_with_no_tokens_launches_nothing,
             two_contexts_take_turns_on_one_thread,
@@ -150,6 +151,23 @@ fn a_cold_start_compiles_only_what_is_launched_in_bounded_memory(device: &Device
     assert!(most < threads * MOST_KIB_PER_THREAD, "{threads} threads took {most} KiB");
 }
 
+fn weights_that_fit_fp8_compile_no_kernel_for_those_that_do_not(device: &Device) {
+    const TOKENS: usize = 20;
+    let fields =
+        "weights: MxFp4 as Bf16, activations: MxFp8, epilogue: Relu2, routing: Renormalize";
+    let spec = declared(&format!("pub layer W4A8 {{ {fields} }}"));
+    let tensors = zero_tensors(&spec, &shape());
+    let builder = Layer::builder(spec, &shape()).tensors(tensors).max_tokens(TOKENS);
+    let layer = builder.build(device).unwrap();
+    (1..=TOKENS).for_each(|tokens| call_both_ways(&layer, tokens));
+    assert_eq!(internal::kernels_compiled() as i64, ask_mock("mock_launched_kernels", 0));
+}
+
+fn zero_tensors(spec: &Spec, shape: &Shape) -> Vec<(String, Tensor)> {
+    let zeros = |it: &TensorSpec| Tensor::zeros(&Device::cpu(), it.dtype(), it.shape()).unwrap();
+    spec.tensors(shape).unwrap().iter().map(|it| (it.name().into(), zeros(it))).collect()
+}
+
 /// A build launches too: it packs weights, and captures chains of kernels.
 fn one_switch_turns_pdl_off_for_every_launch(device: &Device) {
     ask_mock("mock_allow_captures", 1);
@@ -240,9 +258,7 @@ fn packing_holds_no_second_full_copy_on_the_gpu_and_keeps_none(device: &Device) 
     ) -> [f64; 2] {
         let needed = spec.tensors(&shape).unwrap();
         let bytes = |it: &TensorSpec| it.shape().iter().product::<usize>() * it.dtype().size();
-        let zeros =
-            |it: &TensorSpec| Tensor::zeros(&Device::cpu(), it.dtype(), it.shape()).unwrap();
-        let tensors = needed.iter().map(|it| (it.name(), zeros(it)));
+        let tensors = zero_tensors(&spec, &shape);
         ask_mock("mock_reset_most_device_bytes", 0);
         let _built = start(spec, &shape).tensors(tensors).max_tokens(1).build(device).unwrap();
         let held = ["mock_reset_most_device_bytes", "mock_device_bytes"].map(|it| ask_mock(it, 0));
