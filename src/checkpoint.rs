@@ -34,8 +34,15 @@ impl Checkpoint {
     /// Reads the configuration and the tensors' names. `model` is a folder, or the name of a model
     /// in the Hugging Face cache, such as `openai/gpt-oss-20b`. Nothing is downloaded.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        let files = Arc::new(nibble_moe_checkpoint::Checkpoint::open(model.as_ref())?);
-        Ok(Self { files, options: Options::default() })
+        Self::open_with_names(model.as_ref(), Vec::new())
+    }
+
+    /// For our own hosts, which know every [`Self::name`] by then.
+    #[doc(hidden)]
+    pub fn open_with_names(model: &Path, names: Vec<(String, String)>) -> Result<Self> {
+        let options = Options { names, ..Options::default() };
+        let files = Arc::new(nibble_moe_checkpoint::Checkpoint::open_for(model, &options)?);
+        Ok(Self { files, options })
     }
 
     /// Reads one of `ranks` parts of each expert's width, cut between scale blocks. Ranks count

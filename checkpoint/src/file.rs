@@ -14,7 +14,7 @@ use serde::{
     de::{IgnoredAny, MapAccess, Visitor},
 };
 
-use crate::{Error, Result, Stored, limits, tensor_names};
+use crate::{Error, Result, Stored, limits, names::Names, tensor_names};
 
 /// A safetensors file, mapped into memory.
 #[derive(Debug)]
@@ -28,6 +28,11 @@ pub struct TensorFile {
 impl TensorFile {
     /// Maps a file and checks its header.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::of_model(path, Names::USUAL.experts)
+    }
+
+    /// The same, where a block's experts are in the module `container`.
+    pub(crate) fn of_model(path: &Path, container: &str) -> Result<Self> {
         let failed = |error| unreadable(path, error);
         if !fs::metadata(path).map_err(failed)?.is_file() {
             return Err(unreadable(path, "it is not a regular file"));
@@ -36,7 +41,7 @@ impl TensorFile {
         // SAFETY: the mapping is only read, as plain bytes. As with every safetensors reader,
         // the file must not be rewritten in place meanwhile, which `Checkpoint` documents.
         let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }.map_err(failed)?);
-        let (tensors, data) = parse(&bytes).or_else(|problem| {
+        let (tensors, data) = parse(&bytes, container).or_else(|problem| {
             refuse_other_kinds(path, &bytes)?;
             Err(unreadable(path, problem))
         })?;
@@ -68,7 +73,10 @@ impl TensorFile {
 
 /// The header's entries and the data after it. The `safetensors` crate's own reader is several
 /// times slower, which matters with a quarter of a million tensors, and does not give sizes.
-fn parse(bytes: &Bytes) -> std::result::Result<(Vec<(String, TensorInfo)>, Bytes), String> {
+fn parse(
+    bytes: &Bytes,
+    container: &str,
+) -> std::result::Result<(Vec<(String, TensorInfo)>, Bytes), String> {
     let truncated = |needed: u64| {
         let found = bytes.len();
         format!("it is truncated: it has {found} bytes of at least {needed}; download it again")
@@ -87,7 +95,7 @@ fn parse(bytes: &Bytes) -> std::result::Result<(Vec<(String, TensorInfo)>, Bytes
         .and_then(|tensors| json.end().map(|()| tensors))
         .map_err(|error| format!("it is not a safetensors file: in its header, {error}"))?;
 
-    tensor_names::check(tensors.iter().map(|(name, _)| name.as_str()))?;
+    tensor_names::check(tensors.iter().map(|(name, _)| name.as_str()), container)?;
     tensors.sort_by_key(|(_, info)| info.data_offsets);
     let mut end = 0;
     for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in &tensors {

@@ -1,7 +1,7 @@
 //! The tensors of a model folder, whichever files hold them.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     sync::OnceLock,
@@ -11,8 +11,6 @@ use crate::{
     Error, Result, Stored, TensorFile,
     file::unreadable,
     json::{Index, sort_by_key},
-    limits,
-    locate::stays_inside,
     tensor_names,
 };
 
@@ -38,15 +36,16 @@ struct Shard {
 }
 
 impl Folder {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// `container` is the module that holds a block's experts.
+    pub fn open(path: &Path, container: &str) -> Result<Self> {
         let mut folder = Self { path: path.into(), entries: Vec::new(), shards: Vec::new() };
         let (single, index) = (path.join(SINGLE_FILE), path.join(INDEX));
         if single.symlink_metadata().is_ok() {
-            let file = TensorFile::open(&single)?;
+            let file = TensorFile::of_model(&single, container)?;
             folder.entries.extend(file.names().map(|name| (name.into(), 0)));
             folder.shards.push(Shard { path: single, file: Ok(file).into() });
         } else if index.symlink_metadata().is_ok() {
-            folder.read_index(&index)?;
+            folder.read_index(&index, container)?;
         } else {
             let problem =
                 format!("it has neither {SINGLE_FILE} nor {INDEX}{}", other_weights(path));
@@ -55,28 +54,15 @@ impl Folder {
         Ok(folder)
     }
 
-    fn read_index(&mut self, path: &Path) -> Result<()> {
+    fn read_index(&mut self, path: &Path, container: &str) -> Result<()> {
         let index = Index::read(path)?;
-        let (mut positions, mut entries) = (HashMap::new(), Vec::new());
-        for entry in index.entries() {
-            let (tensor, file) = entry?;
-            let position = *positions.entry(file).or_insert(self.shards.len());
-            if position == self.shards.len() {
-                // Links are followed, since the Hugging Face cache is made of them.
-                if !stays_inside(file) {
-                    return Err(index.must_be(tensor, file, "a file inside the model's folder"));
-                }
-                if position == limits::SHARDS {
-                    let problem = format!("it names more than {} shards", limits::SHARDS);
-                    return Err(unreadable(path, problem));
-                }
-                self.shards.push(Shard { path: self.path.join(file), file: OnceLock::new() });
-            }
-            entries.push((tensor, position));
-        }
-        tensor_names::check(entries.iter().map(|it| it.0)).map_err(|it| unreadable(path, it))?;
+        let names = index.tensors().map(|(name, _)| name);
+        tensor_names::check(names, container).map_err(|it| unreadable(path, it))?;
+        let mut entries = Vec::from_iter(index.tensors());
         sort_by_key(&mut entries);
         self.entries.extend(entries.into_iter().map(|(tensor, shard)| (tensor.into(), shard)));
+        let shard = |file| Shard { path: self.path.join(file), file: OnceLock::new() };
+        self.shards.extend(index.shards.iter().map(shard));
         Ok(())
     }
 

@@ -91,12 +91,17 @@ impl Checkpoint {
     /// Reads the configuration and tensor names of whatever [`locate`] finds. Shards are mapped when
     /// first needed.
     pub fn open(model: &Path) -> Result<Self> {
-        let path = locate(model)?;
+        Self::open_for(model, &Options::default())
+    }
+
+    /// The same, but too many blocks under the options' names are refused before anything is sorted.
+    pub fn open_for(model: &Path, options: &Options) -> Result<Self> {
+        let (path, container) = (locate(model)?, Names::USUAL.with(&options.names)?.experts);
         let settings = || {
             let config = Config::read(&path)?;
             Ok((Exporters::of(&config)?, config))
         };
-        let (folder, settings): (_, Result<_>) = join(|| Folder::open(&path), settings);
+        let (folder, settings): (_, Result<_>) = join(|| Folder::open(&path, container), settings);
         let (folder, (exporters, config)) = (folder?, settings?);
         let family = Family::of(&config);
         let names = family.map_or(Names::USUAL, |family| family.names_in(&folder));

@@ -3,13 +3,16 @@
 
 use std::collections::HashSet;
 
-use crate::{limits, names::Names};
+use crate::limits;
 
-pub(crate) fn check<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Result<(), String> {
+pub(crate) fn check<'a>(
+    names: impl Iterator<Item = &'a str> + Clone,
+    container: &str,
+) -> Result<(), String> {
     if let Some(name) = names.clone().find(|name| name.len() > limits::NAME) {
         return Err(format!("the name `{name:.80}…` is longer than {} bytes", limits::NAME));
     }
-    block_prefixes(names, Names::USUAL.experts).map(drop)
+    block_prefixes(names, container).map(drop)
 }
 
 /// What precedes the module `container` in any of the names.

@@ -32,9 +32,9 @@ impl Part {
     pub const OF_A_CHECKPOINT: [&str; 4] =
         ["block", "linear", "tensor_parallel", "expert_parallel"];
 
-    pub fn open(&self, model: &Path) -> Result<Checkpoint> {
+    pub fn open(&self, model: &Path, names: &[(String, String)]) -> Result<Checkpoint> {
         let (tensor, expert) = (self.tensor_parallel, self.expert_parallel);
-        let checkpoint = Checkpoint::open(model)?
+        let checkpoint = Checkpoint::open_with_names(model, names.into())?
             .by_token_id()
             .tensor_parallel(tensor.0, tensor.1)
             .expert_parallel(expert.0, expert.1);

@@ -95,7 +95,7 @@ impl Run {
     }
 
     fn open(&self) -> Result<Checkpoint> {
-        let mut checkpoint = self.part.open(&self.checkpoint)?;
+        let mut checkpoint = self.part.open(&self.checkpoint, &self.name)?;
         if let Some(file) = &self.declaration {
             checkpoint = checkpoint.declaration(self.declared(file)?);
         }
@@ -106,7 +106,7 @@ impl Run {
             let is_new = self.name[..index].iter().all(|earlier| earlier.0 != *role);
             ensure!(is_new, "`--name` gives `{role}` twice");
         }
-        Ok(self.name.iter().fold(checkpoint, |it, (role, name)| it.name(role, name)))
+        Ok(checkpoint)
     }
 
     /// The file's one `pub` item of the kind that is being run. A block beats the layers beside it.

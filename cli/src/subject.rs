@@ -46,7 +46,7 @@ impl Subjects {
                 !self.path.is_file(),
                 "{path} is not a checkpoint's folder, so it needs --shape"
             );
-            let (_, weights) = self.part.load(&self.part.open(&self.path)?)?;
+            let (_, weights) = self.part.load(&self.part.open(&self.path, &[])?)?;
             // Timing has no token ids, so the router chooses.
             let spec = Definition::needing_ids(&weights.spec(), false);
             let (spec, shape) = (self.part.with_invariance(spec), weights.shape().clone());

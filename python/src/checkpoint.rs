@@ -26,15 +26,12 @@ impl Checkpoint {
         activations: Option<&str>,
     ) -> PyResult<Self> {
         let mut checkpoint = py
-            .detach(|| nibble_moe::Checkpoint::open(model))
+            .detach(|| nibble_moe::Checkpoint::open_with_names(&model, Vec::from_iter(names)))
             .map_err(exception)?
             .tensor_parallel(tensor_parallel.0, tensor_parallel.1)
             .expert_parallel(expert_parallel.0, expert_parallel.1);
         if let Some(mode) = activations {
             checkpoint = checkpoint.activations(mode.parse().map_err(exception)?);
-        }
-        for (role, name) in names {
-            checkpoint = checkpoint.name(role, name);
         }
         Ok(Self(if by_token_id { checkpoint.by_token_id() } else { checkpoint }))
     }

@@ -177,6 +177,10 @@ fn tensors_past_a_limit_are_refused(scratch: &Scratch) {
         model(scratch, "{}", &tensors);
         says(scratch, "inspect .", reason);
     }
+    // The message names the index only if its blocks are counted before it is sorted.
+    model(scratch, "{}", &each(1025, |at| format!(r#""{at}.mine.0": "shard","#)));
+    let too_many = format!("{INDEX}: it has more than 1024 MoE blocks");
+    says(scratch, "run . --name experts=mine --out o.safetensors", &too_many);
 
     fs::remove_file(scratch.path(INDEX)).unwrap();
     sparse(scratch, "model.safetensors", &100_000_001u64.to_le_bytes(), 200_000_000);

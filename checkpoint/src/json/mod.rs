@@ -1,8 +1,15 @@
 //! JSON as Python and people write it, with each value's place kept for error messages.
 
-use std::{cell::Cell, fmt, fs, mem, path::Path};
+mod index;
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt, fs, mem,
+    path::Path,
+};
 
 use encoding_rs::{Encoding, UTF_8};
+pub(crate) use index::Index;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use crate::{
@@ -25,8 +32,10 @@ enum Value {
     Text(String),
     List(Box<[Value]>),
     /// Sorted by key, in a `Document`.
-    Object(Box<[(String, Value)]>),
+    Object(Entries),
 }
+
+type Entries = Box<[(String, Value)]>;
 
 impl Value {
     fn sort(&mut self) {
@@ -59,8 +68,8 @@ pub(crate) struct Document {
 
 impl Document {
     pub fn config(path: &Path) -> Result<Self> {
-        let mut root =
-            Value::Object(parse::<{ limits::CONFIG_VALUES }>(path, limits::CONFIG_BYTES)?);
+        let (entries, _) = parse::<{ limits::CONFIG_VALUES }, false>(path, limits::CONFIG_BYTES)?;
+        let mut root = Value::Object(entries);
         root.sort();
         Ok(Self { file: path.display().to_string(), root })
     }
@@ -70,49 +79,11 @@ impl Document {
     }
 }
 
-/// A shard index's map from tensors to files, in the order written.
-pub(crate) struct Index {
-    file: String,
-    entries: Box<[(String, Value)]>,
-}
-
-impl Index {
-    const KEY: &str = "weight_map";
-
-    pub fn read(path: &Path) -> Result<Self> {
-        let root = parse::<{ limits::INDEX_VALUES }>(path, limits::INDEX_BYTES)?;
-        let file = path.display().to_string();
-        match root.into_iter().rfind(|entry| entry.0 == Self::KEY).map_or(Value::Null, |it| it.1) {
-            Value::Object(entries) => Ok(Self { file, entries }),
-            other => {
-                Err(Node { file: &file, path: Self::KEY.into(), value: &other }
-                    .must_be("an object"))
-            }
-        }
-    }
-
-    pub fn entries(&self) -> impl Iterator<Item = Result<(&str, &str)>> {
-        self.entries.iter().map(|(tensor, value)| match value {
-            // A node allocates its path.
-            Value::Text(file) if file.len() <= limits::NAME => Ok((&**tensor, &**file)),
-            _ => self.node(tensor, value).text().map(|file| (&**tensor, file)),
-        })
-    }
-
-    pub fn must_be(&self, tensor: &str, file: &str, expected: &str) -> Error {
-        self.node(tensor, &Value::Text(file.into())).must_be(expected)
-    }
-
-    fn node<'a>(&'a self, tensor: &str, value: &'a Value) -> Node<'a> {
-        Node { file: &self.file, path: Self::KEY.into(), value }.child(tensor, value)
-    }
-}
-
-/// The entries of the file's object.
-fn parse<const MOST_VALUES: usize>(
+/// The entries of the file's object. In an index, those of its map are moved to the second result.
+fn parse<const MOST_VALUES: usize, const IS_INDEX: bool>(
     path: &Path,
     most_bytes: usize,
-) -> Result<Box<[(String, Value)]>> {
+) -> Result<(Entries, Index)> {
     let text = read_text(path, most_bytes)?;
     // A shard index is tens of megabytes of strict JSON, which has the faster parser.
     // That also knows where a truncated file ends.
@@ -122,9 +93,9 @@ fn parse<const MOST_VALUES: usize>(
             true => json5::from_str(&text).map_err(|error| error.to_string()),
             false => Err(error.to_string()),
         });
-    match parsed.map(|Root::<MOST_VALUES>(root)| root) {
-        Ok(Value::Object(entries)) => Ok(entries),
-        Ok(other) => Err(unreadable(path, format!("it holds {other}, not a JSON object"))),
+    match parsed {
+        Ok(Root::<MOST_VALUES, IS_INDEX>(Value::Object(entries), index)) => Ok((entries, index)),
+        Ok(Root(other, _)) => Err(unreadable(path, format!("it holds {other}, not a JSON object"))),
         Err(error) if error.starts_with(EXCESS) => Err(unreadable(path, error)),
         Err(error) => Err(unreadable(path, format!("it is not valid JSON: {error}"))),
     }
@@ -308,13 +279,18 @@ impl fmt::Display for Value {
     }
 }
 
-/// The count is part of the type, since `json5::from_str` takes no state.
-struct Root<const MOST_VALUES: usize>(Value);
+/// The options are part of the type, since `json5::from_str` takes no state.
+struct Root<const MOST_VALUES: usize, const IS_INDEX: bool>(Value, Index);
 
-impl<'de, const MOST_VALUES: usize> de::Deserialize<'de> for Root<MOST_VALUES> {
+impl<'de, const MOST_VALUES: usize, const IS_INDEX: bool> de::Deserialize<'de>
+    for Root<MOST_VALUES, IS_INDEX>
+{
     fn deserialize<D: de::Deserializer<'de>>(input: D) -> std::result::Result<Self, D::Error> {
-        let reader = Reader { depth: 0, values: &Cell::new(0), most_values: MOST_VALUES };
-        reader.deserialize(input).map(Self)
+        let collected = RefCell::default();
+        let (values, index) = (&Cell::new(0), IS_INDEX.then_some(&collected));
+        let root =
+            Reader { depth: 0, values, most_values: MOST_VALUES, index }.deserialize(input)?;
+        Ok(Self(root, collected.into_inner()))
     }
 }
 
@@ -325,6 +301,8 @@ struct Reader<'a> {
     /// In the file so far.
     values: &'a Cell<usize>,
     most_values: usize,
+    /// For the root of an index, and for its map.
+    index: Option<&'a RefCell<Index>>,
 }
 
 type Parsed<E> = std::result::Result<Value, E>;
@@ -333,7 +311,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
     type Value = Value;
 
     fn deserialize<D: de::Deserializer<'de>>(self, input: D) -> Parsed<D::Error> {
-        let Self { depth, values, most_values } = self;
+        let Self { depth, values, most_values, .. } = self;
         if depth == limits::NESTING {
             return Err(de::Error::custom(format!("{EXCESS} {depth} levels of nesting")));
         }
@@ -385,14 +363,23 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Parsed<A::Error> {
-        let items = std::iter::from_fn(|| list.next_element_seed(self).transpose());
+        let item = Self { index: None, ..self };
+        let items = std::iter::from_fn(|| list.next_element_seed(item).transpose());
         items.collect::<std::result::Result<_, _>>().map(Value::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Parsed<A::Error> {
-        let mut entries: Vec<(String, Value)> = Vec::new();
-        while let Some(key) = object.next_key()? {
-            entries.push((key, object.next_value_seed(self)?));
+        let (mut entries, is_root) = (Vec::new(), self.depth == 1);
+        let collector = self.index.filter(|_| !is_root);
+        // The last of several maps counts.
+        collector.map(RefCell::take);
+        while let Some(key) = object.next_key::<String>()? {
+            let index = self.index.filter(|_| is_root && key == index::KEY);
+            let value = object.next_value_seed(Self { index, ..self })?;
+            match collector {
+                Some(collector) => collector.borrow_mut().push(key, value),
+                None => entries.push((key, value)),
+            }
         }
         Ok(Value::Object(entries.into()))
     }
