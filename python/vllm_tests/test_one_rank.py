@@ -174,6 +174,12 @@ def test_activations_that_cannot_be_had_are_refused(case, name, message):
         with_activations(case, name)
 
 
+@pytest.mark.parametrize("value", ["0", "1"])
+def test_vllms_batch_invariance_reaches_the_experts(monkeypatch, value):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", value)
+    assert Rig(QWEN).experts.quant_method.settings.batch_invariant == (value == "1")
+
+
 def test_a_tuning_file_is_read(tmp_path):
     file = tmp_path / "tuning.toml"
     file.write_text("version = 2")
