@@ -25,14 +25,18 @@ pub struct TensorFile {
     data: Bytes,
 }
 
-impl TensorFile {
-    /// Maps a file and checks its header.
-    pub fn open(path: &Path) -> Result<Self> {
-        Self::of_model(path, Names::USUAL.experts)
-    }
+/// A mapped file whose header is within the limits on names. The rest of it is not yet checked.
+pub(crate) struct UnsortedFile {
+    path: PathBuf,
+    tensors: Vec<(String, TensorInfo)>,
+    bytes: Bytes,
+    /// Of the data.
+    start: usize,
+}
 
-    /// The same, where a block's experts are in the module `container`.
-    pub(crate) fn of_model(path: &Path, container: &str) -> Result<Self> {
+impl UnsortedFile {
+    /// `container` is the module that holds a block's experts.
+    pub fn open(path: &Path, container: &str) -> Result<Self> {
         let failed = |error| unreadable(path, error);
         if !fs::metadata(path).map_err(failed)?.is_file() {
             return Err(unreadable(path, "it is not a regular file"));
@@ -41,11 +45,24 @@ impl TensorFile {
         // SAFETY: the mapping is only read, as plain bytes. As with every safetensors reader,
         // the file must not be rewritten in place meanwhile, which `Checkpoint` documents.
         let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }.map_err(failed)?);
-        let (tensors, data) = parse(&bytes, container).or_else(|problem| {
+        let (tensors, start) = parse(&bytes, container).or_else(|problem| {
             refuse_other_kinds(path, &bytes)?;
             Err(unreadable(path, problem))
         })?;
-        Ok(Self { path: path.into(), tensors, data })
+        Ok(Self { path: path.into(), tensors, bytes, start })
+    }
+
+    pub fn sorted(self) -> Result<TensorFile> {
+        let Self { path, mut tensors, bytes, start } = self;
+        check_and_sort(&mut tensors, start, &bytes).map_err(|it| unreadable(&path, it))?;
+        Ok(TensorFile { path, tensors, data: bytes.slice(start..) })
+    }
+}
+
+impl TensorFile {
+    /// Maps a file and checks its header.
+    pub fn open(path: &Path) -> Result<Self> {
+        UnsortedFile::open(path, Names::USUAL.experts)?.sorted()
     }
 
     /// In order.
@@ -71,17 +88,18 @@ impl TensorFile {
     }
 }
 
-/// The header's entries and the data after it. The `safetensors` crate's own reader is several
+fn truncated(bytes: &[u8], needed: usize) -> String {
+    let found = bytes.len();
+    format!("it is truncated: it has {found} bytes of at least {needed}; download it again")
+}
+
+/// The header's entries, and where the data starts. The `safetensors` crate's own reader is several
 /// times slower, which matters with a quarter of a million tensors, and does not give sizes.
 fn parse(
-    bytes: &Bytes,
+    bytes: &[u8],
     container: &str,
-) -> std::result::Result<(Vec<(String, TensorInfo)>, Bytes), String> {
-    let truncated = |needed: u64| {
-        let found = bytes.len();
-        format!("it is truncated: it has {found} bytes of at least {needed}; download it again")
-    };
-    let length = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(|| truncated(8))?);
+) -> std::result::Result<(Vec<(String, TensorInfo)>, usize), String> {
+    let length = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(|| truncated(bytes, 8))?);
     if length > limits::HEADER_BYTES {
         return Err(format!(
             "it is not a safetensors file: its header claims {length} bytes, and the limit is {}",
@@ -89,16 +107,26 @@ fn parse(
         ));
     }
     let start = 8 + length as usize;
-    let header = bytes.get(8..start).ok_or_else(|| truncated(start as u64))?;
+    let header = bytes.get(8..start).ok_or_else(|| truncated(bytes, start))?;
     let mut json = serde_json::Deserializer::from_slice(header);
-    let mut tensors = (json.deserialize_map(Header))
-        .and_then(|tensors| json.end().map(|()| tensors))
-        .map_err(|error| format!("it is not a safetensors file: in its header, {error}"))?;
+    let tensors =
+        (json.deserialize_map(Header))
+            .and_then(|tensors| json.end().map(|()| tensors))
+            .map_err(|error| format!("it is not a safetensors file: in its header, {error}"))?;
 
     tensor_names::check(tensors.iter().map(|(name, _)| name.as_str()), container)?;
+    Ok((tensors, start))
+}
+
+/// Checks that the tensors fill the data, which begins at `start`, and sorts them by name.
+fn check_and_sort(
+    tensors: &mut [(String, TensorInfo)],
+    start: usize,
+    bytes: &[u8],
+) -> std::result::Result<(), String> {
     tensors.sort_by_key(|(_, info)| info.data_offsets);
     let mut end = 0;
-    for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in &tensors {
+    for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in &*tensors {
         if shape.len() > limits::AXES {
             let (axes, limit) = (shape.len(), limits::AXES);
             return Err(format!("`{name}` has {axes} axes, and the limit is {limit}"));
@@ -115,7 +143,7 @@ fn parse(
     }
     let needed = start.saturating_add(end);
     if bytes.len() < needed {
-        return Err(truncated(needed as u64));
+        return Err(truncated(bytes, needed));
     }
     if bytes.len() > needed {
         let found = bytes.len();
@@ -124,7 +152,7 @@ fn parse(
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     match tensors.windows(2).find(|pair| pair[0].0 == pair[1].0) {
         Some(pair) => Err(format!("its header is damaged: it has `{}` twice", pair[0].0)),
-        None => Ok((tensors, bytes.slice(start..))),
+        None => Ok(()),
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     Error, Result, Stored, TensorFile,
-    file::unreadable,
+    file::{UnsortedFile, unreadable},
     json::{Index, sort_by_key},
     tensor_names,
 };
@@ -35,35 +35,50 @@ struct Shard {
     file: OnceLock<Result<TensorFile>>,
 }
 
-impl Folder {
-    /// `container` is the module that holds a block's experts.
-    pub fn open(path: &Path, container: &str) -> Result<Self> {
-        let mut folder = Self { path: path.into(), entries: Vec::new(), shards: Vec::new() };
-        let (single, index) = (path.join(SINGLE_FILE), path.join(INDEX));
-        if single.symlink_metadata().is_ok() {
-            let file = TensorFile::of_model(&single, container)?;
-            folder.entries.extend(file.names().map(|name| (name.into(), 0)));
-            folder.shards.push(Shard { path: single, file: Ok(file).into() });
-        } else if index.symlink_metadata().is_ok() {
-            folder.read_index(&index, container)?;
-        } else {
-            let problem =
-                format!("it has neither {SINGLE_FILE} nor {INDEX}{}", other_weights(path));
-            return Err(unreadable(path, problem));
-        }
-        Ok(folder)
-    }
+/// A folder's tensors before they are sorted, which may take seconds and so follows all limits.
+pub(crate) enum Listing {
+    Single(UnsortedFile),
+    Sharded(Index),
+}
 
-    fn read_index(&mut self, path: &Path, container: &str) -> Result<()> {
-        let index = Index::read(path)?;
+impl Listing {
+    /// `container` is the module that holds a block's experts.
+    pub fn read(folder: &Path, container: &str) -> Result<Self> {
+        let (single, path) = (folder.join(SINGLE_FILE), folder.join(INDEX));
+        if single.symlink_metadata().is_ok() {
+            return UnsortedFile::open(&single, container).map(Self::Single);
+        }
+        if path.symlink_metadata().is_err() {
+            let others = other_weights(folder);
+            return Err(unreadable(
+                folder,
+                format!("it has neither {SINGLE_FILE} nor {INDEX}{others}"),
+            ));
+        }
+        let index = Index::read(&path)?;
         let names = index.tensors().map(|(name, _)| name);
-        tensor_names::check(names, container).map_err(|it| unreadable(path, it))?;
-        let mut entries = Vec::from_iter(index.tensors());
-        sort_by_key(&mut entries);
-        self.entries.extend(entries.into_iter().map(|(tensor, shard)| (tensor.into(), shard)));
-        let shard = |file| Shard { path: self.path.join(file), file: OnceLock::new() };
-        self.shards.extend(index.shards.iter().map(shard));
-        Ok(())
+        tensor_names::check(names, container).map_err(|it| unreadable(&path, it))?;
+        Ok(Self::Sharded(index))
+    }
+}
+
+impl Folder {
+    pub fn new(path: &Path, listing: Listing) -> Result<Self> {
+        let (entries, shards) = match listing {
+            Listing::Single(file) => {
+                let file = file.sorted()?;
+                let entries = file.names().map(|name| (name.into(), 0)).collect();
+                (entries, vec![Shard { path: path.join(SINGLE_FILE), file: Ok(file).into() }])
+            }
+            Listing::Sharded(index) => {
+                let mut entries = Vec::from_iter(index.tensors());
+                sort_by_key(&mut entries);
+                let entries = entries.into_iter().map(|(tensor, shard)| (tensor.into(), shard));
+                let shard = |file| Shard { path: path.join(file), file: OnceLock::new() };
+                (entries.collect(), index.shards.iter().map(shard).collect())
+            }
+        };
+        Ok(Self { path: path.into(), entries, shards })
     }
 
     /// The tensors whose names are `name`, a dot and a suffix.

@@ -40,7 +40,7 @@ pub use views::{Progress, TensorView};
 use config::Config;
 use exporters::Exporters;
 use family::Family;
-use folder::Folder;
+use folder::{Folder, Listing};
 use names::Names;
 use nibble_moe_codegen::{Activations, Error, Shape, Spec};
 
@@ -101,8 +101,10 @@ impl Checkpoint {
             let config = Config::read(&path)?;
             Ok((Exporters::of(&config)?, config))
         };
-        let (folder, settings): (_, Result<_>) = join(|| Folder::open(&path, container), settings);
-        let (folder, (exporters, config)) = (folder?, settings?);
+        let (listing, settings): (_, Result<_>) =
+            join(|| Listing::read(&path, container), settings);
+        let (listing, (exporters, config)) = (listing?, settings?);
+        let folder = Folder::new(&path, listing)?;
         let family = Family::of(&config);
         let names = family.map_or(Names::USUAL, |family| family.names_in(&folder));
         Ok(Self { family, config, names, exporters, folder })

@@ -95,16 +95,16 @@ impl Run {
     }
 
     fn open(&self) -> Result<Checkpoint> {
+        for (index, (role, _)) in self.name.iter().enumerate() {
+            let is_new = self.name[..index].iter().all(|earlier| earlier.0 != *role);
+            ensure!(is_new, "`--name` gives `{role}` twice");
+        }
         let mut checkpoint = self.part.open(&self.checkpoint, &self.name)?;
         if let Some(file) = &self.declaration {
             checkpoint = checkpoint.declaration(self.declared(file)?);
         }
         if let Some(shape) = &self.shape {
             checkpoint = checkpoint.sizes(shape);
-        }
-        for (index, (role, _)) in self.name.iter().enumerate() {
-            let is_new = self.name[..index].iter().all(|earlier| earlier.0 != *role);
-            ensure!(is_new, "`--name` gives `{role}` twice");
         }
         Ok(checkpoint)
     }

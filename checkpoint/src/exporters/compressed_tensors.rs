@@ -5,7 +5,7 @@ use safetensors::Dtype;
 
 use super::{
     Claim, fp4, fp8,
-    patterns::{Compiler, Patterns, lineage},
+    patterns::{Patterns, lineage},
 };
 use crate::{
     Error, Result, Stored,
@@ -45,7 +45,7 @@ struct Group {
 }
 
 impl CompressedTensors {
-    pub fn of(section: &Node, compiler: &mut Compiler) -> Result<Self> {
+    pub fn of(section: &Node) -> Result<Self> {
         refuse_online_transforms(section)?;
         let mut groups = Vec::new();
         for (name, group) in section.get("config_groups").entries()? {
@@ -61,7 +61,7 @@ impl CompressedTensors {
             };
             groups.push(Group {
                 name: name.into(),
-                targets: Patterns::python(&group.get("targets"), compiler)?,
+                targets: Patterns::python(&group.get("targets"))?,
                 format: format.text()?.into(),
                 bits: weights.get("num_bits").count()?,
                 kind: weights.get("type").optional(Node::text)?.map(str::to_ascii_lowercase),

@@ -4,7 +4,7 @@ use fancy_regex::Regex;
 use nibble_moe_codegen::spec::{Element, Span};
 use safetensors::Dtype;
 
-use super::patterns::Compiler;
+use super::patterns::{compile, without_sign};
 use crate::{
     Error, Result,
     folder::Module,
@@ -34,7 +34,7 @@ struct Settings {
 
 impl Gptq {
     /// `own_file` is `quantize_config.json`, which older tools fill in more fully.
-    pub fn of(section: &Node, own_file: Option<Node>, compiler: &mut Compiler) -> Result<Self> {
+    pub fn of(section: &Node, own_file: Option<Node>) -> Result<Self> {
         let sections = agreeing(section, own_file)?;
         let formats =
             sections.iter().flat_map(|it| [it.get("checkpoint_format"), it.get("format")]);
@@ -49,13 +49,10 @@ impl Gptq {
         };
         let mut overrides = Vec::new();
         for (key, rule) in section.get("dynamic").entries()? {
-            let (pattern, skipped) = match key.strip_prefix("-:") {
-                Some(pattern) => (pattern, true),
-                None => (key.strip_prefix("+:").unwrap_or(key), false),
-            };
+            let (pattern, skipped) = without_sign(key);
             let settings = (!skipped)
                 .then(|| Settings::of(&[std::slice::from_ref(&rule), &*sections].concat()));
-            overrides.push((compiler.compile(pattern, &rule)?, settings.transpose()?));
+            overrides.push((compile(pattern, &rule)?, settings.transpose()?));
         }
         let settings = Settings::of(&sections)?;
         Ok(Self { weights: Packing::TransposedWords, zero_points, settings, overrides })

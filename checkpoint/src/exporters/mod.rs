@@ -6,6 +6,7 @@ mod fp8;
 mod fused;
 mod gptq;
 mod modelopt;
+mod pattern_size;
 mod patterns;
 
 use nibble_moe_codegen::spec::{Element, Span};
@@ -25,7 +26,7 @@ use fp8::Fp8;
 pub(crate) use fused::{Fused, is_fused};
 use gptq::Gptq;
 use modelopt::ModelOpt;
-use patterns::{Compiler, Patterns};
+use patterns::Patterns;
 
 /// How the name of at least one tensor of every quantized matrix ends.
 const SCALE_SUFFIXES: [&str; 4] = [".weight_scale", ".weight_scale_inv", ".scale", "scales"];
@@ -71,11 +72,11 @@ impl Exporters {
         {
             return Err(Error::checkpoint(format!("{setting}, but {outer}")));
         }
-        let compiler = &mut Compiler::default();
-        let modelopt = ModelOpt::of(config, compiler)?;
+        pattern_size::check([Some(section.clone()), config.modelopt_file()].into_iter().flatten())?;
+        let modelopt = ModelOpt::of(config)?;
         let method = match name.as_deref() {
             None if own.clone().filled().is_none() && config.gptq_file().is_some() => {
-                Method::Gptq(Gptq::of(&section, None, compiler)?)
+                Method::Gptq(Gptq::of(&section, None)?)
             }
             None if modelopt.is_some() || own.entries()?.is_empty() => Method::Absent,
             Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") if modelopt.is_none() => {
@@ -85,11 +86,11 @@ impl Exporters {
             }
             Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") => Method::Absent,
             Some("compressed-tensors") => {
-                Method::CompressedTensors(CompressedTensors::of(&section, compiler)?)
+                Method::CompressedTensors(CompressedTensors::of(&section)?)
             }
             Some("mxfp4") => Method::GptOss,
             Some("fp8") => Method::Fp8(Fp8::of(config, &section)?),
-            Some("gptq") => Method::Gptq(Gptq::of(&section, config.gptq_file(), compiler)?),
+            Some("gptq") => Method::Gptq(Gptq::of(&section, config.gptq_file())?),
             Some("awq") => Method::Gptq(Gptq::awq(&section, config.gptq_file())?),
             _ => {
                 return Err(Error::unsupported(format!(
@@ -100,10 +101,9 @@ impl Exporters {
         };
         let exclusions = match method {
             Method::Absent => Patterns::default(),
-            Method::CompressedTensors(_) => Patterns::python(&section.get("ignore"), compiler)?,
+            Method::CompressedTensors(_) => Patterns::python(&section.get("ignore"))?,
             _ => Patterns::globs(
                 ["modules_to_not_convert", "ignored_layers"].map(|it| section.get(it)),
-                compiler,
             )?,
         };
         Ok(Self { setting: setting.to_string(), method, exclusions, modelopt })

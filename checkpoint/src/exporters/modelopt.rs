@@ -7,7 +7,7 @@ use safetensors::Dtype;
 
 use super::{
     Claim, fp4, fp8,
-    patterns::{Compiler, Patterns, lineage, one_spelling},
+    patterns::{Patterns, lineage, one_spelling},
 };
 use crate::{
     Error, Result, Stored,
@@ -37,7 +37,7 @@ struct Algorithm {
 }
 
 impl ModelOpt {
-    pub fn of(config: &Config, compiler: &mut Compiler) -> Result<Option<Self>> {
+    pub fn of(config: &Config) -> Result<Option<Self>> {
         let sections: Vec<_> = [Some(config.get("quantization_config")), config.modelopt_file()]
             .into_iter()
             .flatten()
@@ -46,7 +46,7 @@ impl ModelOpt {
             .collect();
         let tables = sections.iter().map(table).collect::<Result<Vec<_>>>()?;
         let lists = sections.iter().flat_map(|s| [s.get("exclude_modules"), s.get("ignore")]);
-        let exclusions = Patterns::globs(lists, compiler)?;
+        let exclusions = Patterns::globs(lists)?;
         Ok((!tables.is_empty()).then_some(Self { exclusions, tables }))
     }
 

@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::HashMap};
 
 use fancy_regex::{Expr, Regex};
 
-use crate::{Error, Result, Stored, json::Node, limits, names::Names};
+use crate::{Error, Result, Stored, json::Node, names::Names};
 
 /// Each entry is kept with a clause that says where it stands. A large model has thousands of
 /// entries and tens of thousands of modules, so no lookup visits them all.
@@ -21,23 +21,17 @@ pub(super) struct Patterns {
 impl Patterns {
     /// Names and globs. Unlike some engines, this never matches a substring: `mlp.gate` is one of
     /// `mlp.gate_proj`.
-    pub fn globs<'a>(
-        lists: impl IntoIterator<Item = Node<'a>>,
-        compiler: &mut Compiler,
-    ) -> Result<Self> {
+    pub fn globs<'a>(lists: impl IntoIterator<Item = Node<'a>>) -> Result<Self> {
         let mut patterns = Self { inherited: true, ..Self::default() };
         for list in lists {
             for entry in list.items()? {
                 let text = one_spelling(entry.text()?);
-                if !text.contains(['*', '?']) {
-                    patterns.names.insert(text.into(), entry.to_string());
-                    continue;
+                match glob_as_regex(&text) {
+                    Some(glob) => {
+                        patterns.expressions.push((compile(&glob, &entry)?, entry.to_string()))
+                    }
+                    None => drop(patterns.names.insert(text.into(), entry.to_string())),
                 }
-                let glob = fancy_regex::escape(&text).replace("\\*", ".*").replace("\\?", ".");
-                patterns.expressions.push((
-                    compiler.compile(&format!("{glob}(?:\\.|$)"), &entry)?,
-                    entry.to_string(),
-                ));
             }
             patterns.unite(&list)?;
         }
@@ -45,14 +39,14 @@ impl Patterns {
     }
 
     /// compressed-tensors' names, classes, and expressions after `re:`.
-    pub fn python(list: &Node, compiler: &mut Compiler) -> Result<Self> {
+    pub fn python(list: &Node) -> Result<Self> {
         let mut patterns = Self::default();
         for entry in list.items()? {
             let text = entry.long_text()?;
             match text.strip_prefix("re:") {
-                Some(pattern) => patterns
-                    .expressions
-                    .push((compiler.compile(pattern, &entry)?, entry.to_string())),
+                Some(pattern) => {
+                    patterns.expressions.push((compile(pattern, &entry)?, entry.to_string()))
+                }
                 None => drop(patterns.names.insert(one_spelling(text).into(), entry.to_string())),
             }
         }
@@ -96,56 +90,24 @@ impl Patterns {
     }
 }
 
-/// Compiles one configuration's expressions, and bounds their combined size. The length of one says
-/// little: `\w{100}` takes megabytes.
-#[derive(Default)]
-pub(super) struct Compiler {
-    states: usize,
+/// For a pattern that `pattern_size` has counted.
+pub(super) fn compile(pattern: &str, source: &Node) -> Result<Regex> {
+    // Within the anchor's brackets, `a)(b` would pass.
+    Expr::parse_tree(pattern).map_err(|error| malformed(source, error))?;
+    anchored(pattern, source)
 }
 
-/// What an automaton costs before it has any state.
-const OVERHEAD: usize = 64;
-
-impl Compiler {
-    pub fn compile(&mut self, pattern: &str, source: &Node) -> Result<Regex> {
-        self.spend(OVERHEAD + pattern.len(), source)?;
-        let tree = Expr::parse_tree(pattern).map_err(|error| malformed(source, error))?;
-        self.spend(states(&tree.expr).saturating_sub(pattern.len()), source)?;
-        anchored(pattern, source)
-    }
-
-    fn spend(&mut self, states: usize, source: &Node) -> Result<()> {
-        self.states = self.states.saturating_add(states);
-        if self.states > limits::PATTERN_STATES {
-            return Err(Error::checkpoint(format!(
-                "{source}, which takes the configuration's patterns over the limit of {} states; \
-                 simplify them, or name the modules in full",
-                limits::PATTERN_STATES
-            )));
-        }
-        Ok(())
-    }
+/// Unless the text is a plain name, or an expression, which as a glob would match no module.
+pub(super) fn glob_as_regex(text: &str) -> Option<String> {
+    (text.contains(['*', '?']) && !text.starts_with("re:"))
+        .then(|| fancy_regex::escape(text).replace("\\*", ".*").replace("\\?", ".") + "(?:\\.|$)")
 }
 
-/// An estimate of an expression's size once it is compiled.
-fn states(expr: &Expr) -> usize {
-    let inner = expr.children_iter().map(states).fold(0, usize::saturating_add);
-    match expr {
-        Expr::Repeat { lo, hi, .. } => {
-            inner.saturating_mul(if *hi == usize::MAX { *lo } else { *hi.max(lo) }.max(1))
-        }
-        Expr::Literal { val, .. } => val.len(),
-        Expr::Any { .. } => 8,
-        // These classes have hundreds of ranges of Unicode.
-        Expr::Delegate { inner, .. } => {
-            let count = |names: &[&str]| names.iter().flat_map(|it| inner.matches(it)).count();
-            inner.len() + 1024 * count(&["\\w", "\\W", "\\p", "\\P"]) + 128 * count(&["\\d", "\\D"])
-        }
-        Expr::Concat(_) | Expr::Alt(_) | Expr::Group(_) | Expr::Empty => inner.saturating_add(1),
-        // Each call is a copy of what it calls. Python has none.
-        Expr::SubroutineCall(_) => usize::MAX,
-        // The rest may split the expression into several automata.
-        _ => inner.saturating_add(OVERHEAD),
+/// The expression in a key of GPTQModel's `dynamic`, and whether its modules are skipped.
+pub(super) fn without_sign(key: &str) -> (&str, bool) {
+    match key.strip_prefix("-:") {
+        Some(pattern) => (pattern, true),
+        None => (key.strip_prefix("+:").unwrap_or(key), false),
     }
 }
 

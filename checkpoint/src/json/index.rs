@@ -31,6 +31,7 @@ impl Index {
         }
         let Some((tensor, value)) = &index.refused else { return Ok(index) };
         let file = map.child(tensor, value);
+        // Each condition of `position_of` has its message here; `text` checks the type and length.
         Err(match stays_inside(file.text()?) {
             true => unreadable(path, format!("it names more than {} shards", limits::SHARDS)),
             false => file.must_be("a file inside the model's folder"),

@@ -91,6 +91,10 @@ fn parse<const MOST_VALUES: usize, const IS_INDEX: bool>(
     let parsed =
         serde_json::from_str(&text).or_else(|error| match error.is_syntax() && may_parse_twice {
             true => json5::from_str(&text).map_err(|error| error.to_string()),
+            false if error.is_syntax() => {
+                let mib = limits::LENIENT_BYTES >> 20;
+                Err(format!("{error}; a file over {mib} MiB must be strict JSON"))
+            }
             false => Err(error.to_string()),
         });
     match parsed {
@@ -219,21 +223,33 @@ impl<'a> Node<'a> {
 
     /// For a pattern, which may spell out many modules.
     pub fn long_text(&self) -> Result<&'a str> {
+        self.as_text().ok_or_else(|| self.must_be("a string"))
+    }
+
+    pub fn as_text(&self) -> Option<&'a str> {
         match self.value {
-            Value::Text(text) => Ok(text),
-            _ => Err(self.must_be("a string")),
+            Value::Text(text) => Some(text),
+            _ => None,
         }
     }
 
-    /// The items of a list; none if it is left out.
-    pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
-        let items: &[Value] = match self.value {
-            Value::List(items) => items,
-            Value::Null => &[],
-            _ => return Err(self.must_be("a list")),
+    /// What a list or an object holds.
+    pub fn children(&self) -> impl Iterator<Item = Self> {
+        let (items, entries): (&[_], &[_]) = match self.value {
+            Value::List(items) => (items, &[]),
+            Value::Object(entries) => (&[], entries),
+            _ => (&[], &[]),
         };
-        let list = self.clone();
-        Ok(items.iter().enumerate().map(move |(index, item)| list.child(&index.to_string(), item)))
+        let items = items.iter().enumerate().map(|(at, item)| self.child(&at.to_string(), item));
+        items.chain(entries.iter().map(|(key, value)| self.child(key, value)))
+    }
+
+    /// The items of a list; none if it is left out.
+    pub fn items(&self) -> Result<impl Iterator<Item = Self>> {
+        match self.value {
+            Value::List(_) | Value::Null => Ok(self.children()),
+            _ => Err(self.must_be("a list")),
+        }
     }
 
     /// The entries of an object; none if it is left out.
@@ -371,8 +387,10 @@ impl<'de> Visitor<'de> for Reader<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Parsed<A::Error> {
         let (mut entries, is_root) = (Vec::new(), self.depth == 1);
         let collector = self.index.filter(|_| !is_root);
-        // The last of several maps counts.
-        collector.map(RefCell::take);
+        if let Some(collector) = collector {
+            // The last of several maps counts.
+            collector.take();
+        }
         while let Some(key) = object.next_key::<String>()? {
             let index = self.index.filter(|_| is_root && key == index::KEY);
             let value = object.next_value_seed(Self { index, ..self })?;

@@ -120,6 +120,7 @@ fn the_costliest_declarations_fit(scratch: &Scratch) {
 fn json_past_a_limit_is_refused(scratch: &Scratch) {
     model(scratch, "{}", &format!("/* lenient */{}", " ".repeat(64 << 20)));
     says(scratch, "inspect .", &format!("{INDEX}: it is not valid JSON"));
+    says(scratch, "inspect .", "a file over 64 MiB must be strict JSON");
     for (file, mib, values) in [("config.json", 64, 1 << 20), (INDEX, 192, 1 << 21)] {
         model(scratch, "{}", "");
         sparse(scratch, file, b"{", (mib << 20) + 1);
@@ -148,6 +149,14 @@ fn patterns_past_the_limit_are_refused(scratch: &Scratch) {
         format!(r#""re:{}","#, "a".repeat(20 << 20)),
     ] {
         model(scratch, &ignoring(&entries), "");
+        says(scratch, "inspect .", "patterns over the limit of 1048576 states");
+    }
+    let globs = each(20_000, |at| format!(r#""{at}.*","#));
+    for settings in [
+        format!(r#""quant_algo": "NVFP4", "exclude_modules": [{globs} "x"]"#),
+        r#""quant_method": "gptq", "dynamic": {"-:\\w{2000}": {}}"#.into(),
+    ] {
+        model(scratch, &format!(r#"{{"quantization_config": {{{settings}}}}}"#), "");
         says(scratch, "inspect .", "patterns over the limit of 1048576 states");
     }
 }
