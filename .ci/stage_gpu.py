@@ -37,12 +37,13 @@ PYTHON_TEST = """[ ! -d "$here/vllm-calls" ] || export NIBBLE_MOE_VLLM_CALLS=$he
 
 def build_tests(*options: str) -> list[Any]:
     """Cargo's messages about what it built."""
-    build = ["cargo", "test", "--locked", "--no-run", "--message-format=json-render-diagnostics"]
+    build = ["cargo", "test", "--no-run", "--message-format=json-render-diagnostics"]
     done = subprocess.run([*build, *options], check=True, stdout=subprocess.PIPE, text=True)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def stage_example(stage: Path, cargo_options: list[str]) -> str:
+    # Not `--locked`: its lock file starts as a copy of the workspace's, which cargo must adapt.
     artifacts = build_tests(*cargo_options, "--test=experts")
     (test,) = (it for it in artifacts if it.get("target", {}).get("kind") == ["test"])
     subprocess.run(["strip", "-o", stage / "test-example", test["executable"]], check=True)
@@ -71,7 +72,7 @@ def stage_c(stage: Path, library: str) -> list[str]:
 def main() -> None:
     stage, package, vllm_calls = map(Path, sys.argv[1:4])
     # `programs` is not staged, but has cargo build the C library.
-    artifacts = build_tests(*(f"--test={name}" for name in [*GPU_TESTS, "programs"]))
+    artifacts = build_tests("--locked", *(f"--test={name}" for name in [*GPU_TESTS, "programs"]))
 
     shutil.rmtree(stage, ignore_errors=True)
     stage.mkdir(parents=True)
