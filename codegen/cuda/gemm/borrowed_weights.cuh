@@ -128,6 +128,10 @@ class BorrowedSlotWeights {
   using Fragment = BorrowedFragment;
   static constexpr u32 STEP_UNITS = 4;
 
+  // Its codes alone.
+  static constexpr u64 SECOND_MATRIX_BYTES = u64(C::LastMatrix::SLABS) * SLAB_ROWS * C::LastMatrix::UNITS * UNIT_COLUMNS / 2;
+  DEVICE static const u8* second_matrix(const Call<C>& call, u32 expert) { return borrowed_by(call).matrices[1].codes + expert * SECOND_MATRIX_BYTES; }
+
   DEVICE void aim_at(const Call<C>& call, u32 expert, u32 first_strip, u32 first_unit) {
     static_assert(BorrowedStage<C, STEP_UNITS>::BYTES == C::STAGE_BYTES);
     weights.aim_at(call, expert, first_strip * STRIP_ROWS);

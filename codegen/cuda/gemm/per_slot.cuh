@@ -112,11 +112,10 @@ struct Split {
 // second's matrix into L2. Any sooner, that would only delay the first's own weights.
 template <class C>
 DEVICE void prefetch_second_matrix(const Call<C>& call, u32 expert, u32 piece) {
-  using Second = typename C::LastMatrix;
-  constexpr u32 STRIDE = u64(Second::SLABS) * Second::UNITS * Second::UNIT_BYTES / (C::ROW_TILES * C::SPLITS) / 16 * 16;
+  constexpr u32 STRIDE = C::Weights::SECOND_MATRIX_BYTES / (C::ROW_TILES * C::SPLITS) / 16 * 16;
   constexpr u32 BYTES = least(STRIDE, C::PREFETCH_BYTES / WARPS<C> / 16 * 16);
   if constexpr (BYTES > 0) {
-    if (lane_index() == 0) prefetch_to_l2(call.packed + slab_offset<Second>(expert, 0) + u64(piece) * STRIDE, BYTES);
+    if (lane_index() == 0) prefetch_to_l2(C::Weights::second_matrix(call, expert) + u64(piece) * STRIDE, BYTES);
   }
 }
 

@@ -10,6 +10,10 @@ class SlotWeights {
   using Fragment = ::Fragment<C>;
   static constexpr u32 STEP_UNITS = 1;
 
+  using Second = typename C::LastMatrix;
+  static constexpr u64 SECOND_MATRIX_BYTES = u64(Second::SLABS) * Second::UNITS * Second::UNIT_BYTES;
+  DEVICE static const u8* second_matrix(const Call<C>& call, u32 expert) { return call.packed + slab_offset<Second>(expert, 0); }
+
   DEVICE void aim_at(const Call<C>& call, u32 expert, u32 first_strip, u32 first_unit) {
     const u32 strip = first_strip % STRIPS_PER_SLAB;
     const u8* unit = call.packed + slab_offset<C>(expert, first_strip / STRIPS_PER_SLAB) + first_unit * C::UNIT_BYTES + lane_index() * 16;

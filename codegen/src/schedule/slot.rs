@@ -156,8 +156,8 @@ impl Slot {
         if is_one_wave {
             shared_bytes = to_have_an_sm_alone(shared_bytes, target);
         }
-        let precedes_packed = matrix.is_routed && !matrix.is_last && !matrix.is_borrowed;
-        let prefetches = is_one_wave && precedes_packed && target.facts().has_bulk_copies;
+        let precedes_routed = matrix.is_routed && !matrix.is_last;
+        let prefetches = is_one_wave && precedes_routed && target.facts().has_bulk_copies;
         Ok(Self {
             tile_rows,
             stages,

@@ -3,6 +3,7 @@
 use std::{
     env,
     fs::{self, File},
+    os::unix::fs::MetadataExt,
     path::PathBuf,
     process::{Command, Stdio},
     thread,
@@ -30,9 +31,11 @@ const UNKNOWN_USER: &str = r#"
     extern "C" int getpwuid_r(unsigned, void*, char*, unsigned long, void** found) {
       return *found = nullptr, 0;
     }"#;
+/// It marks each file that it refuses to lock.
 const NO_LOCKS: &str = r#"
     #include <errno.h>
-    extern "C" int flock(int, int) { return errno = ENOLCK, -1; }"#;
+    #include <sys/stat.h>
+    extern "C" int flock(int file, int) { return fchmod(file, 0700), errno = ENOLCK, -1; }"#;
 /// On NFS, an exclusive lock needs a file that is open for writing.
 const NFS_LOCKS: &str = r#"
     #include <errno.h>
@@ -147,7 +150,9 @@ fn processes_share_a_cache_that_has_no_locks(machine: &Machine) {
         let runs = children.each_mut().map(|child| scope.spawn(|| compiled_by(child)));
         runs.into_iter().map(|run| run.join().unwrap()).sum()
     });
-    assert!(compiled > entries(machine).len(), "they took turns");
+    let is_marked = |entry: &PathBuf| entry.join("lock").metadata().unwrap().mode() & 0o100 != 0;
+    assert!(entries(machine).iter().all(is_marked), "some lock was granted");
+    assert!(compiled >= entries(machine).len().max(1));
     assert_eq!(compiled_by(&mut children[0]), 0);
 }
 
