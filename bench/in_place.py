@@ -20,7 +20,7 @@ from nibble_moe import flashinfer
 from workload import Timing, Workload
 
 WORK = Workload("kimi-k2-tp8", "int4", 7168, 256, 384, 8, "swiglu", bias=False)
-TOKENS = (1, 2, 4, 8, 64, 256, 1024, 8192)
+TOKENS = (1, 2, 3, 4, 8, 16, 64, 256, 1024, 8192)
 TIMING = Timing(replays=9, sustained=False, profile=False)
 LIMIT = 1.25
 DECLARATION = """pub layer Packed {

@@ -4,7 +4,8 @@
 // TILE_ROWS rows and splits their columns, and each warp streams its weights through a private
 // ring. In the second GEMM a team takes all slots of the token, so the weighted sum needs no
 // further kernel. A token's tiles are spread evenly over BLOCKS_PER_TOKEN blocks of TEAMS teams.
-// In a layer that is not routed a slot is a token, and weights load before the input exists.
+// In a layer that is not routed a slot is a token, and weights load before the input exists. Its
+// tokens have the same weights, so one set of blocks can take a whole batch of up to TOKENS.
 // The intermediate is [slot][padded channel].
 #pragma once
 #include "call.cuh"
@@ -31,10 +32,21 @@ struct SlotGemm : Config {
   static constexpr u32 EARLY_STAGES = Config::IS_ROUTED && !Config::IS_FIRST ? least(2, Config::STAGES) : Config::STAGES;
   static_assert(STRIPS_PER_SLAB % STRIPS == 0 && Config::THREADS == Config::TEAMS * TEAM_WARPS * 32);
   static_assert(Config::BLOCKS_PER_TOKEN * Config::TEAMS >= TILES_PER_TOKEN);
+  static_assert(Config::TOKENS <= least(4, Config::SPLITS) && (Config::TOKENS == 1 || !Config::IS_ROUTED));
 };
+
+// The block's token with this index. Where the batch is short, its last stands in for the rest.
+template <class C>
+DEVICE u32 token_at(const Call<C>& call, u32 first, u32 index) { return C::TOKENS == 1 ? first : min(first + index, call.tokens - 1); }
 
 template <class C>
 DEVICE SharedAddress memory_of_warp(u32 warp) { return dynamic_shared_memory() + C::WARPS_AT + warp * C::WARP_BYTES; }
+
+// Where a warp leaves its sums for a pair of rows and the block's token with this index.
+template <class C>
+DEVICE SharedAddress sums_of(u32 warp, u32 index, u32 pair) {
+  return memory_of_warp<C>(warp) + C::SUMS_AT + (index % C::TOKENS * C::TILE_ROWS + 2 * pair) * sizeof(float);
+}
 
 // Threads `thread`, `thread + threads`, ... copy a row, and zeros in place of its padding.
 template <class C, u32 ROW_BYTES>
@@ -66,10 +78,19 @@ struct Split {
     for (u32 stage = first_stage; stage < end_stage; ++stage) load_weights(stage, stage);
   }
 
-  // All 8 token columns of the MMA get the same activations, so any of them has the result.
+  // The rings of a few blocks cannot keep the memory busy, so the steps after them are read into L2.
+  DEVICE void prefetch_own() const {
+    constexpr u32 AHEAD = C::PREFETCH_BYTES / WARPS<C> / C::STAGE_BYTES;
+    if constexpr (AHEAD > 0) {
+      if (lane_index() < AHEAD && C::STAGES + lane_index() < steps) weights.prefetch(lane_index());
+      __syncwarp();
+    }
+  }
+
+  // The MMA's columns 2t and 2t + 1 get token t, modulo TOKENS, so lane 4g + t has its results.
   DEVICE void multiply(float (&sums)[C::STRIPS][4], SharedAddress activations) {
     constexpr u32 UNIT_ACTIVATION_BYTES = UNIT_COLUMNS * 2;
-    activations += first_step * STEP_UNITS * UNIT_ACTIVATION_BYTES + lane_index() / 8 * 16;
+    activations += first_step * STEP_UNITS * UNIT_ACTIVATION_BYTES + lane_index() / 8 * 16 + lane_index() % 8 / 2 % C::TOKENS * C::SLOT_STRIDE;
     u32 stage = 0;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step) {
@@ -114,7 +135,7 @@ template <class C>
 DEVICE void prefetch_second_matrix(const Call<C>& call, u32 expert, u32 piece) {
   constexpr u32 STRIDE = C::Weights::SECOND_MATRIX_BYTES / (C::ROW_TILES * C::SPLITS) / 16 * 16;
   constexpr u32 BYTES = least(STRIDE, C::PREFETCH_BYTES / WARPS<C> / 16 * 16);
-  if constexpr (BYTES > 0) {
+  if constexpr (C::IS_ROUTED && BYTES > 0) {
     if (lane_index() == 0) prefetch_to_l2(C::Weights::second_matrix(call, expert) + u64(piece) * STRIDE, BYTES);
   }
 }
@@ -141,13 +162,13 @@ struct Addends {
 
 // Lane p adds up the values of WARPS warps for the tile's pair of rows p, in order, and stores them.
 template <u32 WARPS, class C>
-DEVICE void store_slot_results(const Call<C>& call, u32 row, const ExpertConstants<C>& constants, u32 first_warp, u32 first_pair,
+DEVICE void store_slot_results(const Call<C>& call, u32 row, const ExpertConstants<C>& constants, SharedAddress sums, u32 first_pair,
                                const Addends<C>* addends = nullptr) {
   float low = 0.0f, high = 0.0f;
 #pragma unroll
   for (u32 warp = 0; warp < WARPS; ++warp) {
     u32 values[2];
-    load_shared(values, memory_of_warp<C>(first_warp + warp) + C::SUMS_AT + lane_index() * sizeof(values));
+    load_shared(values, sums + warp * C::WARP_BYTES);
     low += __uint_as_float(values[0]);
     high += __uint_as_float(values[1]);
   }
@@ -188,10 +209,14 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
   const u32 tile = first_tile + (has_tile ? team : 0);
   const u32 slot = token * C::TOP_K + tile / C::ROW_TILES + choice_in_team;
   const u32 first_strip = tile % C::ROW_TILES * C::STRIPS;
-  const SharedAddress activations = dynamic_shared_memory() + C::ACTIVATIONS_AT + choice_in_team * C::SLOT_BYTES;
+  const SharedAddress activations = dynamic_shared_memory() + C::ACTIVATIONS_AT + choice_in_team * C::SLOT_STRIDE;
   auto load_input = [&] {
-    const Value* input = call.input_row(Row::input_row(token));
-    if (Row::is_copied(call)) load_activations<C, C::HIDDEN * sizeof(Value)>(activations, input, threadIdx.x, C::THREADS);
+    if (!Row::is_copied(call)) return;
+#pragma unroll
+    for (u32 i = 0; i < C::TOKENS; ++i) {
+      const Value* input = call.input_row(Row::input_row(token_at(call, token, i)));
+      load_activations<C, C::HIDDEN * sizeof(Value)>(activations + i * C::SLOT_STRIDE, input, threadIdx.x, C::THREADS);
+    }
   };
 
   C::before_loading_weights();
@@ -212,7 +237,7 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
   const Row row(call, expert);
   float input_weight = 1.0f, weight = 1.0f;
   if constexpr (C::WEIGHTS_INPUT && C::IS_FIRST) input_weight = call.weight_of(slot);
-  if constexpr (!C::WEIGHTS_INPUT && !C::IS_FIRST) weight = C::IS_ROUTED ? call.weight_of(slot) : call.gate_of(token);
+  if constexpr (!C::WEIGHTS_INPUT && !C::IS_FIRST) weight = C::IS_ROUTED ? call.weight_of(slot) : call.gate_of(token_at(call, token, lane_index() % 4));
   if (call.is_unsummed()) weight = 1.0f;
   Addends<C> addends = {Identity<C>(call, token, !C::IS_FIRST)};
   RowConstants<C> rows[C::STRIPS];
@@ -222,17 +247,24 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
   }
 
   C::before_multiplying();
-  if (call.accumulates() && split_index == 0 && choice_in_team == 0) addends.load_earlier(call, token, first_strip * 8);
+  // Each of a slot's first warps stores one token's results.
+  const u32 stored_token = token_at(call, token, split_index);
+  const bool stores = split_index < (C::TOKENS == 1 ? 1 : call.tokens);
+  if (call.accumulates() && stores && choice_in_team == 0) addends.load_earlier(call, stored_token, first_strip * 8);
   if constexpr (C::IS_FIRST && C::IS_ROUTED) {
     wait_for_copies<C::STAGES>();
     row.finish(call, activations, token, threadIdx.x, C::THREADS);
   } else if constexpr (C::IS_FIRST) {
     load_input();
+    split.prefetch_own();
     wait_for_copies<0>();
   } else if (is_local) {
-    const u8* intermediate = call.intermediate + u64(slot) * C::PADDED_INTERMEDIATE * sizeof(Value);
     const u32 thread = (team * C::SPLITS + split_index) * 32 + lane_index();
-    load_activations<C, C::SLOT_BYTES>(activations, intermediate, thread, C::TEAMS * C::SPLITS * 32);
+#pragma unroll
+    for (u32 i = 0; i < C::TOKENS; ++i) {
+      const u8* intermediate = call.intermediate + u64(token_at(call, slot, i)) * C::PADDED_INTERMEDIATE * sizeof(Value);
+      load_activations<C, C::SLOT_BYTES>(activations + i * C::SLOT_STRIDE, intermediate, thread, C::TEAMS * C::SPLITS * 32);
+    }
     split.fill_ring(C::EARLY_STAGES, C::STAGES);
     wait_for_copies<C::STAGES - C::EARLY_STAGES>();
     row.finish(call, activations, token, thread, C::TEAMS * C::SPLITS * 32);
@@ -242,20 +274,21 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
   split.multiply(sums, activations);
   if (works) prefetch_second_matrix(call, expert, tile % C::ROW_TILES * C::SPLITS + split_index);
 
-  if (lane_index() % 4 == 0) {
+  if (lane_index() % 4 < C::TOKENS) {
 #pragma unroll
     for (u32 strip = 0; strip < C::STRIPS; ++strip) {
       auto value = [&](u32 half) {
         return works ? weight * constants.true_value(input_weight * sums[strip][2 * half], half, rows[strip]) : 0.0f;
       };
-      store_shared(split.ring + C::SUMS_AT + (strip * 8 + lane_index() / 4) * 2 * sizeof(float), value(0), value(1));
+      store_shared(sums_of<C>(warp, lane_index(), strip * 8 + lane_index() / 4), value(0), value(1));
     }
   }
   __syncthreads();
-  if (!(C::IS_FIRST ? works : has_tile) || split_index != 0 || lane_index() >= C::TILE_ROWS / 2) return;
+  if (!(C::IS_FIRST ? works : has_tile) || !stores || lane_index() >= C::TILE_ROWS / 2) return;
+  const SharedAddress first_sums = sums_of<C>(warp - split_index, split_index, lane_index());
   if (!C::IS_LAST || call.is_unsummed()) {
-    store_slot_results<C::SPLITS>(call, slot, constants, warp, first_strip * 8);
+    store_slot_results<C::SPLITS>(call, slot + split_index, constants, first_sums, first_strip * 8);
   } else if (choice_in_team == 0) {
-    store_slot_results<C::TEAM_WARPS>(call, token, constants, warp, first_strip * 8, &addends);
+    store_slot_results<C::TEAM_WARPS>(call, stored_token, constants, first_sums, first_strip * 8, &addends);
   }
 }

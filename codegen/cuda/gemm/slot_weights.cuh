@@ -36,6 +36,9 @@ class SlotWeights {
     scales += C::UNIT_BYTES;
   }
 
+  // Reads the codes of the unit that is so far past the next into L2.
+  DEVICE void prefetch(u32 units) const { prefetch_to_l2(codes - lane_index() * 16 + units * C::UNIT_BYTES, SCALES_AT); }
+
   DEVICE static void read(Fragment& fragment, SharedAddress stage, u32 strip, u32 /*unit*/) {
     fragment.load(stage + strip * C::STRIP_CODE_BYTES, stage + SCALES_AT + strip * C::STRIP_SCALE_BYTES);
   }

@@ -31,8 +31,9 @@ impl CallEmitter<'_> {
         let purpose = "a GEMM for the smallest batches";
         let entry = Entry {
             name: format!(
-                "nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}_b{blocks_per_token}{}",
+                "nibble_{}_per_slot_{tile_rows}_s{stages}_w{warps}_b{blocks_per_token}{}{}",
                 self.name_of(gemm),
+                if slot.tokens > 1 { format!("_t{}", slot.tokens) } else { String::new() },
                 if slot.is_one_wave { "" } else { "_waves" }
             ),
             base: &format!("{gemm:?}"),
@@ -49,6 +50,7 @@ impl CallEmitter<'_> {
             out.constant("u32", "TEAMS", slot.teams);
             out.constant("u32", "SPLITS", slot.splits);
             out.constant("u32", "BLOCKS_PER_TOKEN", blocks_per_token);
+            out.constant("u32", "TOKENS", slot.tokens);
             out.constant("u32", "PREFETCH_BYTES", slot.prefetch_bytes);
             if quantizes {
                 out.constant("u32", "INPUT_ROWS", input_rows);
@@ -57,6 +59,7 @@ impl CallEmitter<'_> {
             out.lines("\n// Shared memory. A warp's part is its ring, and then its sums.");
             out.constant("u32", "ACTIVATIONS_AT", 0);
             out.constant("u32", "SLOT_BYTES", memory.row_bytes);
+            out.constant("u32", "SLOT_STRIDE", memory.row_stride);
             out.constant("u32", "WARPS_AT", memory.warps_at);
             out.constant("u32", "WARP_BYTES", memory.warp_bytes);
             out.constant("u32", "STAGE_BYTES", memory.stage_bytes);

@@ -157,6 +157,7 @@ fn grid(
                 u32::MAX
             },
         },
+        (Op::SlotGemm(_, slot), _) if slot.tokens > 1 => Grid::Fixed(slot.blocks_per_token),
         (Op::SlotGemm(Gemm::GateUp, slot), _) => {
             Grid::PerToken(slot.blocks_per_token * problem.input_rows.max(1))
         }

@@ -4,6 +4,7 @@ use crate::{problem::Problem, schedule::Tiled, spec::Gemm};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Grid {
+    Fixed(u32),
     PerToken(u32),
     /// A block for every so many rows of the first GEMM's input.
     InputRows {
@@ -40,6 +41,7 @@ impl Grid {
         let slots = tokens * problem.top_k;
         let input_blocks = |each| (tokens * problem.input_rows).div_ceil(each);
         match self {
+            Self::Fixed(blocks) => (blocks.into(), u32::MAX),
             Self::PerToken(blocks) => (u64::from(tokens) * u64::from(blocks), u32::MAX),
             Self::InputRows { rows_per_block } => (input_blocks(rows_per_block).into(), u32::MAX),
             Self::Sort { threads, most } => (slots.div_ceil(threads).into(), most),

@@ -1,7 +1,10 @@
 //! Lets a block's parts run side by side.
 //!
-//! The router, top-k and the sort are bound by latency and leave the memory idle, so the shared
-//! expert's steps go between them. It then finishes first, and the routed experts add to its result.
+//! In the smallest batches the router and top-k leave the memory idle, so the shared expert runs beside
+//! them. In others it runs beside the routed GEMMs, on the SMs that those leave idle or leave first.
+//! Either way it finishes before the routed experts are summed, and they add to its result.
+
+use itertools::Itertools;
 
 use super::{Op, Place, Scheduled, Step, Task};
 use crate::spec::{Role, Wiring};
@@ -23,26 +26,31 @@ pub(super) fn rewired(parts: &[Scheduled]) -> Vec<Wiring> {
     wirings
 }
 
-/// One of the shared expert's steps joins each step from the router's last until the experts' first
-/// GEMM, which all of them precede.
+/// Gives each of the shared expert's steps a companion among the others, while there are any.
 pub(super) fn interleaved(parts: &[Scheduled], steps: Vec<Step>) -> Vec<Step> {
     let role = |step: &Step| parts[step.part].part.role;
     let (shared, others): (Vec<_>, Vec<_>) =
         steps.into_iter().partition(|it| is_shared(&parts[it.part]));
-    let routed = others.iter().rposition(|step| role(step) == Some(Role::Router)).unwrap_or(0);
-    // Only the first of two can load weights early, which counts when the batch is this small.
-    let shared_leads = (others.iter())
-        .any(|step| role(step) == Some(Role::Experts) && matches!(step.op, Op::SlotGemm(..)));
+    let is_experts_gemm =
+        |it: &Step| role(it) == Some(Role::Experts) && matches!(it.op.task(), Task::Gemm { .. });
+    let gemms = Vec::from_iter(others.iter().positions(is_experts_gemm));
+    let Some(&first_gemm) = gemms.first() else { return [others, shared].concat() };
+
+    let is_per_slot = |step: &Step| matches!(step.op, Op::SlotGemm(..));
+    let is_small = is_per_slot(&others[first_gemm]) || shared.iter().any(is_per_slot);
+    let router = others.iter().rposition(|step| role(step) == Some(Role::Router)).unwrap_or(0);
+    let companions = if is_small { Vec::from_iter(router..first_gemm) } else { gemms };
+
     let (mut merged, mut shared) = (Vec::new(), shared.into_iter());
     for (index, step) in others.into_iter().enumerate() {
-        if role(&step) == Some(Role::Experts) && matches!(step.op.task(), Task::Gemm { .. }) {
+        if companions.last().is_none_or(|&last| index > last) {
             merged.extend(shared.by_ref());
         }
-        let companion = if index >= routed { shared.next() } else { None };
-        let both = if shared_leads { [companion, Some(step)] } else { [Some(step), companion] };
+        let own = companions.contains(&index).then(|| shared.next()).flatten();
+        // Only the first of two can load weights early, which counts when the batch is small.
+        let both = if is_small { [own, Some(step)] } else { [Some(step), own] };
         merged.extend(both.into_iter().flatten());
     }
-    merged.extend(shared);
     merged
 }
 

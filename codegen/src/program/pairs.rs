@@ -24,9 +24,9 @@ impl Pair {
         let (mut blocks, mut warps, mut shared_bytes, mut static_bytes) = (0, 0, 0, 0);
         for op in ops {
             match op {
-                Op::TopK => (blocks, static_bytes) = (blocks + 1, TOP_K_SHARED_BYTES),
+                Op::TopK => (blocks, static_bytes) = (blocks + tokens, TOP_K_SHARED_BYTES),
                 Op::SlotGemm(_, slot) if slot.is_one_wave => {
-                    blocks += slot.blocks_per_token;
+                    blocks += slot.blocks(tokens);
                     warps = slot.warps().max(warps);
                     shared_bytes = slot.memory.used_bytes(slot.warps()).max(shared_bytes);
                 }
@@ -36,8 +36,8 @@ impl Pair {
         let bytes = shared_bytes + static_bytes;
         let fits_twice = warps <= MOST_WARPS_OF_TWO && 2 * bytes <= target.shared_bytes_per_block;
         let blocks_per_sm = 1 + u32::from(fits_twice);
-        let fits = bytes <= target.shared_bytes_per_block
-            && blocks * tokens <= blocks_per_sm * target.sm_count;
+        let fits =
+            bytes <= target.shared_bytes_per_block && blocks <= blocks_per_sm * target.sm_count;
         fits.then_some(Self { shared_bytes, blocks_per_sm })
     }
 }

@@ -18,9 +18,6 @@ const LEAST_UNITS_OF_LONG_ROWS: u32 = 16;
 
 /// Past this, the tiled kernels' faster streaming repays their two extra launches.
 const MOST_PER_SLOT_BYTES: u64 = 128 << 20;
-/// Without routing they have no extra launches, and read the weights once for all tokens: this is
-/// how much the per-slot ones may read again.
-const MOST_REPEATED_DENSE_BYTES: u64 = 4 << 20;
 
 pub(super) const PER_SLOT_REASON: &str = "bound by latency: no sort, and one block for each SM";
 
@@ -96,13 +93,13 @@ pub(super) fn prefers(
     if tokens > MOST_TOKENS_SIDE_BY_SIDE || !mostly_local {
         return false;
     }
-    let one_wave =
-        kernels.iter().all(|(_, slot)| slot.blocks_per_token * tokens <= target.sm_count);
+    let one_wave = kernels.iter().all(|(_, slot)| slot.blocks(tokens) <= target.sm_count);
+    if !problem.is_routed {
+        // The tiled ones then have no extra launches, and read the weights only once.
+        return one_wave && kernels.iter().all(|(_, slot)| slot.tokens >= tokens);
+    }
     let slots = tokens * problem.top_k;
     let bytes = u64::from(slots) * (problem.gate_up.expert_bytes() + problem.down.expert_bytes());
-    if !problem.is_routed {
-        return one_wave && bytes - bytes / u64::from(tokens) <= MOST_REPEATED_DENSE_BYTES;
-    }
     let tiles_are_few = kernels.iter().any(|(gemm, _)| {
         let row_tiles = problem.matrix(gemm).row_tiles(NARROW.size.rows);
         slots.min(problem.experts) * row_tiles < 2 * target.sm_count

@@ -17,8 +17,14 @@ const MOST_STAGES: u32 = 16;
 /// Weights in flight per SM, by GEMM. More only delays the first results.
 const RING_BYTES: [u32; 2] = [40 << 10, 72 << 10];
 
+/// A first GEMM's warps with more steps than this get a third stage, within the bytes.
+const MOST_STEPS_OF_TWO_STAGES: u32 = 4;
+const MOST_BYTES_OF_THREE_STAGES: u32 = 96 << 10;
+
 /// What an SM could read in the gap between two GEMMs.
-const PREFETCH_BYTES: u32 = 24 << 10;
+const GAP_BYTES: u32 = 24 << 10;
+/// What a block of a dense GEMM that leaves half of the SMs idle reads ahead of its rings.
+const LOOK_AHEAD_BYTES: u32 = 128 << 10;
 
 /// A per-slot GEMM with every choice made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,11 +39,13 @@ pub(crate) struct Slot {
     /// Warps that share one slot's columns.
     pub splits: u32,
     pub blocks_per_token: u32,
+    /// Above 1, that many blocks take a whole batch of up to so many tokens. Only without routing.
+    pub tokens: u32,
     pub memory: SlotMemory,
     pub shared_bytes: u32,
     /// Whether a whole call is one block per SM, which must then have that SM alone.
     pub is_one_wave: bool,
-    /// What a block reads of the next GEMM's weights into L2, as it ends.
+    /// What a block reads into L2: of the next GEMM's weights as it ends, or without routing of its own.
     pub prefetch_bytes: u32,
 }
 
@@ -46,6 +54,7 @@ pub(crate) struct Slot {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct SlotMemory {
     pub row_bytes: u32,
+    pub row_stride: u32,
     pub warps_at: u32,
     pub stage_bytes: u32,
     pub sums_at: u32,
@@ -53,16 +62,19 @@ pub(crate) struct SlotMemory {
 }
 
 impl SlotMemory {
-    fn new(matrix: &PackedMatrix, tile_rows: u32, slots: u32, stages: u32) -> Self {
+    fn new(matrix: &PackedMatrix, tile_rows: u32, slots: u32, tokens: u32, stages: u32) -> Self {
         let row_bytes = matrix.units * UNIT_COLUMNS * 2;
+        // Rows that are read together start in different banks.
+        let row_stride = row_bytes + if tokens > 1 { 16 } else { 0 };
         let stage_bytes = matrix.stage_bytes(tile_rows, matrix.step_units());
         let sums_at = stages * stage_bytes;
         Self {
             row_bytes,
-            warps_at: slots * row_bytes,
+            row_stride,
+            warps_at: slots * tokens * row_stride,
             stage_bytes,
             sums_at,
-            warp_bytes: sums_at + tile_rows * 4,
+            warp_bytes: sums_at + tokens * tile_rows * 4,
         }
     }
 
@@ -91,14 +103,37 @@ impl Slot {
             return Err("`PerSlot` gives each row to one block; leave `cluster_k` out".into());
         }
         let side_by_side = tokens <= MOST_TOKENS_SIDE_BY_SIDE;
-        let sms = (target.sm_count / if side_by_side { tokens } else { 1 }).max(1);
+        if side_by_side && tokens > 1 && !matrix.is_routed {
+            // A warp stores the results of only one token.
+            let most = MOST_TOKENS_SIDE_BY_SIDE;
+            let together = Self::spread(knobs, matrix, top_k, [1, most], target);
+            if let Some(slot) = together.ok().filter(|it| it.splits >= most) {
+                return Ok(slot);
+            }
+        }
+        Self::spread(knobs, matrix, top_k, [tokens, 1], target)
+    }
+
+    /// For so many sets of blocks, each of which takes so many tokens.
+    fn spread(
+        knobs: &Knobs,
+        matrix: &PackedMatrix,
+        top_k: u32,
+        [sets, tokens]: [u32; 2],
+        target: Target,
+    ) -> Result<Self, String> {
+        let side_by_side = sets <= MOST_TOKENS_SIDE_BY_SIDE;
+        let sms = (target.sm_count / if side_by_side { sets } else { 1 }).max(1);
         let slots = if matrix.gemm == Gemm::GateUp { 1 } else { top_k };
         let tiles = |tile_rows| matrix.row_tiles(tile_rows) * top_k / slots;
 
-        // 32 rows use each activation twice and read longer runs, so 16 must spread much better.
+        // More rows use each activation more often and read longer runs, so fewer must spread much
+        // better. A host's own scales lie in chunks that span 64 rows.
+        let most_rows = if matrix.is_borrowed && matrix.is_last { 64 } else { 32 };
         let busiest_sm = |tile_rows| tiles(tile_rows).div_ceil(sms) * tile_rows;
-        let spreads_better = 4 * busiest_sm(16) < 3 * busiest_sm(32);
-        let tile_rows = knobs.tile_rows.unwrap_or(if spreads_better { 16 } else { 32 });
+        let better =
+            |best, rows| if 4 * busiest_sm(rows) < 3 * busiest_sm(best) { rows } else { best };
+        let tile_rows = knobs.tile_rows.unwrap_or([32, 16].into_iter().fold(most_rows, better));
         one_of("tile_rows", tile_rows, &[16, 32, 64])?;
         let tiles = tiles(tile_rows);
 
@@ -112,7 +147,7 @@ impl Slot {
         let blocks_per_token = tiles.min(waves * sms);
         let teams = tiles.div_ceil(blocks_per_token);
 
-        let memory = |stages| SlotMemory::new(matrix, tile_rows, slots, stages);
+        let memory = |stages| SlotMemory::new(matrix, tile_rows, slots, tokens, stages);
         let SlotMemory { warps_at: activation_bytes, stage_bytes: warps_stage_bytes, .. } =
             memory(0);
         let used_bytes = |splits: u32, stages| memory(stages).used_bytes(teams * slots * splits);
@@ -131,8 +166,12 @@ impl Slot {
         }
 
         let stage_bytes = teams * slots * splits * warps_stage_bytes;
-        let filling_the_ring =
-            (RING_BYTES[matrix.gemm as usize] / stage_bytes).clamp(least_stages, MOST_STAGES);
+        let streams = matrix.gemm == Gemm::GateUp
+            && least_stages > 1
+            && steps.div_ceil(splits) > MOST_STEPS_OF_TWO_STAGES
+            && 3 * stage_bytes <= MOST_BYTES_OF_THREE_STAGES;
+        let filling_the_ring = (RING_BYTES[matrix.gemm as usize] / stage_bytes)
+            .clamp(least_stages + u32::from(streams), MOST_STAGES);
         let useful = filling_the_ring.min(steps.div_ceil(splits));
         let deepest = (1..=useful).rev().find(|&stages| fits(splits, stages));
         let stages = knobs.stages.or(deepest).unwrap_or(1);
@@ -156,8 +195,12 @@ impl Slot {
         if is_one_wave {
             shared_bytes = to_have_an_sm_alone(shared_bytes, target);
         }
-        let precedes_routed = matrix.is_routed && !matrix.is_last;
-        let prefetches = is_one_wave && precedes_routed && target.facts().has_bulk_copies;
+        let prefetch_bytes = match matrix.gemm {
+            Gemm::GateUp if matrix.is_routed => GAP_BYTES,
+            Gemm::GateUp if 2 * blocks_per_token * sets <= target.sm_count => LOOK_AHEAD_BYTES,
+            _ => 0,
+        };
+        let prefetches = is_one_wave && target.facts().has_bulk_copies;
         Ok(Self {
             tile_rows,
             stages,
@@ -165,10 +208,11 @@ impl Slot {
             slots,
             splits,
             blocks_per_token,
+            tokens,
             memory: memory(stages),
             shared_bytes,
             is_one_wave,
-            prefetch_bytes: if prefetches { PREFETCH_BYTES } else { 0 },
+            prefetch_bytes: if prefetches { prefetch_bytes } else { 0 },
         })
     }
 
@@ -191,6 +235,10 @@ impl Slot {
             scheduler: Some(Scheduler::PerSlot),
             ..Knobs::default()
         }
+    }
+
+    pub fn blocks(&self, tokens: u32) -> u32 {
+        self.blocks_per_token * tokens.div_ceil(self.tokens)
     }
 
     pub fn warps(&self) -> u32 {

@@ -125,3 +125,26 @@ fn a_dense_expert_with_and_without_its_gate() {
         check_all(&mut layer, 99, routes, [Output::Overwrite, Output::Accumulate], kernel);
     }
 }
+
+/// Three tokens leave one column of four spare, and the long rows outlast their rings.
+#[test]
+fn one_set_of_blocks_takes_a_small_dense_batch() {
+    let tiles = "tiling: [Tile { scheduler: PerSlot, tile_rows: 64 }]";
+    let linear =
+        declared(&format!("pub linear Tested {{ weights: Bf16 as Bf16, bias: true, {tiles} }}"));
+    let routed = spec("weights: MxInt4 as Bf16, bias: true, epilogue: SwiGlu");
+    let body = Body::Dense { mlp: Definition::of(&routed).mlp().unwrap().clone(), scale: 0.3 };
+    let dense = Definition { body, ..Definition::of(&routed).clone() };
+    let dense = Spec::from(dense.with_tiling(Definition::of(&linear).tiling().to_vec()));
+    for (spec, shape, route) in [
+        (linear, Shape::linear(4112, 27).unwrap(), Route::None),
+        (dense, sizes([224, 224, 1, 1]).build().unwrap(), Route::Gate),
+    ] {
+        let mut layer = Layer::new(&spec, &shape, &[]);
+        for (tokens, output) in [(3, Output::Accumulate), (4, Output::Overwrite)] {
+            layer.output = output;
+            let batch = layer.batch(tokens);
+            check(&mut layer, &batch, [route; 3], "_t4");
+        }
+    }
+}

@@ -38,7 +38,8 @@ fn own_tensors(part: &Part, tensors: &Tensors) -> Tensors {
 /// bits, and those are the CPU device's result. Returns the names of the kernels side by side.
 fn check(spec: &Spec, shape: &Shape, tokens: usize) -> Vec<String> {
     let tensors = synthetic_tensors(spec, shape, Kind::Varied, 1).unwrap();
-    let target = Target { sm_count: 4, ..Target::reference(Arch::Sm90a) };
+    let target =
+        Target { sm_count: if tokens <= 4 { 32 } else { 4 }, ..Target::reference(Arch::Sm90a) };
     let plan = Plan::new(spec, shape, target, tokens, &[]).unwrap();
     let mut weights = Memory::default();
     let packed = Vec::from_iter(plan.planner().parts.iter().map(|part| {
@@ -95,16 +96,19 @@ fn block(experts: &str, around: &str) -> Spec {
 }
 
 #[test]
-fn the_shared_expert_runs_beside_the_routing_and_joins_the_last_sum() {
+fn the_shared_expert_runs_beside_other_steps_and_joins_the_last_sum() {
     let spec = block("", "shared: { weights: Bf16, epilogue: SwiGlu, gate: Sigmoid }");
+    for (tokens, hidden, shared) in [(1, 96, 48), (3, 224, 208)] {
+        let shape = sizes([hidden, 32, 6, 2]).shared(shared).build().unwrap();
+        let names = check(&spec, &shape, tokens);
+        let paired = Vec::from_iter(names.iter().map(|name| name.contains("_with_")));
+        assert_eq!(paired[..4], [true, true, false, false], "{names:?}");
+    }
     let shape = sizes([96, 32, 6, 2]).shared(48).build().unwrap();
-    let names = check(&spec, &shape, 1);
-    let paired = Vec::from_iter(names.iter().map(|name| name.contains("_with_")));
-    assert_eq!(paired, [true, true, false, false], "{names:?}");
     for tokens in [11, 70] {
         let names = check(&spec, &shape, tokens);
         let beside = Vec::from_iter(names.iter().map(|name| name.ends_with("_beside")));
-        assert_eq!(beside[..5], [false, true, false, true, false], "{names:?}");
+        assert!(beside.ends_with(&[false, false, true, false, true, false]), "{names:?}");
         assert!(names[names.len() - 1].starts_with("nibble_sum"), "{names:?}");
     }
 }
@@ -124,6 +128,8 @@ fn whichever_part_ends_the_routed_path_adds_to_the_shared_result() {
         ),
         (&format!("result_norm: {norm}"), shared.into()),
     ] {
-        check(&block(experts, &around), &shape, 2);
+        for tokens in [1, 6] {
+            check(&block(experts, &around), &shape, tokens);
+        }
     }
 }
