@@ -3,7 +3,8 @@
 mod tiles;
 
 pub(crate) use tiles::{
-    BY_CAST, DenseTile, NARROW, Regime, SHALLOW, SHORT_ROWS, TALL, TileSize, WIDE,
+    BY_CAST, BY_CAST_IN_FEW_WAVES, DenseTile, MIDDLING, MIDDLING_BY_CAST, NARROW, Regime, SHALLOW,
+    SHORT_ROWS, TALL, TileSize, WIDE,
 };
 
 use crate::{

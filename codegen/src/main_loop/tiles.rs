@@ -8,6 +8,7 @@ pub(crate) struct TileSize {
     /// Columns per stage.
     pub k: u32,
     pub split_k: u32,
+    pub warps: u32,
 }
 
 /// A tile size for 4-bit weights, and what it is good for.
@@ -18,7 +19,7 @@ pub(crate) struct Regime {
 }
 
 const fn regime([rows, tokens, k]: [u32; 3], reason: &'static str) -> Regime {
-    Regime { size: TileSize { rows, tokens, k, split_k: 1 }, reason }
+    Regime { size: TileSize { rows, tokens, k, split_k: 1, warps: 8 }, reason }
 }
 
 const BY_MEMORY: &str = "bound by memory: small tiles even out the last wave";
@@ -35,6 +36,15 @@ pub(crate) const SHORT_ROWS: Regime = regime(
 pub(crate) const BY_CAST: Regime = regime(
     [256, 32, 256],
     "bound by the cast, as this card's memory is so fast: a warp casts two strips at a time",
+);
+pub(crate) const BY_CAST_IN_FEW_WAVES: Regime = Regime {
+    size: TileSize { warps: 16, ..BY_CAST.size },
+    reason: "bound by the cast, in few waves: twice the warps hide more of each tile's start",
+};
+pub(crate) const MIDDLING: Regime = regime([256, 64, 128], BY_BOTH);
+pub(crate) const MIDDLING_BY_CAST: Regime = regime(
+    [384, 64, 128],
+    "bound by the cast and the tensor cores: a third warpgroup overlaps them better",
 );
 pub(crate) const TALL: Regime = regime([256, 144, 64], BY_MATH);
 pub(crate) const WIDE: Regime = regime([128, 224, 64], IN_ONE_TILE);
@@ -55,13 +65,8 @@ impl Regime {
 }
 
 /// A limit is below its size's width, since experts get more than the mean half the time.
-pub(super) const ON_WGMMA: &[(u32, Regime)] = &[
-    (18, NARROW),
-    (56, regime([256, 64, 128], BY_BOTH)),
-    (132, TALL),
-    (208, WIDE),
-    (u32::MAX, TALL),
-];
+pub(super) const ON_WGMMA: &[(u32, Regime)] =
+    &[(18, NARROW), (56, MIDDLING), (132, TALL), (208, WIDE), (u32::MAX, TALL)];
 pub(super) const ON_MMA_SYNC: &[(u32, Regime)] = &[(18, SHALLOW), (u32::MAX, TALL_ON_MMA_SYNC)];
 
 /// A tile for a GEMM with no routing.

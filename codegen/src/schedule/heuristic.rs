@@ -7,7 +7,10 @@ use super::{
 use crate::{
     Target,
     cast::Footprint,
-    main_loop::{BY_CAST, NARROW, Regime, SHALLOW, SHORT_ROWS, TALL, TileSize, WIDE},
+    main_loop::{
+        BY_CAST, BY_CAST_IN_FEW_WAVES, MIDDLING, MIDDLING_BY_CAST, NARROW, Regime, SHALLOW,
+        SHORT_ROWS, TALL, TileSize, WIDE,
+    },
     problem::Problem,
     spec::Gemm,
     units::{SLAB_ROWS, UNIT_COLUMNS},
@@ -15,6 +18,12 @@ use crate::{
 
 /// With fewer columns the second GEMM is bound by its stores, which 256 rows make twice as long.
 const LEAST_UNITS_OF_LONG_ROWS: u32 = 16;
+
+/// With fewer, the short last tile of 384 rows costs more than the others gain.
+const LEAST_SLABS_OF_TALLEST_TILES: u32 = 16;
+
+/// Up to so many tokens, a GEMM that is bound by its cast has few waves of tiles.
+const MOST_TOKENS_OF_FEW_WAVES: u32 = 16;
 
 /// Past this, the tiled kernels' faster streaming repays their two extra launches.
 const MOST_PER_SLOT_BYTES: u64 = 128 << 20;
@@ -35,7 +44,8 @@ pub(super) fn limits(problem: &Problem, target: Target) -> impl Iterator<Item = 
     let dense = dense::limits().filter(|_| !problem.is_routed);
     let routed = regimes(problem, target).map(|(limit, _)| limit).filter(|_| problem.is_routed);
     let by_cast = GEMMS.map(|gemm| bound_by_cast_above(problem, gemm, target));
-    (1..=MOST_TOKENS_SIDE_BY_SIDE).chain(routed).chain(dense).chain(by_cast.into_iter().flatten())
+    let by_cast = by_cast.into_iter().flatten().flat_map(|it| [it, MOST_TOKENS_OF_FEW_WAVES]);
+    (1..=MOST_TOKENS_SIDE_BY_SIDE).chain(routed).chain(dense).chain(by_cast)
 }
 
 /// The token count above which [`BY_CAST`] replaces [`NARROW`]. Up to it, those tiles would reach at
@@ -58,9 +68,13 @@ pub(super) fn tile_size(
     let matrix = problem.matrix(gemm);
     let fitting = regimes(problem, target).find(|&(limit, _)| tokens <= limit);
     let mut regime = fitting.expect("the last regime has no limit").1;
-    if regime == NARROW && bound_by_cast_above(problem, gemm, target).is_some_and(|it| tokens > it)
-    {
-        regime = BY_CAST;
+    if bound_by_cast_above(problem, gemm, target).is_some_and(|it| tokens > it) {
+        regime = match regime {
+            NARROW if tokens <= MOST_TOKENS_OF_FEW_WAVES => BY_CAST_IN_FEW_WAVES,
+            NARROW => BY_CAST,
+            MIDDLING if matrix.slabs >= LEAST_SLABS_OF_TALLEST_TILES => MIDDLING_BY_CAST,
+            other => other,
+        };
     }
     if gemm == Gemm::Down && matrix.units < LEAST_UNITS_OF_LONG_ROWS {
         regime = match regime {

@@ -256,7 +256,7 @@ fn check_matrix(tile: &Tile, matrix: &PackedMatrix) -> Result<(), Error> {
     let completed = if is_per_slot(&tile.knobs) {
         Slot::complete(&tile.knobs, matrix, 1, 1, target).map(drop)
     } else {
-        let least = TileSize { rows: 64, tokens: 8, k: 64, split_k: 1 };
+        let least = TileSize { rows: 64, tokens: 8, k: 64, split_k: 1, warps: 8 };
         let main_loop = MainLoop::best(Operands::Values, target.facts());
         Tiled::complete(&tile.knobs, least, main_loop, matrix, target).map(drop)
     };

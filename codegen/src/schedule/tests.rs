@@ -134,6 +134,7 @@ fn fast_memory_gets_taller_tiles_for_4_bit_experts_once_they_reach_half_of_the_s
     };
     let whole = problem(true, [4096, 1024, 256, 8], 2);
     assert_eq!([false, true].map(|is_fast| rows(&whole, is_fast, 8)), [[128; 2], [256; 2]]);
+    assert_eq!([false, true].map(|is_fast| rows(&whole, is_fast, 1024)), [[256; 2], [384; 2]]);
     // Each token brings this rank one expert, with 8 such tiles in the first GEMM and 16 in the second.
     let shard = Problem { local_experts: 32, ..whole };
     let by_tokens = [4, 5, 8, 9].map(|tokens| rows(&shard, true, tokens));

@@ -72,15 +72,17 @@ impl Tiled {
         matrix: &PackedMatrix,
         target: Target,
     ) -> Result<Self, Misfit> {
-        // A split that nobody asked for must not stand in the way of what was.
+        // A split or more warps that nobody asked for must not stand in the way of what was.
         let is_open = [knobs.tile_rows, knobs.tile_k, knobs.warps] == [None; 3];
         let splits = options(knobs.split_k, if is_open { preferred.split_k } else { 1 }, &[1]);
         let cluster_k = knobs.cluster_k.unwrap_or(1);
         let persistent = knobs.scheduler.map_or(cluster_k == 1, |it| it != Scheduler::PerTile);
         let narrower = [128, 96, 64, 32, 16, 8].map(|tokens| preferred.tokens.min(tokens));
+        let other_rows = [preferred.rows.min(256), 128, 192, 256, 64];
         let shape = |(split_k, tile_tokens)| {
-            let rows = options(knobs.tile_rows, preferred.rows, &[128, 192, 256, 64]);
-            let warps = options(knobs.warps, 8, &[12, 16, 4]);
+            let rows = options(knobs.tile_rows, preferred.rows, &other_rows);
+            let warps =
+                options(knobs.warps, if is_open { preferred.warps } else { 8 }, &[8, 12, 16, 4]);
             let depths = options(knobs.tile_k, preferred.k, &[128, 64, 192, 256]);
             iproduct!(rows, warps, depths).map(move |(tile_rows, math_warps, tile_k)| Self {
                 tile_rows,

@@ -311,11 +311,12 @@ a_test_for_each!(
 #[test]
 fn the_tiles_for_fast_memory_have_no_faults() {
     let target = Target { has_fast_memory: true, ..Target::reference(Arch::Sm90a) };
-    let plan = |variant: &Variant| Plan::new(&variant.spec(), &variant.shape(), target, 65, &[]);
+    let plan = |variant: &Variant| Plan::new(&variant.spec(), &variant.shape(), target, 1024, &[]);
     let mut kernels =
         Vec::from_iter(VARIANTS.iter().flat_map(|it| plan(it).unwrap().kernels().to_vec()));
-    kernels.retain(|kernel| kernel.name.contains("256x32x256"));
-    assert!(!kernels.is_empty());
+    let tiles = ["256x32x256", "384x64x128"];
+    kernels.retain(|kernel| tiles.iter().any(|tile| kernel.name.contains(tile)));
+    assert!(tiles.iter().all(|tile| kernels.iter().any(|kernel| kernel.name.contains(tile))));
     let found: Vec<_> = kernels.par_iter().flat_map(|kernel| faults(kernel, target.arch)).collect();
     assert!(found.is_empty(), "{}", found.join("\n"));
 }
