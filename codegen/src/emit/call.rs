@@ -37,8 +37,7 @@ impl CallEmitter<'_> {
 
     pub fn sum(&self) -> Kernel {
         let entry = Entry::new("route/sum.cuh", "sum", "adds up each token's experts", SUM_THREADS);
-        // It is over before a launch could follow its wait. That is safe, as the GEMM before it has
-        // waited for all else, and writes only what the sum reads.
+        // It is over before a launch could follow its wait. `program/waits.rs` says why that is safe.
         self.kernel(Entry { prologue: self.early_trigger(), ..entry }, |_| ())
     }
 

@@ -4,7 +4,10 @@
 //! kernel of a group lets its successor start only after its own wait, so all earlier groups are
 //! complete by then. The group's other kernels need nothing more, and each waits only as it ends, so
 //! that a wait for the last is a wait for all. Only the previous group's writes are thus unsettled.
-//! A sum lets its successor start at once, which unsettles nothing but what the sum alone reads.
+//!
+//! A sum lets its successor start at once, which also unsettles what the group before the sum writes:
+//! the experts' results, which only the sum reads, and the shared expert's, which a later step reads
+//! only in a phase that adds to it, and so waits.
 
 use itertools::Itertools;
 

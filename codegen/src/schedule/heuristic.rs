@@ -27,6 +27,9 @@ const MOST_TOKENS_OF_FEW_WAVES: u32 = 16;
 
 /// Past this, the tiled kernels' faster streaming repays their two extra launches.
 const MOST_PER_SLOT_BYTES: u64 = 128 << 20;
+/// Without routing they have no extra launches, and read the weights once for all tokens: this is
+/// how much the per-slot ones may read again.
+const MOST_REPEATED_DENSE_BYTES: u64 = 4 << 20;
 
 pub(super) const PER_SLOT_REASON: &str = "bound by latency: no sort, and one block for each SM";
 
@@ -109,8 +112,10 @@ pub(super) fn prefers(
     }
     let one_wave = kernels.iter().all(|(_, slot)| slot.blocks(tokens) <= target.sm_count);
     if !problem.is_routed {
-        // The tiled ones then have no extra launches, and read the weights only once.
-        return one_wave && kernels.iter().all(|(_, slot)| slot.tokens >= tokens);
+        let repeated = kernels.iter().map(|(gemm, slot)| {
+            problem.matrix(gemm).expert_bytes() * u64::from(tokens.div_ceil(slot.tokens) - 1)
+        });
+        return one_wave && repeated.sum::<u64>() <= MOST_REPEATED_DENSE_BYTES;
     }
     let slots = tokens * problem.top_k;
     let bytes = u64::from(slots) * (problem.gate_up.expert_bytes() + problem.down.expert_bytes());

@@ -96,22 +96,27 @@ impl Slot {
     ) -> Result<Self, String> {
         for (name, value) in [("tile_tokens", knobs.tile_tokens), ("tile_k", knobs.tile_k)] {
             if value.is_some() {
-                return Err(format!("`PerSlot` takes one token at a time; leave `{name}` out"));
+                return Err(format!(
+                    "`PerSlot` has no tiles of tokens or columns; leave `{name}` out"
+                ));
             }
         }
         if let Some(2..) = knobs.cluster_k {
             return Err("`PerSlot` gives each row to one block; leave `cluster_k` out".into());
         }
-        let side_by_side = tokens <= MOST_TOKENS_SIDE_BY_SIDE;
-        if side_by_side && tokens > 1 && !matrix.is_routed {
-            // A warp stores the results of only one token.
-            let most = MOST_TOKENS_SIDE_BY_SIDE;
-            let together = Self::spread(knobs, matrix, top_k, [1, most], target);
-            if let Some(slot) = together.ok().filter(|it| it.splits >= most) {
-                return Ok(slot);
-            }
-        }
-        Self::spread(knobs, matrix, top_k, [tokens, 1], target)
+        let most = MOST_TOKENS_SIDE_BY_SIDE;
+        let together = |knobs: &Knobs| {
+            let slot = Self::spread(knobs, matrix, top_k, [1, most], target).ok()?;
+            // A warp stores the results of only one token, and the rings need most of the room.
+            (slot.splits >= most && 4 * slot.memory.warps_at <= target.shared_bytes_per_block)
+                .then_some(slot)
+        };
+        // The default decides, so that a schedule that is written down keeps its kind.
+        let suits = !matrix.is_routed
+            && (2..=most).contains(&tokens)
+            && together(&Knobs::default()).is_some();
+        let batched = suits.then(|| together(knobs)).flatten();
+        batched.map_or_else(|| Self::spread(knobs, matrix, top_k, [tokens, 1], target), Ok)
     }
 
     /// For so many sets of blocks, each of which takes so many tokens.

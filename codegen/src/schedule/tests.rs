@@ -106,6 +106,22 @@ fn every_size_within_the_limits_has_schedules_that_fit_and_survive_being_written
 }
 
 #[test]
+fn small_dense_batches_share_their_blocks_where_that_fits_and_survive_being_written_down() {
+    let mut batched = [0, 0];
+    for (hidden, width, tokens) in iproduct!([128, 4096, 14336], [64, 2048, 10240], 2..=4) {
+        let problem = problem(true, [hidden, width, 1, 1], 2).dense();
+        let chooser = chooser(&problem, &[], &[]);
+        let per_slot = Knobs { scheduler: Some(Scheduler::PerSlot), ..rows(32) };
+        let schedule = chooser.complete([Some(per_slot); 2], tokens).unwrap();
+        assert_eq!(chooser.complete(schedule.knobs().map(Some), tokens), Ok(schedule));
+        let Schedule::PerSlot(slots) = schedule else { panic!("{schedule:?}") };
+        batched[usize::from(slots.first.tokens > 1)] += 1;
+    }
+    // Only 4096 columns are enough for four warps, and few enough for four tokens.
+    assert_eq!(batched, [21, 6]);
+}
+
+#[test]
 fn a_declared_tile_beats_a_tuned_one_for_its_own_gemm_and_tokens_only() {
     let problem = problem(true, [2048, 512, 256, 8], 2);
     let (declared, tuned) = ([tile(Some(Gemm::Down), rows(64))], [tile(None, rows(256))]);
