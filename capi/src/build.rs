@@ -23,7 +23,7 @@ pub struct Options {
     pub no_pdl: i32,
     /// The most tokens in one call. By default, 8192.
     pub max_tokens: usize,
-    /// What the routed experts' activations are quantized to: "bf16", "mxfp8" or "nvfp4". By
+    /// What the routed experts' activations are quantized to: "bf16", "fp8", "mxfp8" or "nvfp4". By
     /// default, what is declared, and for a checkpoint "bf16".
     pub activations: *const c_char,
     /// The path of a file from `nibble-moe tune`.

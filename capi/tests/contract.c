@@ -258,7 +258,7 @@ static void activations_are_an_option(const nibble_moe_tensor *tensors) {
   nibble_moe_module *layer;
   nibble_moe_options other = options;
   other.activations = "fp3";
-  FAILS(nibble_moe_create(DECLARED, "Experts", &SHAPE, tensors, 4, &other, &layer), ARGUMENT, "bf16, mxfp8 or nvfp4");
+  FAILS(nibble_moe_create(DECLARED, "Experts", &SHAPE, tensors, 4, &other, &layer), ARGUMENT, "bf16, fp8, mxfp8 or nvfp4");
   other.activations = "nvfp4";
   FAILS(nibble_moe_create(DECLARED, "Experts", &SHAPE, tensors, 4, &other, &layer), TENSOR, "`down.input_scale`");
   other.activations = "mxfp8";

@@ -51,7 +51,7 @@ pub(crate) struct Compile {
     /// Each of this many ranges of the experts.
     #[arg(long, value_name = "RANKS", requires = "source", value_parser = ranks())]
     expert_ranks: Option<usize>,
-    /// The routed experts' activations: bf16, mxfp8 or nvfp4. By default, bf16 or what is declared.
+    /// The routed experts' activations: bf16, fp8, mxfp8 or nvfp4. By default, bf16 or what is declared.
     #[arg(long, value_name = "MODE", requires = "source")]
     activations: Option<Activations>,
     /// For hosts that ask for batch invariance where it is not declared.

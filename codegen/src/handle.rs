@@ -87,11 +87,11 @@ impl Spec {
         self.0.quantized_input().filter(|_| !self.is_block())
     }
 
-    /// The same layer or block with these activations, whatever it declares. A `dispatch` that is
-    /// declared in the activations' format changes with them. NVFP4's input scales are per layer,
-    /// unless they are declared per expert.
+    /// The same with these activations, unless it declares ones of that kind. A `dispatch` that is
+    /// declared in the activations' format changes with them. NVFP4's input scales are per layer.
+    /// A shared expert gives up its own for 16 bits, and takes FP8 if its weights are FP8.
     pub fn with_activations(&self, activations: Activations) -> Result<Self, Error> {
-        self.0.with_activations(activations).map(Self::from)
+        Ok(self.0.with_activations(activations, |_| false).into())
     }
 }
 

@@ -8,6 +8,9 @@ use crate::{
     units::{SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
 };
 
+/// Of the intermediate.
+const PANEL_COLUMNS: usize = 32;
+
 /// One GEMM's packed matrix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PackedMatrix {
@@ -72,6 +75,8 @@ pub(crate) struct Problem {
     pub top_k: u32,
     /// Whether both GEMMs' inputs are quantized.
     pub quantizes: bool,
+    /// Whether a tiled first GEMM can quantize its own results, in runs that a panel holds.
+    pub quantizes_in_tiles: bool,
     /// What the tensor cores multiply, where they can.
     pub operands: Operands,
     pub is_batch_invariant: bool,
@@ -125,6 +130,10 @@ impl Problem {
             local_experts: if_routed(shape.local_experts().len()),
             top_k: if_routed(shape.top_k()),
             quantizes: definition.activations().is_some(),
+            quantizes_in_tiles: is_routed
+                && definition
+                    .activations()
+                    .is_some_and(|it| it.format.extent(usize::MAX) <= PANEL_COLUMNS),
             operands: Operands::of(definition),
             is_batch_invariant: definition.is_batch_invariant(),
             norms: definition.norm().is_some(),
@@ -132,7 +141,9 @@ impl Problem {
             adds_input: !definition.identity_ids().is_empty(),
             input_rows: match definition.has_input_scales_per_expert() {
                 true => shape.top_k() as u32,
-                false => definition.quantized_input().is_some().into(),
+                false => {
+                    (definition.activations().is_some() || definition.dispatch().is_some()).into()
+                }
             },
         }
     }
@@ -144,6 +155,12 @@ impl Problem {
     /// Whether quantized input takes a kernel that 16-bit input does not.
     pub fn only_decodes(&self) -> bool {
         self.input_rows > 0 && !self.quantizes
+    }
+
+    /// Whether the intermediate of tiled GEMMs on these operands is quantized by a kernel of its own.
+    /// Codes need more of a row than a tile has.
+    pub fn quantizes_between(&self, operands: Operands) -> bool {
+        self.quantizes && !(self.quantizes_in_tiles && operands == Operands::Values)
     }
 
     pub fn has_gemms(&self) -> bool {

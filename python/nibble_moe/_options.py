@@ -15,7 +15,7 @@ from ._native import DEFAULT_MAX_TOKENS
 
 _T = TypeVar("_T")
 
-Activations = Literal["bf16", "mxfp8", "nvfp4"]
+Activations = Literal["bf16", "fp8", "mxfp8", "nvfp4"]
 ScaleLayout = Literal["linear", "128x4", "8x4"]
 
 

@@ -57,18 +57,13 @@ impl Rule {
         self.value_of(self.code_for(value, scale), scale)
     }
 
-    /// The scale of these values, which are one block.
-    pub(crate) fn scale_of(self, block: &[f32]) -> u8 {
-        self.scale_for(largest_magnitude(block))
-    }
-
     /// Quantizes a row. Any codes and scales past its width become zero bits.
     pub fn encode_row(self, values: &[f32], codes: &mut [u8], scales: &mut [u8]) {
         let (size, bits) = (self.format.block(), self.format.element().bits() as usize);
         codes.fill(0);
         scales.fill(0);
         for (index, block) in values.chunks(size).enumerate() {
-            scales[index] = self.scale_of(block);
+            scales[index] = self.scale_for(largest_magnitude(block));
             for (column, &value) in (index * size..).zip(block) {
                 let bit = column * bits;
                 codes[bit / 8] |= self.code_for(value, scales[index]) << (bit % 8);

@@ -1,6 +1,6 @@
 //! Quantized activations: what the two products read, and what crosses between ranks.
 
-use std::{ops::RangeInclusive, str::FromStr};
+use std::str::FromStr;
 
 use crate::{DType, Error, FloatType, words};
 
@@ -103,8 +103,8 @@ impl ScaleLayout {
 }
 
 words! {
-    /// What a host may ask the routed experts' activations to be. As text it is `bf16`, `mxfp8` or
-    /// `nvfp4`.
+    /// What a host may ask the routed experts' activations to be. As text it is `bf16`, `fp8`,
+    /// `mxfp8` or `nvfp4`.
     ///
     /// A layer rounds its input, and its 16-bit intermediate, as a `Quantizer` does. A product reads
     /// code times scale in the layer's precision, so in F16, MXFP8 takes 63,488 and more to infinity.
@@ -119,18 +119,9 @@ words! {
         MxFp8 = "mxfp8",
         /// [`BlockFormat::NvFp4`], which needs calibrated input scales.
         NvFp4 = "nvfp4",
-    }
-}
-
-impl Activations {
-    /// What they are quantized to, if they are. Not public API.
-    #[doc(hidden)]
-    pub fn format(self) -> Option<BlockFormat> {
-        match self {
-            Self::Bf16 => None,
-            Self::MxFp8 => Some(BlockFormat::MxFp8),
-            Self::NvFp4 => Some(BlockFormat::NvFp4),
-        }
+        /// E4M3, with the scales that the weights were made for: a checkpoint's calibrated ones, those
+        /// of MXFP8, one for every 128 values beside scales for blocks, or else one for each row.
+        Fp8 = "fp8",
     }
 }
 
@@ -139,32 +130,7 @@ impl FromStr for Activations {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         Self::named(&text.to_ascii_lowercase()).ok_or_else(|| {
-            Error::usage(format!("unsupported activations {text:?}; use bf16, mxfp8 or nvfp4"))
+            Error::usage(format!("unsupported activations {text:?}; use bf16, fp8, mxfp8 or nvfp4"))
         })
-    }
-}
-
-/// How the input of each product is quantized, once it is rounded to the layer's precision. A
-/// product reads each code times its block's scale, rounded to that precision, and NVFP4's input
-/// scale applies to the FP32 sum.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Quantization {
-    /// Not `MxFp4`.
-    pub format: BlockFormat,
-    /// Whether each expert has input scales of its own. Only for `NvFp4`.
-    pub per_expert: bool,
-    /// Whether tiled GEMMs use the block-scaled MMA where there is one. Only for `NvFp4`, and if
-    /// both matrices [are NVFP4](crate::Format::is_nvfp4).
-    pub block_scaled: bool,
-}
-
-impl Quantization {
-    /// The values that an input scale may have, in either convention. Within them no factor of the
-    /// quantizer leaves FP32's range.
-    pub const INPUT_SCALES: RangeInclusive<f32> = 1e-15..=1e15;
-
-    /// With the defaults of the language.
-    pub fn of(format: BlockFormat) -> Self {
-        Self { format, per_expert: false, block_scaled: false }
     }
 }

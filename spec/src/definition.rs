@@ -113,7 +113,7 @@ impl Definition {
         }
     }
 
-    fn mlp_mut(&mut self) -> Option<&mut Mlp> {
+    pub(crate) fn mlp_mut(&mut self) -> Option<&mut Mlp> {
         match self.body {
             Body::Dense { ref mut mlp, .. } => Some(mlp),
             _ => self.experts_mut().map(|experts| &mut experts.mlp),
@@ -167,7 +167,10 @@ impl Definition {
     }
 
     pub fn activations(&self) -> Option<Quantization> {
-        self.experts()?.activations
+        match &self.body {
+            Body::Linear(linear) => linear.activations,
+            _ => self.mlp()?.activations,
+        }
     }
 
     pub fn dispatch(&self) -> Option<BlockFormat> {

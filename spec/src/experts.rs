@@ -11,8 +11,6 @@ pub struct Experts {
     pub routing: Option<Routing>,
     /// The norm of each expert's result.
     pub result_norm: Option<Norm>,
-    /// How both products' inputs are quantized, if they are.
-    pub activations: Option<Quantization>,
     /// What a token crosses between ranks as, if not in the layer's precision. Not `MxFp4`, and
     /// `NvFp4` only where the activations are, with input scales per layer.
     pub dispatch: Option<BlockFormat>,
@@ -28,6 +26,8 @@ pub struct Mlp {
     /// Whether each matrix has a bias per row, of the layer's precision.
     pub bias: bool,
     pub epilogue: Epilogue,
+    /// How both products' inputs are quantized, if they are.
+    pub activations: Option<Quantization>,
 }
 
 impl Mlp {
@@ -45,6 +45,8 @@ pub struct Linear {
     pub matrix: Matrix,
     /// Whether it has a bias per row, of the layer's precision.
     pub bias: bool,
+    /// How its input is quantized, if it is.
+    pub activations: Option<Quantization>,
 }
 
 /// How one matrix is stored by the host.

@@ -24,6 +24,7 @@ mod norm;
 mod options;
 mod parts;
 mod print;
+mod quantization;
 mod quantized;
 mod routing;
 #[warn(missing_docs)]
@@ -35,7 +36,7 @@ mod tiling;
 mod wiring;
 mod words;
 
-pub use activations::{Activations, BlockFormat, Quantization, ScaleLayout};
+pub use activations::{Activations, BlockFormat, ScaleLayout};
 pub use adder::Adder;
 pub use arch::Arch;
 pub use block::{Block, Role, Shared};
@@ -52,6 +53,7 @@ pub use norm::{Norm, NormScale, NormWeight};
 pub use options::{Options, Pdl, Trigger};
 pub use parts::Part;
 pub use print::{Batch, Fields};
+pub use quantization::{ActivationFormat, Fp8Span, Quantization};
 pub use routing::{ApplyWeights, Groups, Normalize, RankBy, Routing, Score};
 pub use shape::{MAX_EXPERTS, Shape, ShapeBuilder};
 pub use sizes::COLUMN_GRANULE;

@@ -165,7 +165,7 @@ impl Block {
                 let columns = if self.has(Role::RouterNorm) { 2 * hidden } else { hidden };
                 let (element, global) = (Element::plain(precision), Some(GlobalScale::Multiplier));
                 let matrix = Matrix::row_major(Format { element, scale: None, global });
-                let router = Linear { matrix, bias: self.router_bias };
+                let router = Linear { matrix, bias: self.router_bias, activations: None };
                 (Body::Linear(router), columns, rows.next_multiple_of(ROUTER_GRANULE))
             }
             (Role::LatentDown, Some([down, _]), _) => (Body::Linear(down.clone()), hidden, width),

@@ -1,8 +1,8 @@
 //! What follows from a definition's quantized activations.
 
 use crate::{
-    Activations, BlockFormat, Definition, Element, Error, Format, Gemm, GlobalScale, Precision,
-    Quantization, ScaleType,
+    ActivationFormat, Activations, BlockFormat, Body, Definition, Element, Format, Gemm,
+    GlobalScale, Kind, Precision, Quantization, Role, ScaleType,
 };
 
 impl Definition {
@@ -12,7 +12,8 @@ impl Definition {
 
     /// The format in which the layer takes input that is already quantized, if there is one.
     pub fn quantized_input(&self) -> Option<BlockFormat> {
-        self.dispatch().or(self.activations().filter(|it| !it.per_expert).map(|it| it.format))
+        let own = self.activations().filter(|it| self.is_routed() && !it.per_expert);
+        self.dispatch().or(own.and_then(|it| it.format.blocks()))
     }
 
     /// Whether Hopper multiplies it in FP8, provided that each row's scales lie close together.
@@ -22,13 +23,14 @@ impl Definition {
                 && format.block_columns().is_some_and(|columns| columns % 32 == 0)
                 && format.scale.is_some_and(|it| it.of_type == ScaleType::Ue8m0 && !it.act_order)
         };
-        self.activations().is_some_and(|it| it.format == BlockFormat::MxFp8)
+        self.activations().is_some_and(|it| it.format == ActivationFormat::MXFP8)
+            && self.is_routed()
             && self.precision == Precision::Bf16
             && self.gemms().iter().all(|&gemm| is_mxfp4(self.matrix(gemm).format))
     }
 
     pub fn has_input_scales(&self) -> bool {
-        self.activations().is_some_and(|it| it.format == BlockFormat::NvFp4)
+        self.activations().is_some_and(|it| it.format.is_calibrated())
     }
 
     /// Whether its `input_scale` tensors have an expert axis.
@@ -39,42 +41,62 @@ impl Definition {
     /// The name of a product's input scale. Gate and up share theirs, as they share their input.
     pub fn input_scale_name(&self, gemm: Gemm) -> &'static str {
         match gemm {
+            _ if self.kind() == Kind::Linear => "input_scale",
             Gemm::GateUp if self.epilogue().gated => "gate_up.input_scale",
             Gemm::GateUp => "up.input_scale",
             Gemm::Down => "down.input_scale",
         }
     }
 
-    /// An input scale is stored as its matrix's global scale is.
+    /// NVFP4's input scale is stored as its matrix's global scale is.
     pub fn input_scale_convention(&self, gemm: Gemm) -> GlobalScale {
-        self.matrix(gemm).format.global.unwrap_or(GlobalScale::Multiplier)
+        let is_nvfp4 = self.activation_mode() == Activations::NvFp4;
+        self.matrix(gemm).format.global.filter(|_| is_nvfp4).unwrap_or(GlobalScale::Multiplier)
     }
 
     pub fn activation_mode(&self) -> Activations {
-        match self.activations().map(|it| it.format) {
-            None => Activations::Bf16,
-            Some(BlockFormat::NvFp4) => Activations::NvFp4,
-            Some(_) => Activations::MxFp8,
-        }
+        self.activations().map_or(Activations::Bf16, |it| it.format.mode())
     }
 
-    /// The same with these activations, whatever it declares.
-    pub fn with_activations(&self, activations: Activations) -> Result<Self, Error> {
-        if activations == self.activation_mode() {
-            return Ok(self.clone());
-        }
-        let mut changed = self.clone();
-        let Some(experts) = changed.experts_mut() else {
-            return Err(Error::usage(format!(
-                "`{}` has no routed experts, so its activations cannot be {activations}; use bf16",
-                self.name()
-            )));
+    /// The same with these activations, whatever it declares. A shared expert gives up its own for
+    /// 16 bits, and takes FP8 if its weights are FP8. A linear's role is that of the experts.
+    pub fn with_activations(
+        &self,
+        activations: Activations,
+        has_input_scales: impl Fn(Role) -> bool,
+    ) -> Self {
+        let wanted = |role, own: Option<Quantization>, weights: Format| match own {
+            Some(own) if own.format.mode() == activations => Some(own),
+            _ => activations.format(weights, has_input_scales(role)).map(Quantization::of),
         };
-        let format = activations.format();
-        if experts.activations.is_some_and(|it| Some(it.format) == experts.dispatch) {
-            experts.dispatch = format;
+        let mut changed = self.clone();
+        if let Some(shared) = changed.block_mut().and_then(|block| block.shared.as_mut()) {
+            let weights = shared.mlp.gate_up.format;
+            if activations.reaches_shared_expert(weights) {
+                shared.mlp.activations = wanted(Role::Shared, shared.mlp.activations, weights);
+            }
         }
-        experts.activations = format.map(Quantization::of);
-        Ok(changed)
+        changed.with_quantization(wanted(
+            Role::Experts,
+            self.activations(),
+            self.matrix(Gemm::GateUp).format,
+        ))
+    }
+
+    /// A `dispatch` that is in the format of its activations changes with them.
+    fn with_quantization(mut self, new: Option<Quantization>) -> Self {
+        let blocks = |it: Option<Quantization>| it?.format.blocks();
+        if let Some(experts) = self.experts_mut()
+            && experts.dispatch.is_some()
+            && experts.dispatch == blocks(experts.mlp.activations)
+        {
+            experts.dispatch = blocks(new);
+        }
+        if let Body::Linear(linear) = &mut self.body {
+            linear.activations = new;
+        } else if let Some(mlp) = self.mlp_mut() {
+            mlp.activations = new;
+        }
+        self
     }
 }

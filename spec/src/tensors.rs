@@ -165,7 +165,7 @@ impl Definition {
         name.starts_with("routing.")
             || (self.norm_weight_name() == Some(name)
                 && self.norm().is_some_and(|norm| !norm.is_per_expert()))
-            || (name.ends_with(".input_scale") && !self.has_input_scales_per_expert())
+            || (name.ends_with("input_scale") && !self.has_input_scales_per_expert())
     }
 
     fn one_experts_tensors(&self, projection: Projection, source: Source) -> Vec<TensorSpec> {

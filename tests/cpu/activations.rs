@@ -57,6 +57,9 @@ fn the_bound_rejects_other_activations_a_wrong_input_scale_and_a_gain_of_two_per
         ),
         ("weights: NvFp4 as F16, activations: NvFp4", [256, 256, 3, 2]),
         ("weights: MxFp4 as Bf16, activations: MxFp8", [2880, 1024, 3, 2]),
+        ("weights: Fp8Block as Bf16, activations: Fp8 { per: 128 }", [2048, 320, 3, 2]),
+        ("weights: MxInt4 as F16, activations: Fp8 { per: Row }", [256, 256, 3, 2]),
+        ("weights: Fp8 as Bf16, activations: Fp8 { per: Layer }", [256, 256, 3, 2]),
     ] {
         let model = Model::new(&format!("{fields}, epilogue: SwiGlu"), sizes);
         assert_eq!(rejected(&model, Model::forward), 0.0, "{fields}");
@@ -80,8 +83,20 @@ fn the_bound_rejects_other_activations_a_wrong_input_scale_and_a_gain_of_two_per
 }
 
 #[test]
+fn the_bound_of_fp8_scales_for_groups_rejects_those_for_rows() {
+    let with = |per| {
+        let fields = format!(
+            "weights: Fp8Block as Bf16, epilogue: SwiGlu, activations: Fp8 {{ per: {per} }}"
+        );
+        Model::new(&fields, [512, 384, 3, 2])
+    };
+    let by_row = with("Row");
+    assert_eq!(rejected(&with("128"), |_, batch| by_row.forward(batch)), 1.0);
+}
+
+#[test]
 fn a_nan_or_an_infinity_spoils_its_own_token_and_no_other() {
-    for mode in ["MxFp8", "NvFp4"] {
+    for mode in ["MxFp8", "NvFp4", "Fp8", "Fp8 { per: Row }", "Fp8 { per: Layer }"] {
         let fields = format!("weights: NvFp4 as Bf16, activations: {mode}, epilogue: Relu2");
         let model = Model::new(&fields, [48, 48, 3, 2]);
         let mut batch = model.batch(3);
@@ -104,9 +119,35 @@ fn another_mode_takes_the_dispatch_along() {
     assert_eq!(changed(&layer("dispatch: MxFp8"), "nvfp4"), Ok(both));
     let per_expert = layer("activations: NvFp4 { input_scale: PerExpert }");
     assert_eq!(changed(&per_expert, "nvfp4"), Ok(per_expert.clone()));
-    assert!(changed(&w4a4, "fp8").unwrap_err().to_string().contains("use bf16, mxfp8 or nvfp4"));
-    let linear = declared("pub linear Head { weights: NvFp4 as Bf16 }");
-    assert!(changed(&linear, "mxfp8").unwrap_err().to_string().contains("no routed experts"));
+    assert_eq!(changed(&w4a4, "fp8"), Ok(layer("activations: Fp8 { per: Row }, dispatch: Bf16")));
+    assert!(
+        changed(&w4a4, "int8").unwrap_err().to_string().contains("use bf16, fp8, mxfp8 or nvfp4")
+    );
+}
+
+#[test]
+fn fp8_takes_the_scales_that_suit_the_weights_and_reaches_only_a_shared_expert_in_fp8() {
+    let with_fp8 = |text: &dyn Fn(&str) -> String, activations: &str| {
+        let changed = declared(&text("Bf16")).with_activations(Activations::Fp8);
+        assert_eq!(changed, Ok(declared(&text(activations))));
+    };
+    let row = "Fp8 { per: Row }";
+    for (weights, activations) in
+        [("Fp8Block", "Fp8 { per: 128 }"), ("Fp8", row), ("MxFp8", "MxFp8"), ("NvFp4", row)]
+    {
+        with_fp8(
+            &|own| format!("pub linear L {{ weights: {weights} as Bf16, activations: {own} }}"),
+            activations,
+        );
+    }
+    let block = |own: &str, shared: &str| {
+        format!(
+            "layer E {{ weights: Fp8Block as Bf16, epilogue: Relu2, routing: TopK, activations: {own} }}
+             pub block B {{ experts: E, shared: {{ epilogue: Relu2, {shared} }} }}"
+        )
+    };
+    with_fp8(&|own| block(own, "weights: Bf16"), "Fp8");
+    with_fp8(&|own| block(own, &format!("weights: Fp8Block, activations: {own}")), "Fp8");
 }
 
 #[test]

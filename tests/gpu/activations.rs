@@ -17,7 +17,22 @@ use crate::{
 const MAX_TOKENS: usize = 450;
 
 /// With odd widths, MXFP8's last blocks are partial.
-const LAYERS: [(&str, &str, [usize; 4]); 4] = [
+const LAYERS: [(&str, &str, [usize; 4]); 7] = [
+    (
+        "w8a8",
+        "weights: Fp8Block as Bf16, epilogue: SwiGlu, activations: Fp8 { per: 128 }",
+        [2064, 336, 12, 4],
+    ),
+    (
+        "fp8_rows",
+        "weights: MxInt4 as F16, epilogue: Relu2, activations: Fp8 { per: Row }",
+        [4128, 288, 12, 3],
+    ),
+    (
+        "fp8_static",
+        "weights: Fp8 as Bf16, epilogue: SwiGlu, activations: Fp8 { per: Layer }",
+        [528, 272, 12, 3],
+    ),
     (
         "w4a8",
         "weights: MxFp4 as Bf16, bias: true, epilogue: SwiGlu, activations: MxFp8",
@@ -64,7 +79,7 @@ pub fn tests() -> Vec<Test> {
         let text = "layer Experts { weights: NvFp4 as Bf16, epilogue: Relu2, routing: DeepSeekV3 }
             pub block Tested {
                 experts: Experts { activations: NvFp4 },
-                shared: { weights: Bf16, epilogue: Relu2 },
+                shared: { weights: Fp8Block, epilogue: Relu2, activations: Fp8 },
                 latent: { weights: Bf16 },
             }";
         let shape = shape([256, 96, 8, 2]).to_builder().latent(128).build()?;

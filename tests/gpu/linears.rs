@@ -17,6 +17,7 @@ const LINEARS: &[(&str, &str, [usize; 2], &[usize])] = &[
     ("bf16_as_a_router", "weights: Bf16 as Bf16, output: F32", [2048, 264], ALL),
     ("f16_8_rows", "weights: F16 as F16, bias: true", [80, 8], ALL),
     ("fp8_block_f16_to_f32", "weights: Fp8Block as F16, output: F32", [384, 328], FEW),
+    ("w8a8", "weights: Fp8Block as Bf16, activations: Fp8 { per: 128 }", [1040, 328], ALL),
     ("ragged_49155_rows", "weights: Bf16 as Bf16", [64, 49_155], &[1, 3, 20, 300]),
     ("ragged_3_rows_to_f32", "weights: NvFp4 as F16, bias: true, output: F32", [528, 3], FEW),
     ("bf16_long_rows", "weights: Bf16 as Bf16", [7184, 392], ALL),

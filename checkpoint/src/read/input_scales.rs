@@ -1,26 +1,39 @@
-//! The calibrated scales that NVFP4 activations need.
+//! The calibrated scales that NVFP4 activations need, and that FP8 ones take where there are any.
 
-use nibble_moe_spec::{DType, Definition, Element, Format, Gemm, GlobalScale, Quantization, Shape};
+use nibble_moe_spec::{
+    Activations, DType, Definition, Element, Gemm, GlobalScale, Quantization, Shape,
+};
 use safetensors::Dtype;
 
 use crate::{
     Error, Result,
     files::{FLOATS, Stem, Stored, narrow, resolve},
+    matrix::Matrix,
     model::Checkpoint,
     options::{Options, Scope},
+    survey::Mlp,
 };
 
+/// The second is transformers' own.
+const FP8_SUFFIXES: &[&str] = &["input_scale", "activation_scale"];
+
+type Tensors = Vec<(&'static str, Stored)>;
+
 impl Checkpoint {
-    /// The tensors that a definition lists, from those of each expert and projection. Where they share
-    /// a scale it is the one with the widest range. A layer's is taken over every rank's experts, so
-    /// that all ranks quantize a token alike.
+    pub(super) fn has_input_scale(&self, matrix: &Matrix) -> bool {
+        let stem = self.folder.stem(&matrix.module, "");
+        stem.names().any(|(_, suffix)| FP8_SUFFIXES.contains(&suffix.as_str()))
+    }
+
+    /// The tensors that routed experts list, from those of each expert and projection. A layer's scale
+    /// is taken over every rank's experts, so that all ranks quantize a token alike.
     pub(super) fn input_scales(
         &self,
         block: &str,
         definition: &Definition,
         shape: &Shape,
         options: &Options,
-    ) -> Result<Vec<(&'static str, Stored)>> {
+    ) -> Result<Tensors> {
         let (folder, (_, names)) = (&self.folder, self.family(options, Scope::Experts)?);
         let container = self.container(block, &names).unwrap_or_default();
         // An expert's own modules for these roles, or the matrices that hold all experts.
@@ -33,70 +46,105 @@ impl Checkpoint {
         };
         let per_expert = definition.has_input_scales_per_expert();
         let ids = if per_expert { shape.local_experts() } else { 0..shape.experts() };
-        let tensor = |&gemm: &Gemm| {
+        widest(definition, |gemm| {
             let roles = match gemm {
                 Gemm::GateUp => &["gate", "up"][usize::from(!definition.epilogue().gated)..],
                 Gemm::Down => &["down"],
             };
-            let widest = match definition.input_scale_convention(gemm) {
-                GlobalScale::Multiplier => f32::max,
-                GlobalScale::Divisor => f32::min,
-            };
-            let format = definition.matrix(gemm).format;
             let mut scales = vec![Vec::new(); if per_expert { ids.len() } else { 1 }];
             for id in ids.clone() {
                 for stem in projections(roles, id) {
                     let own = &mut scales[if per_expert { id - ids.start } else { 0 }];
-                    own.extend(stored_scales(&stem, id, shape, format, gemm)?);
+                    own.extend(stored_scales(
+                        &stem,
+                        Some([id, shape.experts()]),
+                        definition,
+                        gemm,
+                    )?);
                 }
             }
-            let (name, shape) = (definition.input_scale_name(gemm), vec![scales.len()]);
-            let data = narrow(
-                DType::F32,
-                scales.into_iter().filter_map(|it| it.into_iter().reduce(widest)),
-            );
-            Ok((name, Stored { name: name.into(), dtype: Dtype::F32, shape, data }))
-        };
-        definition.gemms().iter().filter(|_| definition.has_input_scales()).map(tensor).collect()
+            Ok(scales)
+        })
+    }
+
+    /// Those of a linear or a shared expert.
+    pub(super) fn dense_input_scales(&self, definition: &Definition, mlp: &Mlp) -> Result<Tensors> {
+        let of_first = mlp.projections.len() + 1 - definition.gemms().len();
+        let (first, second) = mlp.projections.split_at(of_first);
+        widest(definition, |gemm| {
+            let own = [first, second][gemm as usize].iter().map(|projection| {
+                let stem = self.folder.stem(&projection.experts[0].module, "");
+                stored_scales(&stem, None, definition, gemm)
+            });
+            Ok(vec![own.collect::<Result<Vec<_>>>()?.concat()])
+        })
     }
 }
 
-/// One, or one for each of gate and up.
+/// For each product, a tensor with the widest range of each list of scales.
+fn widest(
+    definition: &Definition,
+    lists: impl Fn(Gemm) -> Result<Vec<Vec<f32>>>,
+) -> Result<Tensors> {
+    let tensor = |&gemm: &Gemm| {
+        let wider = match definition.input_scale_convention(gemm) {
+            GlobalScale::Multiplier => f32::max,
+            GlobalScale::Divisor => f32::min,
+        };
+        let (name, lists) = (definition.input_scale_name(gemm), lists(gemm)?);
+        let shape = vec![lists.len()];
+        let data =
+            narrow(DType::F32, lists.into_iter().filter_map(|it| it.into_iter().reduce(wider)));
+        Ok((name, Stored { name: name.into(), dtype: Dtype::F32, shape, data }))
+    };
+    definition.gemms().iter().filter(|_| definition.has_input_scales()).map(tensor).collect()
+}
+
+/// One, or one for each of gate and up. A tensor may hold those of all experts, of which `expert` is
+/// the id and the count.
 fn stored_scales(
     module: &Stem,
-    id: usize,
-    shape: &Shape,
-    format: Format,
+    expert: Option<[usize; 2]>,
+    definition: &Definition,
     gemm: Gemm,
 ) -> Result<Vec<f32>> {
-    const REMEDY: &str =
-        "use bf16 or mxfp8 activations, or a checkpoint that is calibrated for W4A4";
-    // An FP8 matrix has an `input_scale` too, but for another range.
-    let suffix = match (format.element, format.global) {
-        (Element::E2m1, Some(GlobalScale::Multiplier)) => "input_scale",
-        (Element::E2m1, Some(GlobalScale::Divisor)) => "input_global_scale",
+    let (mode, format) = (definition.activation_mode(), definition.matrix(gemm).format);
+    let (weights, remedy) = match mode {
+        Activations::Fp8 => ("FP8", "use bf16 activations, or declare `Fp8 { per: Row }`"),
+        _ => {
+            ("NVFP4", "use bf16 or mxfp8 activations, or a checkpoint that is calibrated for W4A4")
+        }
+    };
+    // Other weights may have an `input_scale` too, but for another range.
+    let suffixes = match (mode, format.element, format.global) {
+        (Activations::Fp8, Element::E4m3, _) => FP8_SUFFIXES,
+        (Activations::NvFp4, Element::E2m1, Some(GlobalScale::Multiplier)) => &["input_scale"],
+        (Activations::NvFp4, Element::E2m1, Some(GlobalScale::Divisor)) => &["input_global_scale"],
         _ => {
             return Err(Error::unsupported(format!(
-                "nvfp4 activations need a calibrated `input_scale` or `input_global_scale`, which \
-                 only NVFP4 weights come with, and `{}` has other weights; {REMEDY}",
+                "{mode} activations need a calibrated `input_scale` or `input_global_scale`, which \
+                 only {weights} weights come with, and `{}` has other weights; {remedy}",
                 module.name
             )));
         }
     };
-    let Some((name, _)) = module.names().find(|(_, found)| found == suffix) else {
+    let Some((name, _)) = module.names().find(|(_, found)| suffixes.contains(&found.as_str()))
+    else {
         return Err(Error::unsupported(format!(
-            "nvfp4 activations need calibrated input scales, but there is no `{}.{suffix}`; {REMEDY}",
-            module.name
+            "{mode} activations need calibrated input scales, but there is no `{}.{}`; {remedy}",
+            module.name, suffixes[0]
         )));
     };
     let stored = module.folder.get(name)?;
-    let stored =
-        if stored.shape.first() == Some(&shape.experts()) { stored.outer(id) } else { stored };
+    let stored = match expert {
+        Some([id, count]) if stored.shape.first() == Some(&count) => stored.outer(id),
+        _ => stored,
+    };
     let is_pair = gemm == Gemm::GateUp && stored.shape == [2];
     let stored = if is_pair { stored.expect(FLOATS, &[2])? } else { stored.scalar()? };
     if let Some(scale) = stored.floats().find(|it| !Quantization::INPUT_SCALES.contains(it)) {
         return Err(Error::checkpoint(format!(
-            "`{}` is {scale:?}, which is not a calibrated input scale; {REMEDY}",
+            "`{}` is {scale:?}, which is not a calibrated input scale; {remedy}",
             stored.name
         )));
     }

@@ -9,7 +9,7 @@ mod views;
 use std::sync::Arc;
 
 use nibble_moe_dsl::Spec;
-use nibble_moe_spec::{Activations, Definition, GateUpOrder, Matrix, Role, Shape};
+use nibble_moe_spec::{Definition, GateUpOrder, Matrix, Quantization, Role, Shape};
 
 use crate::{
     Error, Result,
@@ -59,7 +59,7 @@ struct Plan {
 }
 
 impl Checkpoint {
-    /// Reads headers only, and the input scales of NVFP4 activations.
+    /// Reads headers only, and any calibrated input scales.
     pub fn describe(&self, name: &str, scope: Scope, options: &Options) -> Result<Description> {
         Ok(self.plan(name, scope, options)?.description)
     }
@@ -123,15 +123,22 @@ impl Checkpoint {
         let shape = shape.to_builder().hidden(hidden).intermediate(width).shared(shared).build()?;
         let samples = |role| Some(parts.get(&role)?.mlp.samples());
         let activations = options.activations.unwrap_or(definition.activation_mode());
+        let is_calibrated =
+            |role| samples(role).is_some_and(|both| both.iter().all(|it| self.has_input_scale(it)));
         let stored = |role| {
             let (is_first, second) =
                 (role == Role::Experts, if role == Role::LatentUp { "up" } else { "down" });
-            let fields = storage(samples(role)?, second, is_first);
-            Some(fields.optional("activations", activations.format().filter(|_| is_first)))
+            let (fields, weights) =
+                (storage(samples(role)?, second, is_first), samples(role)?[0].format());
+            let applies =
+                is_first || (role == Role::Shared && activations.reaches_shared_expert(weights));
+            let format = activations.format(weights, is_calibrated(role)).filter(|_| applies);
+            Some(fields.optional("activations", format.map(Quantization::of)))
         };
         let (declaration, spec) = match &outline {
             Some(it) => it.declare(stored, token_table.is_some()).map(|it| (Some(it.0), it.1))?,
-            None => (None, definition.with_activations(activations)?.into()),
+            None if options.activations.is_none() => (None, definition.into()),
+            None => (None, definition.with_activations(activations, is_calibrated).into()),
         };
         spec.tensors(&shape).map_err(unsuitable_sizes)?;
 
@@ -140,8 +147,16 @@ impl Checkpoint {
             _ if scope == Scope::Block => format!("{role}."),
             _ => String::new(),
         };
-        for (own, scales) in self.input_scales(name, Definition::of(&spec), &shape, options)? {
-            small.push((prefix(Role::Experts) + own, Small::Tensor(scales)));
+        for part in Definition::of(&spec).parts(&shape)? {
+            let role = part.role.unwrap_or(Role::Experts);
+            let scales = match role {
+                Role::Experts => self.input_scales(name, Definition::of(&spec), &shape, options)?,
+                Role::Shared => self.dense_input_scales(&part.definition, &parts[&role].mlp)?,
+                _ => continue,
+            };
+            small.extend(
+                scales.into_iter().map(|(own, it)| (prefix(role) + own, Small::Tensor(it))),
+            );
         }
         let named =
             [("experts", Role::Experts), ("shared", Role::Shared), ("latent", Role::LatentUp)];
@@ -157,21 +172,24 @@ impl Checkpoint {
             let problem = format!("`{name}` is a linear, which is not split; load it whole");
             return Err(Error::usage(problem));
         }
-        if let Some(activations) = options.activations.filter(|&it| it != Activations::Bf16) {
-            return Err(Error::usage(format!(
-                "`{name}` is a linear, whose activations cannot be {activations}; use bf16"
-            )));
-        }
         let module = self.folder.module(self.tied_embedding(name).unwrap_or(name))?;
         let [rows, columns] = stored_size(&module)?;
         let (declared, plain) = (declared(options, Scope::Linear)?, module.tensors.get("weight"));
         let precision = declared.as_ref().map_or_else(|| self.precision(plain), |it| it.precision);
         let matrix = self.exporters.read(&module, Wanted { rows, columns, precision });
         let matrix = self.folder.refuse_unindexed(&module.name).and(matrix)?;
-        let text = format!("pub linear Head {}\n", storage([&matrix; 2], "", true).on_lines());
+        let is_calibrated = self.has_input_scale(&matrix);
+        let format = options.activations.and_then(|it| it.format(matrix.format(), is_calibrated));
+        let fields =
+            storage([&matrix; 2], "", true).optional("activations", format.map(Quantization::of));
+        let text = format!("pub linear Head {}\n", fields.on_lines());
         let unsuitable = |it: Error| Error::checkpoint(format!("`{name}` cannot be run: {it}"));
         let (declaration, spec) = match declared {
-            Some(own) => (None, check_storage(&own, [&matrix; 2]).map(|()| Spec::from(own))?),
+            Some(own) => {
+                check_storage(&own, [&matrix; 2])?;
+                let activations = options.activations.unwrap_or(own.activation_mode());
+                (None, Spec::from(own.with_activations(activations, |_| is_calibrated)))
+            }
             None => {
                 let parsed = nibble_moe_dsl::parse(&text).map_err(|it| unsuitable(it.into()))?;
                 (Some(text), parsed.layers()[0].clone())
@@ -180,9 +198,11 @@ impl Checkpoint {
         let shape = Shape::linear(columns, rows).map_err(unsuitable)?;
         spec.tensors(&shape).map_err(unsuitable)?;
         let formats = vec![("linear", [&matrix; 2].map(format_of))];
-        let (methods, token_table, small) = Default::default();
-        let description = Description { declaration, spec, shape, formats, methods, token_table };
         let mlp = Mlp { projections: vec![Projection { role: "", experts: vec![matrix] }] };
+        let scales = self.dense_input_scales(Definition::of(&spec), &mlp)?.into_iter();
+        let small = scales.map(|(own, scales)| (own.into(), Small::Tensor(scales))).collect();
+        let (methods, token_table) = Default::default();
+        let description = Description { declaration, spec, shape, formats, methods, token_table };
         Ok(Plan {
             description,
             parts: vec![(String::new(), Split::whole(mlp, true).into())],

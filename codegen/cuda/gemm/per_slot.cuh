@@ -48,11 +48,17 @@ DEVICE SharedAddress sums_of(u32 warp, u32 index, u32 pair) {
   return memory_of_warp<C>(warp) + C::SUMS_AT + (index % C::TOKENS * C::TILE_ROWS + 2 * pair) * sizeof(float);
 }
 
-// Threads `thread`, `thread + threads`, ... copy a row, and zeros in place of its padding.
+// The threads that share a row of activations, each with every `threads`-th chunk.
+struct Copiers {
+  u32 thread, threads;
+  bool has_row;
+};
+
+// Copies a row, and zeros in place of its padding.
 template <class C, u32 ROW_BYTES>
-DEVICE void load_activations(SharedAddress target, const void* row, u32 thread, u32 threads) {
+DEVICE void load_activations(SharedAddress target, const void* row, Copiers copiers) {
 #pragma unroll 1
-  for (u32 byte = thread * 16; byte < C::SLOT_BYTES; byte += threads * 16) {
+  for (u32 byte = copiers.thread * 16; byte < C::SLOT_BYTES; byte += copiers.threads * 16) {
     copy_16_or_zeros_async(target + byte, static_cast<const u8*>(row) + min(byte, ROW_BYTES - 16), byte < ROW_BYTES);
   }
   commit_copies();
@@ -193,7 +199,7 @@ struct PlainRow {
   DEVICE PlainRow(const Call<C>&, u32 /*expert*/) {}
   DEVICE static u32 input_row(u32 token) { return token; }
   DEVICE static bool is_copied(const Call<C>&) { return true; }
-  DEVICE void finish(const Call<C>&, SharedAddress /*row*/, u32 /*token*/, u32 /*thread*/, u32 /*threads*/) const {}
+  DEVICE void finish(const Call<C>&, SharedAddress /*rows*/, u32 /*token*/, Copiers) const {}
 };
 
 // `Arguments` is `Call`, or `QuantizeCall` for a first GEMM that quantizes.
@@ -210,12 +216,13 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
   const u32 slot = token * C::TOP_K + tile / C::ROW_TILES + choice_in_team;
   const u32 first_strip = tile % C::ROW_TILES * C::STRIPS;
   const SharedAddress activations = dynamic_shared_memory() + C::ACTIVATIONS_AT + choice_in_team * C::SLOT_STRIDE;
+  Copiers copiers = {C::IS_FIRST ? threadIdx.x : (team * C::SPLITS + split_index) * 32 + lane_index(), C::THREADS / C::SLOTS_PER_TEAM, true};
   auto load_input = [&] {
     if (!Row::is_copied(call)) return;
 #pragma unroll
     for (u32 i = 0; i < C::TOKENS; ++i) {
       const Value* input = call.input_row(Row::input_row(token_at(call, token, i)));
-      load_activations<C, C::HIDDEN * sizeof(Value)>(activations + i * C::SLOT_STRIDE, input, threadIdx.x, C::THREADS);
+      load_activations<C, C::HIDDEN * sizeof(Value)>(activations + i * C::SLOT_STRIDE, input, copiers);
     }
   };
 
@@ -253,22 +260,21 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
   if (call.accumulates() && stores && choice_in_team == 0) addends.load_earlier(call, stored_token, first_strip * 8);
   if constexpr (C::IS_FIRST && C::IS_ROUTED) {
     wait_for_copies<C::STAGES>();
-    row.finish(call, activations, token, threadIdx.x, C::THREADS);
   } else if constexpr (C::IS_FIRST) {
     load_input();
     split.prefetch_own();
     wait_for_copies<0>();
   } else if (is_local) {
-    const u32 thread = (team * C::SPLITS + split_index) * 32 + lane_index();
 #pragma unroll
     for (u32 i = 0; i < C::TOKENS; ++i) {
       const u8* intermediate = call.intermediate + u64(token_at(call, slot, i)) * C::PADDED_INTERMEDIATE * sizeof(Value);
-      load_activations<C, C::SLOT_BYTES>(activations + i * C::SLOT_STRIDE, intermediate, thread, C::TEAMS * C::SPLITS * 32);
+      load_activations<C, C::SLOT_BYTES>(activations + i * C::SLOT_STRIDE, intermediate, copiers);
     }
     split.fill_ring(C::EARLY_STAGES, C::STAGES);
     wait_for_copies<C::STAGES - C::EARLY_STAGES>();
-    row.finish(call, activations, token, thread, C::TEAMS * C::SPLITS * 32);
   }
+  copiers.has_row = C::IS_FIRST || is_local;
+  row.finish(call, activations, token, copiers);
   __syncthreads();
   float sums[C::STRIPS][4] = {};
   split.multiply(sums, activations);

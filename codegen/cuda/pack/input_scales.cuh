@@ -25,6 +25,6 @@ template <class C>
 DEVICE void pack_input_scales(const InputScaleCall& call) {
   for (u32 index = threadIdx.x; index < call.experts; index += C::THREADS) {
     apply_input_scale<typename C::FirstMatrix>(call, index, C::FIRST_INPUT_SCALE_DIVIDES);
-    apply_input_scale<typename C::LastMatrix>(call, index, C::SECOND_INPUT_SCALE_DIVIDES);
+    if constexpr (!C::FirstMatrix::IS_LAST) apply_input_scale<typename C::LastMatrix>(call, index, C::SECOND_INPUT_SCALE_DIVIDES);
   }
 }

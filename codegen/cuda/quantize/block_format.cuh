@@ -26,11 +26,23 @@ DEVICE float nearest_reciprocal(float x) {
   return fmaf(estimate, fmaf(-x, estimate, 1.0f), estimate);
 }
 
+// The bits of the largest magnitude in so many neighbouring lanes. Magnitudes order as their bits do,
+// and this way a NaN wins.
+template <u32 LANES>
+DEVICE u32 largest_in_lanes(const float (&values)[8]) {
+  u32 largest = 0;
+#pragma unroll
+  for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
+#pragma unroll
+  for (u32 flip = 1; flip < LANES; flip *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
+  return largest;
+}
+
 // One lane's 8 values, and the scale of their block.
 template <BlockFormat FORMAT>
 struct Quantized {
   using Element = Choose<FORMAT == BlockFormat::MxFp8, E4m3, E2m1>;
-  static constexpr bool IS_NVFP4 = FORMAT == BlockFormat::NvFp4;
+  static constexpr bool IS_NVFP4 = FORMAT == BlockFormat::NvFp4, SPANS_ROW = false;
   static constexpr u32 BLOCK = IS_NVFP4 ? 16 : 32, BLOCK_LANES = BLOCK / 8;
   static constexpr u32 BYTES = Element::BITS, WORDS = BYTES / 4;
   static constexpr u32 NAN_SCALE = IS_NVFP4 ? 0x7F : 0xFF;
@@ -41,12 +53,7 @@ struct Quantized {
   // The whole warp must take part; lanes past the end of a row bring zeros. `encode_scale` is
   // NVFP4's G, the reciprocal of ModelOpt's input scale.
   DEVICE static u32 scale_of(const float (&values)[8], float encode_scale) {
-    // Magnitudes order as their bits do, and this way a NaN wins.
-    u32 largest = 0;
-#pragma unroll
-    for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
-#pragma unroll
-    for (u32 flip = 1; flip < BLOCK_LANES; flip *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
+    const u32 largest = largest_in_lanes<BLOCK_LANES>(values);
     const float ideal = __uint_as_float(largest) * (1.0f / Element::LARGEST);
     return largest >= 0x7F800000 ? NAN_SCALE : IS_NVFP4 ? E4m3::encode(encode_scale * ideal) : ue8m0_at_least(ideal);
   }

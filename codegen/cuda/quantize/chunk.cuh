@@ -1,6 +1,6 @@
 // What the kernels that quantize a layer's activations share. They leave each code times its scale
 // as a 16-bit value, which is what the GEMMs multiply, or with KEEPS_CODES what `gemm/sm120_mainloop.cuh`
-// reads. NVFP4's global scale is part of the GEMMs' multipliers.
+// reads. A calibrated scale is part of the GEMMs' multipliers.
 #pragma once
 #include "call.cuh"
 #include "cast/small_floats.cuh"
@@ -13,9 +13,11 @@ struct QuantizeCall : Call<C> {
   const u8* input_scales;  // if there are any, `input` holds codes and its stride counts bytes
   u32 input_scale_stride;
   ScaleLayout input_scale_layout;
+
+  DEVICE bool has_codes() const { return C::TAKES_CODES && input_scales; }
 };
 
-// NVFP4's G for the input of the first or the second GEMM.
+// G, the reciprocal of the calibrated scale of the input of the first or the second GEMM.
 template <class C>
 DEVICE float encode_scale(const Call<C>& call, u32 expert, u32 gemm) {
   if constexpr (!C::HAS_INPUT_SCALES) return 1.0f;
@@ -85,17 +87,36 @@ DEVICE ValueChunk<C> operand(const Quantized<FORMAT>& quantized) {
   return decoded<C>(quantized);
 }
 
-template <class C>
-DEVICE ValueChunk<C> quantize_chunk(const ValueChunk<C>& chunk, float encode_scale) {
-  float values[8];
+template <class Value>
+DEVICE void unpack(const Chunk<Value>& chunk, float (&values)[8]) {
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) values[i] = chunk[i];
-  if constexpr (C::KEEPS_CODES) return operand<C>(Quantized<C::ACTIVATIONS>::of(values, encode_scale));
-  Quantized<C::ACTIVATIONS>::round(values, encode_scale);
+}
+
+// The bits of the largest magnitude in chunks `thread`, `thread + threads`, ... of a row.
+template <u32 CHUNKS, class Load>
+DEVICE u32 largest_in_chunks(Load load, u32 thread, u32 threads) {
+  u32 largest = 0;
+#pragma unroll 4
+  for (u32 chunk = thread; chunk < CHUNKS; chunk += threads) {
+    float values[8];
+    unpack(load(chunk), values);
+    largest = max(largest, largest_in_lanes<1>(values));
+  }
+  return largest;
+}
+
+// `outer` is G, or where the quantizer SPANS_ROW, the row's largest magnitude.
+template <class C>
+DEVICE ValueChunk<C> quantize_chunk(const ValueChunk<C>& chunk, float outer) {
+  float values[8];
+  unpack(chunk, values);
+  if constexpr (C::KEEPS_CODES) return operand<C>(C::Quantizer::of(values, outer));
+  C::Quantizer::round(values, outer);
   return ValueChunk<C>::of(values);
 }
 
 template <class C>
-DEVICE ValueChunk<C> quantize_given(const Given<C>& given, float encode_scale) {
-  return C::GIVEN_FORMAT == C::ACTIVATIONS ? operand<C>(given) : quantize_chunk<C>(decoded<C>(given), encode_scale);
+DEVICE ValueChunk<C> quantize_given(const Given<C>& given, float outer) {
+  return C::GIVEN_ARE_OWN ? operand<C>(given) : quantize_chunk<C>(decoded<C>(given), outer);
 }

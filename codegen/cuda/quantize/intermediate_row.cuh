@@ -1,6 +1,6 @@
 // A row of the first GEMM's results, for the kernels that quantize them where they lie.
 //
-// There is a team for every row that a tile could have. One with no row waits all the same: once
+// There is a team for every row that a tile could have, or with no routing for every token. One with no row waits all the same: once
 // every block has ended, the next kernel takes the first GEMM to be complete.
 #pragma once
 #include "call.cuh"
@@ -19,13 +19,18 @@ struct IntermediateRow {
 
   // Returns once the results may be read.
   DEVICE IntermediateRow(const Call<C>& call, u32 block) : call(call) {
-    const TileList& list = call.tile_lists[0];
-    const u32 blocks_per_tile = list.most_tokens / Team<C>::PER_BLOCK, index = block / blocks_per_tile;
-    in_tile = Team<C>::row(block % blocks_per_tile);
     C::before_reading_routes();
-    const uint4 words = load_produced(list.tiles + index);
-    tile = {words.x, words.y, words.z, words.w};
-    exists = index < load_produced(list.length) && in_tile < tile.count();
+    if constexpr (C::IS_ROUTED) {
+      const TileList& list = call.tile_lists[0];
+      const u32 blocks_per_tile = list.most_tokens / Team<C>::PER_BLOCK, index = block / blocks_per_tile;
+      in_tile = Team<C>::row(block % blocks_per_tile);
+      const uint4 words = load_produced(list.tiles + index);
+      tile = {words.x, words.y, words.z, words.w};
+      exists = index < load_produced(list.length) && in_tile < tile.count();
+    } else {
+      tile = {0, call.tokens, 0, 0}, in_tile = Team<C>::row(block);
+      exists = in_tile < call.tokens;
+    }
     C::before_quantizing();
   }
 

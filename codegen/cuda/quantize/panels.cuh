@@ -1,6 +1,5 @@
-// Turns the first GEMM's results into codes for `gemm/sm120_mainloop.cuh`, where they lie. Their padding
-// is zeros, and stays so. A unit spans two panels, which need not be one warpgroup's, so that GEMM
-// cannot do it.
+// Quantizes the first GEMM's results where they lie. Their padding is zeros, and stays so. That GEMM
+// cannot do it where a scale or a unit of codes spans panels, which need not be one warpgroup's.
 #pragma once
 #include "quantize/intermediate_row.cuh"
 #include "quantize/row.cuh"

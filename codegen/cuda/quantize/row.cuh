@@ -26,8 +26,16 @@ DEVICE void convert_row(Load load, Convert convert, Target target) {
   }
 }
 
+// What `quantize_chunk` needs to know of a row. The whole team must take part.
+template <class C, u32 WIDTH, class Load>
+DEVICE float outer_scale(float encode_scale, Load load) {
+  if constexpr (!C::Quantizer::SPANS_ROW) return encode_scale;
+  return __uint_as_float(Team<C>::largest(largest_in_chunks<WIDTH / 8>(load, Team<C>::thread(), C::TEAM_THREADS)));
+}
+
 template <class C, u32 WIDTH, class Source, class Target>
 DEVICE void quantize_row(float encode_scale, Source source, Target target) {
   auto load = [&](u32 chunk) { return load_chunk(source(chunk)); };
-  convert_row<C, WIDTH>(load, [&](const ValueChunk<C>& values) { return quantize_chunk<C>(values, encode_scale); }, target);
+  const float outer = outer_scale<C, WIDTH>(encode_scale, load);
+  convert_row<C, WIDTH>(load, [&](const ValueChunk<C>& values) { return quantize_chunk<C>(values, outer); }, target);
 }

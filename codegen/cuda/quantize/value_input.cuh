@@ -11,6 +11,8 @@ struct ValueInput {
       expert = warp_uniform(call.local_expert(row));
       if (expert >= C::LOCAL_EXPERTS) return;
     } else if (!has_local_expert(call, row)) {
+      // If another stream changes the ids, the team's warps may disagree. None is then left waiting.
+      if constexpr (C::Quantizer::SPANS_ROW) Team<C>::largest(0);
       return;
     }
 
@@ -18,9 +20,10 @@ struct ValueInput {
     const float scale = encode_scale(call, expert, 0);
     auto* values = call.quantized_input + u64(row) * C::HIDDEN;
     auto target = [&](u32 chunk) { return values + 8 * chunk; };
-    if (call.input_scales) {
+    if (call.has_codes()) {
       auto load = [&](u32 chunk) { return load_given(call, token, chunk); };
-      return convert_row<C, C::HIDDEN>(load, [&](const Given<C>& given) { return quantize_given<C>(given, scale); }, target);
+      const float outer = outer_scale<C, C::HIDDEN>(scale, [&](u32 chunk) { return decoded<C>(load(chunk)); });
+      return convert_row<C, C::HIDDEN>(load, [&](const Given<C>& given) { return quantize_given<C>(given, outer); }, target);
     }
     const auto* source = call.input_row(token);
     quantize_row<C, C::HIDDEN>(scale, [&](u32 chunk) { return source + 8 * chunk; }, target);

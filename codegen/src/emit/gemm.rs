@@ -198,9 +198,11 @@ impl CallEmitter<'_> {
         } else {
             ("DirectResults<C>", "gemm/direct_results.cuh")
         };
-        // Codes need more of a row than a tile has, so a kernel of their own makes them.
-        let needs_codes = tiled.main_loop.operands != Operands::Values;
-        if self.layer.problem.quantizes && gemm == Gemm::GateUp && !needs_codes {
+        let problem = &self.layer.problem;
+        if problem.quantizes
+            && gemm == Gemm::GateUp
+            && !problem.quantizes_between(tiled.main_loop.operands)
+        {
             out.include(header);
             out.part("Results", &format!("QuantizedResults<C, {stored}>"), "quantize/results.cuh");
             out.constant("bool", "KEEPS_CODES", false);

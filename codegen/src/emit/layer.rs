@@ -11,7 +11,7 @@ use crate::{
     cast::{Cast, Footprint},
     layout::{PROJECTIONS, PackedLayout, halves},
     problem::Problem,
-    spec::{BlockFormat, Definition, Epilogue, Gemm},
+    spec::{ActivationFormat, BlockFormat, Definition, Epilogue, Gemm},
     units::{SLAB_ROWS, STRIP_ROWS},
 };
 
@@ -105,9 +105,22 @@ fn layer(out: &mut Writer, definition: &Definition, shape: &Shape, problem: &Pro
 /// A layer that only decodes its input names that format, and never quantizes to it.
 fn activations(out: &mut Writer, definition: &Definition) {
     let (own, given) = (definition.activations(), definition.quantized_input());
-    let Some(format) = own.map(|it| it.format).or(given) else { return };
-    format_constant(out, "ACTIVATIONS", format);
-    format_constant(out, "GIVEN_FORMAT", given.unwrap_or(format));
+    let Some(format) = own.map(|it| it.format).or(given.map(ActivationFormat::Blocks)) else {
+        return;
+    };
+    let (quantizer, header) = match format {
+        ActivationFormat::Blocks(it) => {
+            (format!("Quantized<BlockFormat::{it:?}>"), "quantize/block_format.cuh")
+        }
+        ActivationFormat::Fp8(span) => {
+            (format!("Fp8Quantizer<Fp8Span::{span:?}>"), "quantize/fp8_format.cuh")
+        }
+    };
+    out.include(header);
+    out.lines(format_args!("using Quantizer = {quantizer};"));
+    out.constant("bool", "TAKES_CODES", given.is_some());
+    out.constant("bool", "GIVEN_ARE_OWN", given == format.blocks());
+    format_constant(out, "GIVEN_FORMAT", given.unwrap_or(BlockFormat::MxFp8));
     out.constant("bool", "HAS_INPUT_SCALES", definition.has_input_scales());
     out.constant("bool", "INPUT_SCALES_PER_EXPERT", definition.has_input_scales_per_expert());
 }

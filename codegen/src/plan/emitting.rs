@@ -137,6 +137,9 @@ fn grid(
 ) -> Grid {
     match (step.op, step.schedule) {
         (Op::QuantizeInput { .. }, _) => Grid::InputRows { rows_per_block },
+        (Op::QuantizeIntermediate { .. }, _) if !problem.is_routed => {
+            Grid::InputRows { rows_per_block }
+        }
         (Op::Sort { .. }, _) => Grid::Sort { threads: SORT_THREADS, most: sm_count },
         (Op::QuantizingSort { .. }, _) => {
             Grid::SortAndInputRows { threads: SORT_THREADS, most: sm_count, rows_per_block }

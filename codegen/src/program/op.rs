@@ -30,7 +30,7 @@ pub(crate) enum Op {
     },
     TiledGemm(Gemm, Tiled, Option<OwnSort>),
     SlotGemm(Gemm, Slot),
-    /// To codes, between two tiled GEMMs.
+    /// Between two tiled GEMMs.
     QuantizeIntermediate {
         to_fp8: bool,
     },

@@ -31,8 +31,8 @@ pub(super) fn interleaved(parts: &[Scheduled], steps: Vec<Step>) -> Vec<Step> {
     let role = |step: &Step| parts[step.part].part.role;
     let (shared, others): (Vec<_>, Vec<_>) =
         steps.into_iter().partition(|it| is_shared(&parts[it.part]));
-    let is_experts_gemm =
-        |it: &Step| role(it) == Some(Role::Experts) && matches!(it.op.task(), Task::Gemm { .. });
+    let is_gemm = |step: &Step| matches!(step.op.task(), Task::Gemm { .. });
+    let is_experts_gemm = |step: &Step| role(step) == Some(Role::Experts) && is_gemm(step);
     let gemms = Vec::from_iter(others.iter().positions(is_experts_gemm));
     let Some(&first_gemm) = gemms.first() else { return [others, shared].concat() };
 
@@ -41,12 +41,16 @@ pub(super) fn interleaved(parts: &[Scheduled], steps: Vec<Step>) -> Vec<Step> {
     let router = others.iter().rposition(|step| role(step) == Some(Role::Router)).unwrap_or(0);
     let companions = if is_small { Vec::from_iter(router..first_gemm) } else { gemms };
 
-    let (mut merged, mut shared) = (Vec::new(), shared.into_iter());
+    let (mut merged, mut shared) = (Vec::new(), shared.into_iter().peekable());
     for (index, step) in others.into_iter().enumerate() {
         if companions.last().is_none_or(|&last| index > last) {
             merged.extend(shared.by_ref());
         }
-        let own = companions.contains(&index).then(|| shared.next()).flatten();
+        let has_companion = companions.contains(&index);
+        if has_companion && !is_small {
+            merged.extend(shared.peeking_take_while(|it| !is_gemm(it)));
+        }
+        let own = has_companion.then(|| shared.next()).flatten();
         // Only the first of two can load weights early, which counts when the batch is small.
         let both = if is_small { [own, Some(step)] } else { [Some(step), own] };
         merged.extend(both.into_iter().flatten());

@@ -2,8 +2,8 @@
 //!
 //! Activations are quantized inside other kernels where that is faster. The per-slot GEMMs do it
 //! themselves. A tiled GEMM would round a token again for each expert and tile of rows, so the sort
-//! or a kernel of its own does. The first GEMM quantizes its results too, unless the second takes
-//! codes, which need more of a row than a tile has.
+//! or a kernel of its own does. The first GEMM quantizes its results too, unless that needs
+//! more of a row than a tile has.
 
 use super::{Op, Request, Scheduled};
 use crate::{main_loop::Operands, schedule::Schedule, spec::Gemm};
@@ -31,17 +31,16 @@ pub(super) fn ops(scheduled: &Scheduled, request: Request) -> Vec<Op> {
         Schedule::Tiled(tiles) => {
             let operands = tiles.first.main_loop.operands;
             let to_fp8 = operands == Operands::Fp8;
-            if problem.quantizes && tiles.first.is_quantized_in_sort() {
+            if problem.quantizes && problem.is_routed && tiles.first.is_quantized_in_sort() {
                 ops.push(Op::QuantizingSort { to_fp8 });
-            } else if problem.is_routed {
+            } else {
                 ops.extend(converts.then_some(Op::QuantizeInput { to_fp8 }));
-                ops.extend(
-                    own_sorts.is_none().then_some(Op::Sort { passes_on_fp8_scales: to_fp8 }),
-                );
+                let sorts = problem.is_routed && own_sorts.is_none();
+                ops.extend(sorts.then_some(Op::Sort { passes_on_fp8_scales: to_fp8 }));
             }
             for (gemm, &tiled) in tiles.iter() {
-                let needs_codes = gemm == Gemm::Down && operands != Operands::Values;
-                ops.extend(needs_codes.then_some(Op::QuantizeIntermediate { to_fp8 }));
+                let is_between = gemm == Gemm::Down && problem.quantizes_between(operands);
+                ops.extend(is_between.then_some(Op::QuantizeIntermediate { to_fp8 }));
                 ops.push(Op::TiledGemm(gemm, tiled, own_sorts.map(|it| *it.get(gemm))));
             }
             let sum = if problem.norms { Op::NormedSum { from_panels: true } } else { Op::Sum };

@@ -33,6 +33,7 @@ impl Problem {
             local_experts: experts,
             top_k,
             quantizes: false,
+            quantizes_in_tiles: false,
             operands: Operands::Values,
             is_batch_invariant: false,
             norms: false,

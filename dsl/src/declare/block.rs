@@ -2,7 +2,7 @@
 
 use nibble_moe_codegen::spec::{Block, Body, Definition, Linear, Mlp, Norm, Role, Shared};
 
-use super::{layer, mlp, norm};
+use super::{activations, layer, mlp, norm};
 use crate::{
     report::Parsed,
     scope::Names,
@@ -11,8 +11,18 @@ use crate::{
 
 const FIELDS: &[&str] =
     &["experts", "router", "shared", "latent", "identity_experts", "zero_experts"];
-const SHARED_FIELDS: &[&str] =
-    &["weights", "scales", "storage", "gate_up", "bias", "epilogue", "down", "gate", "scale"];
+const SHARED_FIELDS: &[&str] = &[
+    "weights",
+    "scales",
+    "storage",
+    "gate_up",
+    "bias",
+    "epilogue",
+    "down",
+    "gate",
+    "scale",
+    "activations",
+];
 const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "bias", "up"];
 
 pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
@@ -21,7 +31,8 @@ pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
     let (fields, name) = (item.fields(&known)?, &item.name.text);
     let layer =
         fields.required("experts", "MyLayer", None, |cursor| layer::reference(cursor, name, names));
-    let within = Some(layer.as_ref().map(|it| it.precision).map_err(|&reported| reported));
+    let precision = layer.as_ref().map(|it| it.precision).map_err(|&reported| reported);
+    let within = Some(precision);
     let router_bias = fields.or("router", false, |cursor| {
         let fields = Fields::braces(cursor, "router", &["bias"])?;
         fields.finish(fields.flag("bias", false))
@@ -31,13 +42,14 @@ pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
         let gated = fields.choice("gate", false, "gate", &[("Sigmoid", true), ("None", false)]);
         let scale = fields.or("scale", 1.0, |it| it.finite_number("a shared expert's scale"));
         let mlp = mlp::Written::default().read(&fields, "down", within, names)?;
-        fields.finish(Shared { mlp, scale, gated })
+        let activations = activations::of_dense(&fields, precision?);
+        fields.finish(Shared { mlp: Mlp { activations, ..mlp }, scale, gated })
     });
     let latent = fields.optional("latent", |cursor| {
         let fields = Fields::braces(cursor, "latent", LATENT_FIELDS)?;
         let Mlp { gate_up, down, bias, .. } =
             mlp::Written::of_linears().read(&fields, "up", within, names)?;
-        fields.finish([gate_up, down].map(|matrix| Linear { matrix, bias }))
+        fields.finish([gate_up, down].map(|matrix| Linear { matrix, bias, activations: None }))
     });
     let [identity_experts, zero_experts] = ["identity_experts", "zero_experts"].map(|name| {
         let counts = 0..=Block::MAX_CHOICES as u64 - 1;

@@ -2,8 +2,8 @@
 //! of a layer's fields.
 
 use nibble_moe_codegen::spec::{
-    BlockFormat, Body, Definition, Experts, Gemm, Linear, Norm, Options, Precision, Quantization,
-    Routing,
+    BlockFormat, Body, Definition, Experts, Gemm, Linear, Mlp, Norm, Options, Precision,
+    Quantization, Routing,
 };
 
 use super::{activations, mlp, norm, pdl, routing, tiling};
@@ -30,8 +30,17 @@ const FIELDS: &[&str] = &[
     "dispatch",
     "batch_invariant",
 ];
-const LINEAR_FIELDS: &[&str] =
-    &["weights", "scales", "storage", "bias", "output", "tiling", "pdl", "batch_invariant"];
+const LINEAR_FIELDS: &[&str] = &[
+    "weights",
+    "scales",
+    "storage",
+    "bias",
+    "output",
+    "tiling",
+    "pdl",
+    "activations",
+    "batch_invariant",
+];
 
 /// The fields as they are written, for a block to override.
 #[derive(Clone, Default)]
@@ -72,7 +81,8 @@ pub fn linear(item: &Item, names: &Names) -> Parsed<Definition> {
     }
     let (output, precision) = (fields.optional("output", output), written.precision()?);
     let f32_output = is_f32(output, precision, fields);
-    let body = mlp.map(|mlp| Body::Linear(Linear { matrix: mlp.gate_up, bias: mlp.bias }))?;
+    let (activations, mlp) = (activations::of_dense(fields, precision), mlp?);
+    let body = Body::Linear(Linear { matrix: mlp.gate_up, bias: mlp.bias, activations });
     with_fitting_tiles(Definition { body, precision, f32_output, options }, fields)
 }
 
@@ -98,7 +108,8 @@ fn read(
     let f32_output = is_f32(output, precision, fields);
     let activations = activations::resolve("activations", activations, precision, fields);
     let dispatch = activations::resolve("dispatch", dispatch, precision, fields);
-    let body = Experts { mlp: mlp?, routing, result_norm: norm, activations, dispatch }.into();
+    let body =
+        Experts { mlp: Mlp { activations, ..mlp? }, routing, result_norm: norm, dispatch }.into();
     let definition = Definition { body, precision, f32_output, options };
     activations::check(&definition, fields);
     Ok((written, with_fitting_tiles(definition, fields)?))

@@ -66,7 +66,7 @@ impl Written {
         let down =
             second.ok_or(Reported)?.resolve(precision, of_second.as_ref().unwrap_or(fields))?;
         let (order, epilogue) = order.zip(self.epilogue.clone()).ok_or(Reported)?;
-        Ok(Mlp { gate_up, down, order, bias: self.bias, epilogue })
+        Ok(Mlp { gate_up, down, order, bias: self.bias, epilogue, activations: None })
     }
 
     fn row_order(&self, gated: bool, fields: &Fields) -> GateUpOrder {

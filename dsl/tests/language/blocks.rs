@@ -25,7 +25,8 @@ fn projections(block: &Definition) -> [Definition; 2] {
 fn a_linear_is_one_matrix_with_options() {
     let matrix = crate::mlp_with("storage: TrtLlmGen").gate_up;
     let bare = layer("pub linear L { weights: NvFp4 as F16, storage: TrtLlmGen }");
-    let (body, precision) = (Body::Linear(Linear { matrix, bias: false }), Precision::F16);
+    let (body, precision) =
+        (Body::Linear(Linear { matrix, bias: false, activations: None }), Precision::F16);
     let options = Options { name: "L".into(), ..Options::default() };
     assert_eq!(bare, Definition { body, precision, f32_output: false, options });
     let full = layer(

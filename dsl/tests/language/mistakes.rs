@@ -286,7 +286,7 @@ fn a_name_that_we_lack_is_unsupported_and_only_a_slip_gets_a_suggestion() {
         ),
         (
             &format!("{layer}, activations: @ }}"),
-            "MxFp4 MxFp6 NvFp8 MxInt8 Fp8",
+            "MxFp4 MxFp6 NvFp8 MxInt8 Int8",
             "MxFp8",
             ["mx_fp8", "MxFp8"],
         ),

@@ -36,7 +36,7 @@ _EPILOGUES = {
     "gelu_no_mul": "Gelu",
     "relu2_no_mul": "Relu2",
 }
-_ACTIVATIONS = {"bf16": None, "mxfp8": "MxFp8", "nvfp4": "NvFp4"}
+_ACTIVATIONS = {"bf16": None, "fp8": "Fp8 { per: Row }", "mxfp8": "MxFp8", "nvfp4": "NvFp4"}
 COLUMN_GRANULE = 16
 
 

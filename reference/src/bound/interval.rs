@@ -14,12 +14,10 @@ use super::{
     fp8::Fp8Activations,
     rows::Rows,
 };
-use crate::{
-    block_format::Rule,
-    evaluate::{
-        Expert,
-        number::{self, Number},
-    },
+use crate::evaluate::{
+    Expert,
+    number::{self, Number},
+    rounding::{Rounding, fp8_scale},
 };
 
 /// One unit in the last place of FP32, relative to the value.
@@ -28,6 +26,10 @@ pub(super) const ULP: f64 = f32::EPSILON as f64;
 const FAST_FUNCTION_ERROR: f64 = 8.0 * ULP;
 /// Fast functions flush results below this to zero.
 pub(super) const SMALLEST_NORMAL: f64 = f32::MIN_POSITIVE as f64;
+/// Under so many scales, a value may end anywhere within half a step of E4M3.
+const MOST_FP8_SCALES: u16 = 16;
+const HALF_E4M3_STEP: f64 = 1.0 / 16.0;
+const LEAST_E4M3: f64 = 1.0 / 512.0;
 
 /// The FP32 values from `low` to `high`. Both are NaN if the value may be NaN.
 #[derive(Debug, Clone, Copy)]
@@ -177,17 +179,21 @@ impl Number for Interval {
 
     /// The scale is monotonic in the largest magnitude, and under one scale a code is monotonic in
     /// its value. So only a range that spans a boundary of either costs anything.
-    fn quantize(block: &mut [Self], rule: Rule) {
+    fn quantize(block: &mut [Self], rounding: Rounding) {
         if !block.iter().all(|value| value.is_finite()) {
             return block.fill(Self::UNKNOWN);
         }
         let sizes = block.iter().map(|value| value.unary(UnaryOp::Abs));
         let largest = sizes.fold(Self::from(0.0), |a, b| a.binary(BinaryOp::Max, b));
-        let [least, greatest] = [largest.low, largest.high].map(|it| rule.scale_for(it));
+        let [least, greatest] = [largest.low, largest.high].map(|it| rounding.rank_for(it));
+        if rounding.format.blocks().is_none() && greatest - least >= MOST_FP8_SCALES {
+            let least_step = f64::from(fp8_scale(largest.high)) * LEAST_E4M3;
+            return block.iter_mut().for_each(|it| *it = it.widen(HALF_E4M3_STEP, least_step));
+        }
         for value in block {
-            let under = |scale| Self {
-                low: rule.round(value.low, scale),
-                high: rule.round(value.high, scale),
+            let under = |rank| Self {
+                low: rounding.round(value.low, rank),
+                high: rounding.round(value.high, rank),
             };
             *value = (least..greatest).map(under).fold(under(greatest), Self::either);
         }

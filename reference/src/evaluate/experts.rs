@@ -111,10 +111,11 @@ impl CpuLayer {
 
     /// Quantizes rows of 16-bit values as a local expert's product reads them, if it does.
     fn quantize<N: Number>(&self, gemm: Gemm, expert: usize, rows: &mut [N], width: usize) {
-        let Some(rule) = self.rule(gemm, expert) else { return };
+        let Some(rounding) = self.rounding(gemm, expert) else { return };
         let dtype = self.definition.precision.dtype();
         rows.par_chunks_mut(width).for_each(|row| {
-            row.chunks_mut(rule.format.block()).for_each(|block| N::quantize(block, rule));
+            let blocks = row.chunks_mut(rounding.format.extent(width));
+            blocks.for_each(|block| N::quantize(block, rounding));
             row.iter_mut().for_each(|value| *value = value.round_to(dtype));
         });
     }
@@ -131,7 +132,7 @@ impl CpuLayer {
         let (definition, intermediate) = (&self.definition, self.shape.intermediate());
         let (local, weights, expert) = (expert, &self.experts[expert].0, self.experts[expert].1);
         let [first, second] = [Gemm::GateUp, Gemm::Down].map(|gemm| {
-            self.rule(gemm, local)
+            self.rounding(gemm, local)
                 .filter(|_| definition.has_input_scales())
                 .map(|it| it.encode_scale)
         });

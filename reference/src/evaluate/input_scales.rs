@@ -1,4 +1,4 @@
-//! NVFP4's calibrated scales of a layer's activations.
+//! The calibrated scales of a layer's activations.
 
 use nibble_moe_spec::{Definition, Gemm, GlobalScale, Quantization};
 

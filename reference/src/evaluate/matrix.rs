@@ -10,7 +10,7 @@ use crate::loops;
 const ROWS_PER_TASK: usize = 64;
 
 impl Expert<'_> {
-    /// Multiplies activations by one expert's matrix, then divides by their NVFP4 G and applies its
+    /// Multiplies activations by one expert's matrix, then divides by their calibrated G and applies its
     /// global scale, each token's factor and the bias, where there are any. The result is `[tokens, rows]`.
     pub(super) fn apply<N: Number>(
         &self,

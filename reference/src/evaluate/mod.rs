@@ -6,6 +6,7 @@ mod input_scales;
 mod matrix;
 mod norm;
 pub(crate) mod number;
+pub(crate) mod rounding;
 pub(crate) mod router;
 mod stored;
 
@@ -16,10 +17,10 @@ use rayon::prelude::*;
 
 use crate::{
     Error, Result,
-    block_format::Rule,
     host::{HostTensors, expert_count},
     threads,
 };
+use rounding::Rounding;
 use router::Router;
 use stored::Stored;
 
@@ -40,7 +41,7 @@ pub struct CpuLayer {
     router: Option<Router>,
     /// Of its norm, unless each expert has its own.
     norm_weights: Vec<f32>,
-    /// By GEMM: NVFP4's G for each local expert, or one for them all.
+    /// By GEMM: the input's calibrated G for each local expert, or one for them all.
     encode_scales: [Vec<f32>; 2],
 }
 
@@ -146,11 +147,12 @@ impl CpuLayer {
     }
 
     /// How a local expert's product has its input quantized, if it has.
-    pub fn rule(&self, gemm: Gemm, expert: usize) -> Option<Rule> {
+    pub fn rounding(&self, gemm: Gemm, expert: usize) -> Option<Rounding> {
         let activations = self.definition.activations()?;
         let index = if activations.per_expert { expert } else { 0 };
-        Some(Rule {
+        Some(Rounding {
             format: activations.format,
+            precision: self.definition.precision,
             encode_scale: self.encode_scales[gemm as usize][index],
         })
     }

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use nibble_moe_spec::{BinaryOp, Comparison, Condition, DType, Expr, Function, Precision, UnaryOp};
 
-use super::{Expert, dot_products};
-use crate::{block_format::Rule, decode};
+use super::{Expert, dot_products, rounding::Rounding};
+use crate::{decode, loops::largest_magnitude};
 
 /// Stands for one FP32 value.
 pub trait Number: Copy + Send + Sync + From<f32> {
@@ -26,7 +26,7 @@ pub trait Number: Copy + Send + Sync + From<f32> {
     /// To BF16, F16 or F32.
     fn round_to(self, dtype: DType) -> Self;
     /// Replaces each value of one block by its code times the block's scale.
-    fn quantize(block: &mut [Self], rule: Rule);
+    fn quantize(block: &mut [Self], rounding: Rounding);
     /// A bias, which a kernel that splits K may add before it sums the parts.
     fn bias(value: f32) -> Self;
 
@@ -95,9 +95,9 @@ impl Number for f32 {
         decode::round_to(dtype, self)
     }
 
-    fn quantize(block: &mut [Self], rule: Rule) {
-        let scale = rule.scale_of(block);
-        block.iter_mut().for_each(|value| *value = rule.round(*value, scale));
+    fn quantize(block: &mut [Self], rounding: Rounding) {
+        let rank = rounding.rank_for(largest_magnitude(block));
+        block.iter_mut().for_each(|value| *value = rounding.round(*value, rank));
     }
 
     fn bias(value: f32) -> Self {

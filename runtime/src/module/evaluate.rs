@@ -55,7 +55,8 @@ impl Job {
             let formats = quantized.zip(stage.definition.activations());
             let output = cpu.run(&Inputs {
                 x: &buffers[&wiring.input],
-                is_quantized: formats.is_some_and(|(given, own)| given.format == own.format),
+                is_quantized: formats
+                    .is_some_and(|(given, own)| own.format.blocks() == Some(given.format)),
                 ids: &ids,
                 weights: &weights,
                 gate_logits: gate_logits.as_deref(),

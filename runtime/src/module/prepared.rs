@@ -88,7 +88,9 @@ impl Prepared {
             return None;
         }
         Some(match &stage.engine {
-            Engine::Cpu(cpu) => EncodeScale::Host(lock(cpu).rule(Gemm::GateUp, 0)?.encode_scale),
+            Engine::Cpu(cpu) => {
+                EncodeScale::Host(lock(cpu).rounding(Gemm::GateUp, 0)?.encode_scale)
+            }
             Engine::Borrowing(_) => return None,
             Engine::Gpu(weights) => {
                 let offset = weights.packer.packing.encode_scale_offset() as u64;

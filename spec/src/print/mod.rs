@@ -29,6 +29,7 @@ impl fmt::Display for Definition {
             }
             Body::Linear(linear) => {
                 let fields = items.matrix("", &linear.matrix, &cast).flag("bias", linear.bias);
+                let fields = fields.optional("activations", linear.activations);
                 format!("pub linear {name} {}", fields.and(options(self)).on_lines())
             }
             Body::Block(block) => {
@@ -89,7 +90,6 @@ impl Items {
         self.mlp("", &experts.mlp, cast)
             .optional("routing", experts.routing.as_ref().map(|routing| self.routing(routing)))
             .optional("result_norm", experts.result_norm)
-            .optional("activations", experts.activations)
             .optional("dispatch", experts.dispatch.map(BlockFormat::word).or(plain))
             .and(options(definition))
     }
@@ -119,6 +119,7 @@ impl Items {
             .unless("gate_up", mlp.order, GateUpOrder::Separate)
             .flag("bias", mlp.bias)
             .with("epilogue", self.epilogue(part, &mlp.epilogue))
+            .optional("activations", mlp.activations)
     }
 
     fn matrix(&mut self, part: &str, matrix: &Matrix, cast: &str) -> Fields {

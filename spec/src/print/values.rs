@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::{Fields, expr::Number};
-use crate::{ApplyWeights, Element, Format, Knobs, Norm, NormScale, Quantization, Storage, Tile};
+use crate::{
+    ActivationFormat, ApplyWeights, Element, Format, Knobs, Norm, NormScale, Quantization, Storage,
+    Tile,
+};
 
 impl Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -52,7 +55,10 @@ impl Display for Quantization {
         let fields = Fields::default()
             .optional("input_scale", self.per_expert.then_some("PerExpert"))
             .optional("mma", self.block_scaled.then_some("BlockScaled"));
-        f.write_str(&fields.overriding(self.format))
+        f.write_str(&match self.format {
+            ActivationFormat::Blocks(format) => fields.overriding(format),
+            ActivationFormat::Fp8(span) => fields.with("per", span).overriding("Fp8"),
+        })
     }
 }
 

@@ -47,6 +47,11 @@ impl Case {
         if !is_linear && one_in(own, 3) {
             let modes = ["MxFp8", "NvFp4", "NvFp4 { input_scale: PerExpert }"];
             draft.fields.push(format!("activations: {}", pick(own, &modes)));
+        } else if one_in(own, 4) {
+            draft.fields.push(format!(
+                "activations: Fp8 {{ per: {} }}",
+                pick(own, &["128", "Row", "Layer"])
+            ));
         }
         if !is_linear && one_in(own, 4) {
             draft.fields.push(format!("result_norm: {}", norm(own, true)));

@@ -5,7 +5,7 @@
 
 use fastrand::Rng;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
-use nibble_moe_codegen::spec::{Buffer, Definition, Part, Projection, Role};
+use nibble_moe_codegen::spec::{Activations, Buffer, Definition, Part, Projection, Role};
 use nibble_moe_codegen::{DType, Shape, Spec};
 use nibble_moe_reference::host::narrow;
 use nibble_moe_runtime::Tensor;
@@ -63,9 +63,9 @@ impl Batch {
             let first = Recipe::new(definition, Projection::Up, shape, Kind::Varied);
             // A linear has no second product to magnify the first one's bound.
             if definition.gemms().len() > 1 {
-                let finer = match definition {
-                    definition if definition.has_input_scales() => NVFP4_QUANTA,
-                    definition if definition.may_use_fp8() => FP8_QUANTA,
+                let finer = match definition.activation_mode() {
+                    Activations::NvFp4 => NVFP4_QUANTA,
+                    mode if mode == Activations::Fp8 || definition.may_use_fp8() => FP8_QUANTA,
                     _ => 1.0,
                 };
                 sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use nibble_moe_codegen::spec::{Block, Definition, Gemm, GlobalScale, Projection, Role, Routing};
+use nibble_moe_codegen::spec::{
+    Activations, Block, Definition, Gemm, GlobalScale, Projection, Role, Routing,
+};
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use nibble_moe_reference::{
     decode,
@@ -25,7 +27,8 @@ const JUNK: u8 = 0xFF;
 /// With routing weights of up to 3 on the input, scales are 1 and it is 5·49 + 1.
 const SMALL_DOWN_WEIGHTS: usize = 5;
 /// The largest code times the largest block scale.
-const NVFP4_RANGE: f32 = 6.0 * 448.0;
+const NVFP4_RANGE: f32 = 6.0 * FP8_RANGE;
+const FP8_RANGE: f32 = 448.0;
 /// How much larger a block's logits are than its input.
 const ROUTER_GAIN: f32 = 1.25;
 
@@ -60,9 +63,11 @@ pub fn synthetic_tensors(
             let gain = Recipe::new(definition, projection, shape, kind).excess_gain();
             // The first matrix's gain is made up for by smaller tokens.
             let size = if gemm == Gemm::GateUp { 1.0 / gain } else { 1.0 };
+            let is_fp8 = definition.activation_mode() == Activations::Fp8;
+            let range = if is_fp8 { FP8_RANGE } else { NVFP4_RANGE };
             let divides = definition.input_scale_convention(gemm) == GlobalScale::Divisor;
             seeded.floats(definition.input_scale_name(gemm), |rng| {
-                let scale = size * uniform(rng, 8.0, 64.0) / NVFP4_RANGE;
+                let scale = size * uniform(rng, 8.0, 64.0) / range;
                 if divides { 1.0 / scale } else { scale }
             })?;
         }

@@ -1,7 +1,7 @@
 //! Quantized activations: whole calls against the oracle, and the quantizers against the CPU device's.
 
 use nibble_moe_codegen::{
-    Arch, BlockFormat, DType, Kernel, QuantizerCall, ScaleAddresses, ScaleLayout, kernels_of,
+    Arch, BlockFormat, DType, Kernel, QuantizerCall, ScaleAddresses, ScaleLayout, Shape, kernels_of,
 };
 use nibble_moe_kernel_checks::with_mistake;
 use nibble_moe_runtime::{Device, Quantizer, Tensor};
@@ -10,6 +10,7 @@ use nibble_moe_tools::verify::{Kind, synthetic_tensors};
 use crate::{
     MAIN_LOOPS, SEEDS,
     compile::{host_source, program},
+    declared,
     layer::{Layer, Output, Route},
     layers::check,
     memory::{Access, Memory, POISON},
@@ -85,6 +86,48 @@ fn mxfp8_in_f16_from_plain_and_from_quantized_input() {
     for input in [None, Some(ScaleLayout::Swizzled8x4)] {
         layer.quantized_input = input;
         check_chains(&mut layer, &MAIN_LOOPS[..1]);
+    }
+}
+
+/// Rows end within a group, and the codes that arrive are of another format.
+#[test]
+fn fp8_with_each_span_of_scales() {
+    for (fields, input) in [
+        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", None),
+        (
+            "MxInt4 as F16, activations: Fp8 { per: Row }, dispatch: MxFp8",
+            Some(ScaleLayout::Linear),
+        ),
+        ("Fp8 as Bf16, activations: Fp8 { per: Layer }", None),
+    ] {
+        let spec = spec(&format!("weights: {fields}, epilogue: SwiGlu, bias: true, {TILING}"));
+        let shape = sizes([288, 160, 5, 3]).local_experts(1..5).build().unwrap();
+        let mut layer = Layer::new(&spec, &shape, &[]);
+        check_chains(&mut layer, &MAIN_LOOPS);
+        layer.quantized_input = input;
+        for (tokens, kernel) in
+            [(3, "per_slot"), (9, "quantizing_sort")].into_iter().filter(|_| input.is_some())
+        {
+            // The oracle sees the values before MXFP8, which leaves these as they are.
+            let mut batch = layer.batch(tokens);
+            batch.x.iter_mut().for_each(|it| *it = half::bf16::from_bits(it.to_bits() & 0xFFF0));
+            check(&mut layer, &batch, [Route::TopK; 3], kernel);
+        }
+    }
+}
+
+#[test]
+fn a_linear_quantizes_its_input() {
+    for activations in ["Fp8 { per: Row }", "NvFp4"] {
+        let text = format!(
+            "pub linear Tested {{ weights: Fp8 as Bf16, bias: true, activations: {activations}, {} }}",
+            TILING.replace("Tile { batch: 4.., gemm: Down, tile_rows: 128, tile_tokens: 16 },", "")
+        );
+        let mut layer = Layer::new(&declared(&text), &Shape::linear(272, 72).unwrap(), &[]);
+        for (tokens, kernel) in [(3, "_t4"), (30, "quantize_input")] {
+            let batch = layer.batch(tokens);
+            check(&mut layer, &batch, [Route::None; 3], kernel);
+        }
     }
 }
 

@@ -133,3 +133,15 @@ fn whichever_part_ends_the_routed_path_adds_to_the_shared_result() {
         }
     }
 }
+
+#[test]
+fn a_shared_expert_quantizes_both_of_its_inputs() {
+    let shape = sizes([224, 32, 4, 2]).shared(208).build().unwrap();
+    for (activations, tokens) in [("Fp8 { per: Row }", 3), ("Fp8 { per: Row }", 9), ("NvFp4", 9)] {
+        let shared =
+            format!("shared: {{ weights: Fp8, epilogue: SwiGlu, activations: {activations} }}");
+        let names = check(&block("activations: Fp8", &shared), &shape, tokens);
+        let own_kernels = names.iter().filter(|name| name.contains("quantize_panels")).count();
+        assert_eq!(own_kernels, if tokens > 4 { 2 } else { 0 }, "{names:?}");
+    }
+}

@@ -35,6 +35,8 @@ fn places() -> Vec<(&'static str, String)> {
         ("layer.output", layer("output: @")),
         ("layer.activations", layer("activations: @")),
         ("layer.activations {}", layer("activations: NvFp4 { @: 0 }")),
+        ("layer.activations.Fp8 {}", layer("activations: Fp8 { @: 0 }")),
+        ("layer.activations.per", layer("activations: Fp8 { per: @ }")),
         ("layer.activations.input_scale", layer("activations: NvFp4 { input_scale: @ }")),
         ("layer.activations.mma", layer("activations: NvFp4 { mma: @ }")),
         ("layer.dispatch", layer("dispatch: @")),

@@ -1,0 +1,46 @@
+// Quantizes activations to E4M3 under FP32 scales. It knows nothing of a layer.
+//
+// A lane holds 8 consecutive values of a row. A NaN or an infinity makes NaNs of all that share its scale.
+#pragma once
+#include "quantize/block_format.cuh"
+
+enum class Fp8Span : u32 { Group, Row, Layer };
+
+// IEEE's x / y, given the nearest reciprocal of y.
+DEVICE float nearest_quotient(float x, float y, float reciprocal) {
+  const float estimate = x * reciprocal;
+  return fmaf(fmaf(-estimate, y, x), reciprocal, estimate);
+}
+
+template <Fp8Span SPAN>
+class Fp8Quantizer {
+ public:
+  static constexpr u32 GROUP = 128;
+  static constexpr bool SPANS_ROW = SPAN == Fp8Span::Row, IS_CALIBRATED = SPAN == Fp8Span::Layer;
+
+  // What a code is worth. The reciprocal of a calibrated scale is part of the GEMM's multipliers.
+  float scale = 1.0f;
+
+  // `outer` is what a lane cannot tell from its neighbours: the row's largest magnitude, or the
+  // reciprocal of the calibrated scale. The whole warp must take part.
+  DEVICE Fp8Quantizer(const float (&values)[8], float outer) : reciprocal(outer) {
+    if constexpr (!IS_CALIBRATED) {
+      const float largest = SPANS_ROW ? outer : __uint_as_float(largest_in_lanes<GROUP / 8>(values));
+      scale = nearest_quotient(max_or_nan(largest, 1e-10f), E4m3::LARGEST, 1.0f / E4m3::LARGEST);
+      reciprocal = nearest_reciprocal(scale);
+    }
+  }
+
+  // What is rounded to a code.
+  DEVICE float scaled(float value) const { return IS_CALIBRATED ? value * reciprocal : nearest_quotient(value, scale, reciprocal); }
+
+  // Replaces each value by its code times the scale.
+  DEVICE static void round(float (&values)[8], float outer) {
+    const Fp8Quantizer own(values, outer);
+#pragma unroll
+    for (float& value : values) value = E4m3::round(own.scaled(value)) * (IS_CALIBRATED ? value - value + 1.0f : own.scale);
+  }
+
+ private:
+  float reciprocal;
+};
