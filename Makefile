@@ -16,7 +16,7 @@ TORCH_VENV := .tools/torch
 TORCH := $(TORCH_VENV)/installed
 OLD_TRANSFORMERS := .tools/old-transformers
 VLLM_VENV := .tools/vllm
-PEERS := .tools/staged/versions.json
+PEERS := .tools/staged
 
 # The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
 export VIRTUAL_ENV := $(abspath $(VENV))
@@ -146,11 +146,13 @@ release-surface: surface
 	NIBBLE_MOE_RELEASE=1 cargo test --locked -p nibble-moe-surface released
 
 # The Python package and the peers, for the benchmark on a machine with no Rust and no network.
-bench-stage: $(PEERS)
+# BENCH_PEERS names the peers to add, in place of all. Those that are staged already are kept.
+bench-stage: $(TOOLS)
+	$(VENV)/bin/python bench/stage.py $(PEERS) $(if $(BENCH_PEERS),--peers $(BENCH_PEERS))
 	cargo build --locked --release -p nibble-moe-python
 	rm -rf "$(STAGE)/bench"
 	$(call python-package,release,$(STAGE)/bench)
-	cp -R $(dir $(PEERS)). "$(STAGE)/bench"
+	cp -R $(PEERS)/. "$(STAGE)/bench"
 
 # The command and the tests that use a GPU, for a machine with no Rust. See .ci/stage_gpu.py.
 gpu-stage: python-stage $(VARIANT)/Cargo.lock
@@ -184,6 +186,3 @@ $(VLLM_VENV)/installed: .ci/vllm.txt
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-cache-dir --requirement $<
 	touch $@
-
-$(PEERS): | $(TOOLS)
-	$(VENV)/bin/python bench/stage.py $(@D)

@@ -20,20 +20,26 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, get_args
 
-from results import BASELINE, PEERS, Result, failures, heading, summary, table
+from results import Result, by_arithmetic, failures, heading, summary, table
+from roster import BASELINE, PEERS, adapter_file, missing_parts, suited
 from workload import AnyWorkload, BlockWorkload, Cell, LinearWorkload, Routing, Timing, Workload
 
 HERE = Path(__file__).resolve().parent
-CACHES = ("TRITON_CACHE_DIR", "HUMMING_CACHE_DIR", "CUDA_CACHE_PATH", "REFEREE_LIBRARIES")
+CACHES = (
+    "TRITON_CACHE_DIR",
+    "HUMMING_CACHE_DIR",
+    "DG_JIT_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "REFEREE_LIBRARIES",
+)
 PROCESSES = multiprocessing.get_context("forkserver")
 CRASHES = 2  # after this many, a variant is given up for the workload: each costs a new process
-#: By mode: the type of its workloads, their file, and its peers.
-MODES: dict[str, tuple[Any, str, list[str]]] = {
-    "routed": (Workload, "workloads.json", ["frost", "humming", "marlin", "ogs", BASELINE]),
-    "linear": (LinearWorkload, "linears.json", ["cublas", "humming", "tinygemm"]),
-    "block": (BlockWorkload, "blocks.json", ["cublas"]),
+#: By mode: the type of its workloads, and their file.
+MODES: dict[str, tuple[Any, str]] = {
+    "routed": (Workload, "workloads.json"),
+    "linear": (LinearWorkload, "linears.json"),
+    "block": (BlockWorkload, "blocks.json"),
 }
-PART_OF_TORCH = {"cublas", "tinygemm"}  # the peers that need no staging
 
 
 def _work(pipe: Connection, job: str, args: tuple[object, ...]) -> None:
@@ -86,8 +92,14 @@ def resume(attempt: Callable[[Result], Result], cells: Sequence[Cell]) -> Result
     return result | {"cells": result.get("cells", settled)}
 
 
+def serves(name: str, work: AnyWorkload) -> bool:
+    """A contender is asked, by starting it."""
+    return name not in PEERS or PEERS[name].serves(work)
+
+
 def to_compile(name: str, workloads: Sequence[Any]) -> Sequence[AnyWorkload]:
     """The workloads that fill an adapter's JIT caches."""
+    workloads = [work for work in workloads if serves(name, work)]
     if name != "marlin":
         return workloads
     # Its kernels depend on the format alone, and its repacking takes four times a layer's memory.
@@ -120,7 +132,7 @@ def main() -> int:
     add("--workloads", nargs="+", help="names from the file of cells")
     add("--tokens", nargs="+", type=int)
     add("--routings", nargs="+", choices=get_args(Routing))
-    add("--peers", nargs="*", choices=list(PEERS), help="by default, all of the mode's")
+    add("--peers", nargs="*", choices=list(PEERS), help="by default, all that suit the cells")
     add("--variants", nargs="+", default=[], help="adapters that have any of these run only these")
     add("--contender", type=Path, action="append", default=[], metavar="FILE.py")
     add("--out", type=Path, help="where to write the full results as JSON")
@@ -132,17 +144,21 @@ def main() -> int:
     add("--cell-timeout", type=float, default=120, help="seconds per variant in a cell")
     args = parser.parse_args()
 
-    kind, file, peers = MODES[args.mode]
+    kind, file = MODES[args.mode]
     if args.mode != "routed" and (args.sweep or args.w4a8 or args.routings):
         parser.error("--sweep, --w4a8 and --routings are for the routed mode")
-    args.peers = peers if args.peers is None else args.peers
-    if not set(args.peers) <= set(peers):
+    peers = [name for name, peer in PEERS.items() if args.mode in peer.modes]
+    if not set(args.peers or []) <= set(peers):
         parser.error(f"--peers must be among {', '.join(peers)}")
     spec = json.loads((args.cells or HERE / ("sweep.json" if args.sweep else file)).read_text())
     names = dict.fromkeys(args.workloads or spec["workloads"])
     if not names.keys() <= spec["workloads"].keys():
         parser.error(f"--workloads must be among {', '.join(spec['workloads'])}")
-    workloads = [kind(name, **spec["workloads"][name]) for name in names]
+    try:
+        workloads = [kind(name, **spec["workloads"][name]) for name in names]
+    except ValueError as error:
+        parser.error(str(error))
+    args.peers = suited(workloads) if args.peers is None else args.peers
     if args.w4a8:
         workloads = [replace(work, w4a8=True) for work in workloads if work.format == "mxfp4"]
         args.peers = [name for name in args.peers if name == "humming"]
@@ -154,18 +170,17 @@ def main() -> int:
     profile = args.mode == "routed" and not (args.sustained or args.sweep)
     timing = Timing(args.replays, args.sustained, profile)
 
-    adapters = {name: PEERS[name] for name in sorted(args.peers, key=lambda n: n == BASELINE)}
+    adapters = {n: adapter_file(n) for n in sorted(args.peers, key=lambda n: n == BASELINE)}
     for path in args.contender:
         if not path.is_file() or path.stem in adapters or path.stem in PEERS:
             parser.error(f"{path} must be a file whose name no other adapter has")
         adapters[path.stem] = path.resolve()
     if not adapters or min(*tokens, args.replays) < 1:
         parser.error("needs at least one adapter, and positive counts of tokens and replays")
-    versions = {}
-    if not set(args.peers) <= PART_OF_TORCH:
-        if not args.staged or not (args.staged / "versions.json").is_file():
-            parser.error("these peers need --staged, with a folder that stage.py has filled")
-        versions = json.loads((args.staged / "versions.json").read_text())
+    if absent := [name for name in args.peers if missing_parts([name], args.staged)]:
+        parser.error(f"needs --staged, with a folder from stage.py --peers {' '.join(absent)}")
+    record = args.staged and args.staged / "versions.json"
+    versions = json.loads(record.read_text()) if record and record.is_file() else {}
 
     cold = not args.cache.exists()
     os.environ.update({name: str(args.cache.resolve() / name.lower()) for name in CACHES})
@@ -175,6 +190,8 @@ def main() -> int:
     PROCESSES.set_forkserver_preload(["torch", "triton", "torch._dynamo", "torch._inductor.config"])
 
     def run(job: str, name: str, work: AnyWorkload, *more: object) -> Result:
+        if not serves(name, work):
+            return {"unsupported": work.format}
         begin = time.monotonic()
         result = isolated(
             args.timeout, job, adapters[name], work, *more, cell_timeout=args.cell_timeout
@@ -202,7 +219,8 @@ def main() -> int:
     for work, name in product(workloads, adapters):
         jit = {"jit": compiled[name, work].result()} if (name, work) in compiled else {}
         attempt = partial(run, "evaluate", name, work, cells, args.variants, timing)
-        report["runs"][work.name][name] = jit | resume(attempt, cells)
+        found = jit | resume(attempt, cells)
+        report["runs"][work.name] |= {name: found} if name in PEERS else by_arithmetic(name, found)
         report["total_s"] = round(time.monotonic() - start)
         if args.out:
             args.out.write_text(dumps(report) + "\n")

@@ -5,18 +5,32 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any
 
-from workload import Cell
+from roster import BASELINE, DENSE_BASELINE, PEERS
+from workload import Cell, arithmetic
 
 Result = dict[str, Any]
 Place = tuple[str, Cell]  #: a workload's name and one of its cells
 
-_PEER_FILES = sorted(Path(__file__).resolve().parent.glob("peers/peer_*.py"))
-PEERS = {path.stem.removeprefix("peer_"): path for path in _PEER_FILES}
-BASELINE = "bf16"  # reads 16-bit weights, so it is shown but never ranked
-DENSE_BASELINE = "cublas"  # where other peers ran too, it gets a summary of its own
+
+def by_arithmetic(name: str, run: Result) -> dict[str, Result]:
+    """Gives a contender's less exact variants a run of their own, under a name like `name-a8`.
+
+    A run counts with its fastest variant, which would hide the others' times.
+    """
+    cells = run["cells"]
+    endings = {arithmetic(variant) for variants in cells.values() for variant in variants}
+    if "error" in run or not endings:
+        endings.add("")
+    runs: dict[str, Result] = {}
+    for ending in sorted(endings):
+        own = {
+            key: {variant: it for variant, it in variants.items() if arithmetic(variant) == ending}
+            for key, variants in cells.items()
+        }
+        runs[name + ending] = ({} if runs else run) | {"cells": own}  # the first keeps the rest
+    return runs
 
 
 def places(report: Result) -> list[Place]:
@@ -96,19 +110,29 @@ def table(report: Result, gemms: bool = True) -> str:
 def _groups(every: Sequence[Place]) -> dict[str, list[Place]]:
     """All cells, then those of each token count, routing, folder and workload that differs.
 
-    A workload's folder is what its name has before a slash.
+    A workload's folder is what its name has before a slash. Each folder also has its token counts.
     """
     groups = {"all": list(every)}
+    counts = [f"{cell.tokens} token{'s' * (cell.tokens > 1)}" for _, cell in every]
+    folders = [work.partition("/")[0] + "/" if "/" in work else "others" for work, _ in every]
+    both_differ = len(set(folders)) > 1 and len(set(counts)) > 1
     for labels in (
-        [f"{cell.tokens} token{'s' * (cell.tokens > 1)}" for _, cell in every],
+        counts,
         [f"{cell.routing} routing" for _, cell in every],
-        [work.partition("/")[0] + "/" if "/" in work else "others" for work, _ in every],
+        folders,
+        [f"{folder} at {count}" for folder, count in zip(folders, counts) if both_differ],
         [work for work, _ in every],
     ):
         if len(set(labels)) > 1:
             for label, place in zip(labels, every):
                 groups.setdefault(label, []).append(place)
     return groups
+
+
+def _entered(report: Result, name: str) -> list[Place]:
+    """All cells, but for those of workloads where the contender has no such arithmetic."""
+    plain, runs = name.removesuffix(arithmetic(name)), report["runs"]
+    return [(w, cell) for w, cell in places(report) if name in runs[w] or plain not in runs[w]]
 
 
 def summary(report: Result) -> str:
@@ -120,7 +144,7 @@ def summary(report: Result) -> str:
         ratios = speedups(report, name, peer)
         title = f"{name} speed-up" + (f" over {peer}" if peer else "")
         rows = [[title, "cells timed", "geometric mean", "least", "in cell"]]
-        for label, group in _groups(places(report)).items():
+        for label, group in _groups(_entered(report, name)).items():
             timed = [place for place in group if place in ratios]
             figures = ["-"] * 3
             if timed:

@@ -1,4 +1,7 @@
-"""nibble-moe through its public Python API, with default settings."""
+"""nibble-moe through its public Python API, with default settings.
+
+FP8 weights also get `default-a8`, with the 8-bit activations that their checkpoints are made for.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from torch import Tensor
 
 import linear
 from block import Block
-from layer import OAI_ALPHA, OAI_LIMIT, Forward, Layer, Weight
-from workload import Rounding, Workload
+from layer import OAI_ALPHA, OAI_LIMIT, Forward, Layer, Weight, or_failing
+from workload import FP8_BLOCK, Rounding, Workload
 
 # The referee puts this folder on the path, where this file would pass for the package.
 _HERE = Path(__file__).resolve().parent
@@ -22,7 +25,13 @@ import nibble_moe  # noqa: E402
 
 GEMM_KERNELS = r"^nibble_(gate_up|down)"
 
-_FORMATS = {"mxfp4": "MxFp4", "nvfp4": "NvFp4", "int4": "MxInt4 { element: Int4Offset8 }"}
+_FORMATS = {
+    "mxfp4": "MxFp4",
+    "nvfp4": "NvFp4",
+    "int4": "MxInt4 { element: Int4Offset8 }",
+    "fp8": "Fp8Block",
+    "bf16": "Bf16",
+}
 _EPILOGUES = {
     "swiglu": "SwiGlu",
     "swiglu_oai": f"ClampedSwiGlu {{ alpha: {OAI_ALPHA}, beta: 1.0, limit: {OAI_LIMIT} }}",
@@ -33,7 +42,7 @@ _EPILOGUES = {
 def _tensors(prefix: str, weight: Weight) -> dict[str, Tensor]:
     parts = {
         "weight": weight.codes,
-        "scale": weight.scales,
+        "scale": None if weight.format == "bf16" else weight.scales,
         "global_scale": weight.global_scale,
         "bias": weight.bias,
     }
@@ -44,7 +53,7 @@ def rounding(variant: str) -> Rounding:
     return "mxfp8"
 
 
-def _declared(work: Workload, routing: str = "") -> str:
+def _declared(work: Workload, more: str = "") -> str:
     return f"""
         pub layer Contender {{
             weights: {_FORMATS[work.format]} as Bf16,
@@ -52,7 +61,7 @@ def _declared(work: Workload, routing: str = "") -> str:
             {"bias: true," if work.bias else ""}
             {"activations: MxFp8," if work.w4a8 else ""}
             epilogue: {_EPILOGUES[work.activation]},
-            {routing}
+            {more}
         }}
     """
 
@@ -62,10 +71,10 @@ def _experts(layer: Layer) -> dict[str, Tensor]:
     return _tensors(first, layer.w1) | _tensors("down", layer.w2)
 
 
-def prepare(layer: Layer, tokens: Sequence[int], like: str | None = None) -> Mapping[str, Forward]:
+def _forward(layer: Layer, tokens: Sequence[int], like: str | None, more: str = "") -> Forward:
     work = layer.workload
     experts = nibble_moe.Layer(
-        _declared(work),
+        _declared(work, more),
         _experts(layer),
         top_k=work.top_k,
         max_tokens=max(tokens),
@@ -77,7 +86,15 @@ def prepare(layer: Layer, tokens: Sequence[int], like: str | None = None) -> Map
     def forward(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return experts(x, topk_ids=topk_ids, topk_weights=topk_weights)
 
-    return {"default": forward}
+    return forward
+
+
+def prepare(layer: Layer, tokens: Sequence[int], like: str | None = None) -> Mapping[str, Forward]:
+    variants = {"default": _forward(layer, tokens, like)}
+    if layer.workload.format == "fp8":
+        name, field = "default-a8", f"activations: Fp8 {{ per: {FP8_BLOCK} }},"
+        variants.update(or_failing(name, lambda: {name: _forward(layer, tokens, like, field)}))
+    return variants
 
 
 def prepare_linear(matrix: linear.Matrix, tokens: Sequence[int]) -> Mapping[str, linear.Forward]:

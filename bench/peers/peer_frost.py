@@ -6,7 +6,6 @@ Each tactic that `compile_frost.py` compiled is a variant, with the grids of Fla
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,10 +15,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from layer import Forward, Layer, Weight
+from staged_files import STAGED
 
 GEMM_KERNELS = r"fma_fc[12]"
 
-_STAGED = next(Path(entry) for entry in sys.path if (Path(entry) / "versions.json").exists())
 _CUDA = ctypes.CDLL("libcuda.so.1")
 
 
@@ -68,7 +67,7 @@ def _repack(weight: Weight, halves: int, rows: int, columns: int) -> tuple[Tenso
 
 def prepare(layer: Layer, tokens: Sequence[int]) -> Mapping[str, Forward]:
     work = layer.workload
-    cubins = sorted((_STAGED / "frost" / work.name).glob("*.cubin"))
+    cubins = sorted((STAGED / "frost" / work.name).glob("*.cubin"))
     if not cubins or 1 not in tokens:
         raise NotImplementedError("one token, no biases, and a hidden size that 128 divides")
     width = work.intermediate + -work.intermediate % 128

@@ -5,7 +5,7 @@ import math
 
 from referee import resume
 from report import chart
-from results import failures, summary, table
+from results import by_arithmetic, failures, summary, table
 from workload import Cell
 
 KEYS = ["2", "2 zipf", "17", "17 zipf"]
@@ -62,6 +62,32 @@ def test_linears_are_summarised_by_format_and_also_against_cublas_alone():
     }
     best, cublas = ({row[0]: row[2] for row in rows(it)} for it in summary(report).split("\n\n"))
     assert (best["bf16/"], best["int4/"], cublas["int4/"]) == ("2.000", "0.500", "2.000")
+
+
+def test_a_contenders_a8_variant_is_reported_beside_its_default():
+    def timed(**times):
+        return {"cells": {key: {name: {"us": us} for name, us in times.items()} for key in KEYS}}
+
+    both = {"default": 20, "default-a8": 40}
+    report = {
+        "floors": {work: {key: {"us": 5.0} for key in KEYS} for work in ("fp8/a", "bf16/a")},
+        "runs": {
+            "fp8/a": {"triton": timed(**both)} | by_arithmetic("ours", timed(**both)),
+            "bf16/a": {"triton": timed(table=60)} | by_arithmetic("ours", timed(default=20)),
+        },
+    }
+    assert rows(table(report))[0][3:6] == ["triton", "ours", "ours-a8"]
+    plain, a8 = ({row[0]: row[1:3] for row in rows(it)} for it in summary(report).split("\n\n"))
+    assert (plain["fp8/"], plain["bf16/"]) == (["4 of 4", "1.000"], ["4 of 4", "3.000"])
+    assert plain["bf16/ at 17 tokens"] == ["2 of 2", "3.000"]
+    assert a8["all"] == ["4 of 4", "0.500"]
+
+
+def test_splitting_a_run_keeps_each_failure_once():
+    failed = {"error": "exit code -11", "cells": {"2": {"default-a8": {"error": "wrong output"}}}}
+    assert len(list(failures({"runs": {"fp8/a": by_arithmetic("ours", failed)}}))) == 2
+    unsupported = {"unsupported": "fp8", "cells": {"2": {}}}
+    assert by_arithmetic("ours", unsupported) == {"ours": unsupported}
 
 
 def test_the_chart_has_a_line_per_workload_and_routing():

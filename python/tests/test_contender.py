@@ -41,6 +41,19 @@ def test_the_contender_follows_its_w4a8_reference(name, device):
     assert not is_wrong(errors([output], expected), work)
 
 
+@pytest.mark.parametrize(
+    ("weights", "variant"), [("bf16", "default"), ("fp8", "default"), ("fp8", "default-a8")]
+)
+def test_the_contender_passes_the_check_on_wide_weights(weights, variant, device):
+    work = Workload("small", weights, 384, 256, 8, 2, "swiglu", bias=False)
+    layer, batch = random_layer(work, device), random_batches(work, 9, device)[0]
+    variants = runpy.run_path(BENCH / "contenders/nibble_moe.py")["prepare"](layer, [9])
+    found = errors([variants[variant](*batch)], reference(layer, [batch]))
+    assert not is_wrong(found, work, variant)
+    # Activations that were left at 16 bits would pass the default's limits too.
+    assert is_wrong(found, work) == (variant == "default-a8")
+
+
 def small(kind, file, sizes):
     workloads = json.loads((BENCH / file).read_text())["workloads"]
     return list({kind("small", **fields | sizes) for fields in workloads.values()})
