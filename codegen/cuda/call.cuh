@@ -15,7 +15,7 @@ enum class LogitType : u32 { F32, Bf16, F16 };
 enum class OutputMode : u32 { Overwrite, Accumulate, Unsummed };
 
 // A row of a panel of the intermediate is 32 channels wide, because a gated slab yields that many; in
-// FP8 one holds a unit, and the next lies unused.
+// FP8 one holds a unit, and the next starts with the scale of the group that starts there, if any.
 constexpr u32 INTERMEDIATE_ROW_BYTES = 64;
 
 // Consecutive rows of one expert, which a GEMM multiplies together.
@@ -100,8 +100,9 @@ struct Call {
   }
   DEVICE void place_slot(u32 slot, ResultPlace place) const { place_of_slot[slot] = {place.in_first_panel, place.panel_rows_and_swizzle}; }
 
-  // `quantize/fp8_input.cuh` leaves it after the token's codes.
-  DEVICE float fp8_scale_of(u32 token) const { return load_produced(reinterpret_cast<const float*>(input_row(token) + C::HIDDEN / 2)); }
+  // `quantize/fp8_input.cuh` leaves them after the token's codes: the row's, and then any of its groups.
+  DEVICE const float* fp8_scales_of(u32 token) const { return reinterpret_cast<const float*>(input_row(token) + C::HIDDEN / 2); }
+  DEVICE float fp8_scale_of(u32 token) const { return load_produced(fp8_scales_of(token)); }
 
   DEVICE const Value* input_row(u32 row) const { return input + u64(row) * input_stride; }
   DEVICE OutputValue* output_row(u32 row) const { return output + u64(row) * output_stride; }

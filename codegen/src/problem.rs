@@ -134,7 +134,13 @@ impl Problem {
                 && definition
                     .activations()
                     .is_some_and(|it| it.format.extent(usize::MAX) <= PANEL_COLUMNS),
-            operands: Operands::of(definition),
+            operands: match Operands::of(definition) {
+                // A stage must hold whole groups of 128 columns.
+                Operands::Fp8Codes if (hidden_units | intermediate_units) % 2 == 1 => {
+                    Operands::Values
+                }
+                operands => operands,
+            },
             is_batch_invariant: definition.is_batch_invariant(),
             norms: definition.norm().is_some(),
             weights_input: definition.weights_its_input(),

@@ -34,6 +34,7 @@ pub const VARIANTS: &[Variant] = &[
     variant!("declared_tiles", [2880, 2880, 32, 4]),
     variant!("zero_points_f16", [2048, 768, 128, 8]),
     variant!("fp8_block", [7168, 256, 256, 8]),
+    variant!("fp8_w8a8", [2048, 768, 128, 8]),
     variant!("gpt_oss_w4a8", [2880, 2880, 128, 4]),
     variant!("lm_head", [2048, 248_320, 1, 1]),
     variant!("glm_w4a4", [6144, 256, 256, 8]),

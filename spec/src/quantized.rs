@@ -1,8 +1,8 @@
 //! What follows from a definition's quantized activations.
 
 use crate::{
-    ActivationFormat, Activations, BlockFormat, Body, Definition, Element, Format, Gemm,
-    GlobalScale, Kind, Precision, Quantization, Role, ScaleType,
+    ActivationFormat, Activations, BlockFormat, BlockScale, Body, Definition, Element, Format,
+    Fp8Span, Gemm, GlobalScale, Kind, Precision, Quantization, Role, ScaleType,
 };
 
 impl Definition {
@@ -27,6 +27,20 @@ impl Definition {
             && self.is_routed()
             && self.precision == Precision::Bf16
             && self.gemms().iter().all(|&gemm| is_mxfp4(self.matrix(gemm).format))
+    }
+
+    /// Whether Hopper multiplies its FP8 codes as they are, and scales each sum of 128 products.
+    pub fn may_multiply_fp8_codes(&self) -> bool {
+        let suits = |format: Format| {
+            let spans_groups =
+                |it: BlockScale| it.per.extent(Fp8Span::GROUP)[1] % Fp8Span::GROUP == 0;
+            format.element == Element::E4m3
+                && !format.has_group_index()
+                && format.scale.is_none_or(spans_groups)
+        };
+        self.activation_mode() == Activations::Fp8
+            && self.is_routed()
+            && self.gemms().iter().all(|&gemm| suits(self.matrix(gemm).format))
     }
 
     pub fn has_input_scales(&self) -> bool {

@@ -21,7 +21,7 @@ const LAYERS: [(&str, &str, [usize; 4]); 7] = [
     (
         "w8a8",
         "weights: Fp8Block as Bf16, epilogue: SwiGlu, activations: Fp8 { per: 128 }",
-        [2064, 336, 12, 4],
+        [2128, 336, 12, 4],
     ),
     (
         "fp8_rows",
@@ -31,7 +31,7 @@ const LAYERS: [(&str, &str, [usize; 4]); 7] = [
     (
         "fp8_static",
         "weights: Fp8 as Bf16, epilogue: SwiGlu, activations: Fp8 { per: Layer }",
-        [528, 272, 12, 3],
+        [592, 256, 12, 3],
     ),
     (
         "w4a8",

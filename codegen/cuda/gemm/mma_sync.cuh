@@ -1,4 +1,4 @@
-// What the main loops on mma.sync share.
+// What the main loops share that are done with each stage before they start the next.
 #pragma once
 #include "gemm/share.cuh"
 

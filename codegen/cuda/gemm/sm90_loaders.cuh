@@ -1,6 +1,6 @@
 // Fills the ring by bulk copies, which one thread issues.
 #pragma once
-#include "gemm/ring.cuh"
+#include "gemm/group_scales.cuh"
 #include "gemm/staged_units.cuh"
 #include "gemm/tile_queue.cuh"
 
@@ -66,7 +66,7 @@ struct BulkWeights : StagedUnits<C> {
 template <class C>
 struct BulkPanels {
   static constexpr bool IS_BULK = true;
-  static constexpr u32 ARRIVALS = 1;
+  static constexpr u32 ARRIVALS = C::HAS_GROUP_SCALES ? 1 + 32 : 1;
 
   DEVICE static void load(const Call<C>& call, u32 thread) {
     if (warp_uniform(thread) != 0) return;
@@ -89,8 +89,15 @@ struct BulkPanels {
             bulk_load(stage.activations() + panel * C::PANEL_BYTES, source + panel * panel_stride, bytes, stage.full_barrier());
           }
         }
+        if constexpr (C::HAS_GROUP_SCALES) {
+          const u8* own = source + panel_stride / 2 + thread * C::PANEL_ROW_BYTES;
+          auto scale = [&](u32 pass, u32 group) { return own + group * GROUP_UNITS * panel_stride + pass * 32 * C::PANEL_ROW_BYTES; };
+          copy_group_scales<32>(stage, thread, tile.count(), units, scale);
+          arrive_after_copies(stage.full_barrier());
+        }
         source += panels * panel_stride;
       });
     }
+    if constexpr (C::HAS_GROUP_SCALES) finish_copies();
   }
 };

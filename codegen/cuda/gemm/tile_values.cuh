@@ -17,7 +17,7 @@ struct TokenFactors {
     for (u32 i = 0; i < ceil_div(WIDTH, 32); ++i) {
       const u32 row = tile.first_row() + min(32 * i + lane_index(), tile.count() - 1);
       own[i] = WEIGHTS_SUMS ? weight_of(call, row) : GATES_RESULTS ? call.gate_of(row) : 1.0f;
-      if (C::IS_FP8) own[i] *= FP8_WEIGHT_SHORTFALL;
+      if (C::IS_FP8 && !C::PROMOTES_SUMS) own[i] *= FP8_WEIGHT_SHORTFALL;
     }
   }
 

@@ -123,6 +123,10 @@ DEVICE void copy_16_async(SharedAddress target, const u8* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+DEVICE void copy_4_async(SharedAddress target, const u8* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Also brings the rest of the source's 128 bytes into L2.
 DEVICE void copy_16_of_line_async(SharedAddress target, const u8* source) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");

@@ -42,7 +42,7 @@ DEVICE u32 largest_in_lanes(const float (&values)[8]) {
 template <BlockFormat FORMAT>
 struct Quantized {
   using Element = Choose<FORMAT == BlockFormat::MxFp8, E4m3, E2m1>;
-  static constexpr bool IS_NVFP4 = FORMAT == BlockFormat::NvFp4, SPANS_ROW = false;
+  static constexpr bool IS_NVFP4 = FORMAT == BlockFormat::NvFp4, SPANS_ROW = false, HAS_FP32_SCALES = false;
   static constexpr u32 BLOCK = IS_NVFP4 ? 16 : 32, BLOCK_LANES = BLOCK / 8;
   static constexpr u32 BYTES = Element::BITS, WORDS = BYTES / 4;
   static constexpr u32 NAN_SCALE = IS_NVFP4 ? 0x7F : 0xFF;

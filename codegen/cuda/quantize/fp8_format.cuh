@@ -16,6 +16,7 @@ template <Fp8Span SPAN>
 class Fp8Quantizer {
  public:
   static constexpr u32 GROUP = 128;
+  static constexpr bool HAS_FP32_SCALES = true, SPANS_GROUPS = SPAN == Fp8Span::Group;
   static constexpr bool SPANS_ROW = SPAN == Fp8Span::Row, IS_CALIBRATED = SPAN == Fp8Span::Layer;
 
   // What a code is worth. The reciprocal of a calibrated scale is part of the GEMM's multipliers.
@@ -31,8 +32,8 @@ class Fp8Quantizer {
     }
   }
 
-  // What is rounded to a code.
-  DEVICE float scaled(float value) const { return IS_CALIBRATED ? value * reciprocal : nearest_quotient(value, scale, reciprocal); }
+  // What is rounded to a code. An infinity becomes a NaN, and so does not saturate.
+  DEVICE float scaled(float value) const { return IS_CALIBRATED ? fmaf(value, reciprocal, value - value) : nearest_quotient(value, scale, reciprocal); }
 
   // Replaces each value by its code times the scale.
   DEVICE static void round(float (&values)[8], float outer) {

@@ -1,9 +1,10 @@
-// Quantizes a row of activations for FP8 wgmma, which has no block scales. A team takes a row, and
-// gives it one power of two: the largest of its MXFP8 scales. A value that is a normal E4M3 under
-// that is the same as in MXFP8.
+// Quantizes a row of activations for FP8 wgmma. A team takes a row.
+//
+// Beside MXFP4 weights the sums have no block scales, so the row gets one power of two: the largest of
+// its MXFP8 scales. A value that is a normal E4M3 under that is the same as in MXFP8.
 #pragma once
 #include "cast/small_floats.cuh"
-#include "quantize/teams.cuh"
+#include "quantize/row.cuh"
 #include "values.cuh"
 
 // For the larger of two BF16 magnitudes.
@@ -39,8 +40,9 @@ DEVICE Chunk<Bf16> rounded_by_block(const Chunk<Bf16>& values) {
 
 // `cast/fp8.cuh` leaves 16 columns of weights in the order 0, 8, 1, 9, ..., so two lanes interleave
 // their codes. The even one gets the first half. The whole warp must take part.
-DEVICE uint2 interleaved_codes(const Chunk<Bf16>& values, float factor) {
-  auto pair = [&](u32 i) { return u32(round_to_e4m3x2(values[i] * factor, values[i + 1] * factor)); };
+template <class Scaled>
+DEVICE uint2 interleaved_codes(Scaled scaled) {
+  auto pair = [&](u32 i) { return u32(round_to_e4m3x2(scaled(i), scaled(i + 1))); };
   const u32 front = pair(0) | pair(2) << 16, back = pair(4) | pair(6) << 16;
   const bool is_odd = lane_index() % 2;
   const u32 others = __shfl_xor_sync(ALL_LANES, is_odd ? front : back, 1);
@@ -52,7 +54,7 @@ DEVICE uint2 interleaved_codes(const Chunk<Bf16>& values, float factor) {
 // `TEAM_THREADS * pass + thread`, so that a warp's loads use whole sectors. A warp's codes may be
 // stored over any of its values of the same pass.
 template <class C, u32 WIDTH, bool ROUNDS_BY_BLOCK, class Load, class Target>
-DEVICE float quantize_row_to_fp8(Load load, Target target) {
+DEVICE float under_a_power_of_two(Load load, Target target) {
   constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, C::TEAM_THREADS);
   // Larger teams are in the sort's kernel, whose threads have 64 registers.
   constexpr u32 HELD = PASSES <= (Team<C>::WARPS == 1 ? 16 : 8) ? PASSES : 8;
@@ -83,9 +85,47 @@ DEVICE float quantize_row_to_fp8(Load load, Target target) {
     __syncwarp();
 #pragma unroll
     for (u32 i = 0; i < HELD; ++i) {
-      const uint2 codes = interleaved_codes(held[i], factor);
+      const uint2 codes = interleaved_codes([&](u32 index) { return held[i][index] * factor; });
       if (exists(first + i)) *target(first + i) = codes;
     }
   }
   return decode_ue8m0(scale);
+}
+
+// The same under the scales of `Fp8Quantizer`. Those of groups go to `scale_target(pass)`, and the row's is then 1.
+template <class C, u32 WIDTH, class Load, class Target, class ScaleTarget>
+DEVICE float under_fp32_scales(float encode_scale, Load load, Target target, ScaleTarget scale_target) {
+  using Quantizer = typename C::Quantizer;
+  constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, C::TEAM_THREADS), IN_FLIGHT = least(PASSES, 4);
+  auto exists = [](u32 pass) { return C::TEAM_THREADS * pass + Team<C>::thread() < CHUNKS; };
+  const float outer = outer_scale<C, WIDTH>(encode_scale, [&](u32 chunk) { return load(chunk / C::TEAM_THREADS); });
+  float row_scale = 1.0f;
+#pragma unroll 1
+  for (u32 first = 0; first < PASSES; first += IN_FLIGHT) {
+    ValueChunk<C> held[IN_FLIGHT];
+#pragma unroll
+    for (u32 i = 0; i < IN_FLIGHT; ++i) held[i] = exists(first + i) ? load(first + i) : ValueChunk<C>{};
+    __syncwarp();
+#pragma unroll
+    for (u32 i = 0; i < IN_FLIGHT; ++i) {
+      float values[8];
+      unpack(held[i], values);
+      const Quantizer own(values, outer);
+      const uint2 codes = interleaved_codes([&](u32 index) { return own.scaled(values[index]); });
+      if (exists(first + i)) *target(first + i) = codes;
+      if (Quantizer::SPANS_GROUPS && exists(first + i) && lane_index() % (Quantizer::GROUP / 8) == 0) *scale_target(first + i) = own.scale;
+      if (Quantizer::SPANS_ROW) row_scale = own.scale;
+    }
+  }
+  return row_scale;
+}
+
+// Stores the codes of a row as its layer's activations are, and returns what they all are multiplied by.
+template <class C, u32 WIDTH, bool ROUNDS_BY_BLOCK, class Load, class Target, class ScaleTarget>
+DEVICE float quantize_row_to_fp8(float encode_scale, Load load, Target target, ScaleTarget scale_target) {
+  if constexpr (C::Quantizer::HAS_FP32_SCALES) {
+    return under_fp32_scales<C, WIDTH>(encode_scale, load, target, scale_target);
+  } else {
+    return under_a_power_of_two<C, WIDTH, ROUNDS_BY_BLOCK>(load, target);
+  }
 }

@@ -34,8 +34,6 @@ struct IntermediateRow {
     C::before_quantizing();
   }
 
-  DEVICE u8* chunk_in(u32 panel, u32 chunk) const {
-    u8* row = call.intermediate + (tile.place_in(panel, PANELS) + in_tile) * ROW_BYTES;
-    return row + swizzled_chunk<ROW_BYTES>(chunk % ROW_CHUNKS, in_tile) * 16;
-  }
+  DEVICE u8* start_in(u32 panel) const { return call.intermediate + (tile.place_in(panel, PANELS) + in_tile) * ROW_BYTES; }
+  DEVICE u8* chunk_in(u32 panel, u32 chunk) const { return start_in(panel) + swizzled_chunk<ROW_BYTES>(chunk % ROW_CHUNKS, in_tile) * 16; }
 };

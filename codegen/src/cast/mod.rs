@@ -40,7 +40,7 @@ pub(crate) struct Cast {
     pub slices_per_scale: u32,
     /// Whether a strip's eight pairs of rows share one copy of their scale words.
     pub rows_share_scales: bool,
-    /// Whether the codes lie as `cast/fp8.cuh` needs them, at some cost to this cast.
+    /// Whether the codes lie as a main loop in FP8 needs them, at some cost to this cast.
     pub serves_fp8: bool,
 }
 
@@ -88,6 +88,12 @@ impl Cast {
 
     pub fn in_layer(definition: &Definition, gemm: Gemm) -> Self {
         let cast = Self::of(definition.matrix(gemm).format, definition.precision);
+        if definition.may_multiply_fp8_codes() {
+            // The FP8 loop reads the scales in FP32.
+            let scaling =
+                if cast.scaling == Scaling::Constant { cast.scaling } else { Scaling::Wide };
+            return Self { serves_fp8: true, scaling, slices_per_scale: SLICES_PER_UNIT, ..cast };
+        }
         Self { serves_fp8: definition.may_use_fp8(), ..cast }
     }
 
@@ -156,6 +162,13 @@ impl Cast {
             Scaling::Split => [FloatType::F16.bias(); 2],
             _ => self.applied_exponents(),
         }
+    }
+
+    /// The power of two that takes a stored scale, or 1 if there is none, to what multiplies the sum of
+    /// a row's codes as they are.
+    pub fn exponent_for_codes(self) -> i32 {
+        let lift = if self.scaling == Scaling::Constant { self.top_exponent } else { 0 };
+        lift - self.shortfalls()[0]
     }
 
     /// Where each of the MMA's four registers takes its bits from.

@@ -22,6 +22,9 @@ pub(crate) struct Gather {
 }
 
 pub(super) fn gathers(Cast { elements, precision, serves_fp8, .. }: Cast) -> [Gather; 4] {
+    if serves_fp8 && elements == Elements::Float(FloatType::E4M3) {
+        return array::from_fn(|register| e4m3_in_bytes(register as u32, FloatType::of(precision)));
+    }
     let registers_per_word = 16 / elements.bits();
     let of_a_word: Vec<Vec<Move>> = match elements {
         _ if serves_fp8 => e2m1_in_nibbles(),
@@ -94,6 +97,16 @@ fn e2m1_in_nibbles() -> Vec<Vec<Move>> {
         vec![shift(magnitude, 6, 0x01C0 * BOTH_HALVES), shift(sign, 15, 0x8000 * BOTH_HALVES)]
     };
     [(0, 7), (8, 3), (4, 15), (12, 11)].map(register).into()
+}
+
+/// Whole bytes, and a word for each row: the operand of the FP8 MMA.
+fn e4m3_in_bytes(register: u32, target: FloatType) -> Gather {
+    let (from, to) = (register / 2 * 8, target.mantissa_bits - FloatType::E4M3.mantissa_bits);
+    let moves = vec![
+        shift(from, to, (0x7F << to) * BOTH_HALVES),
+        shift(from + 7, 15, 0x8000 * BOTH_HALVES),
+    ];
+    Gather { word: register % 2, moves }
 }
 
 /// Better than [`floats`] finds: one multiply makes the last register's three moves.

@@ -17,7 +17,7 @@ use crate::{
     problem::{PackedMatrix, Problem},
     program::OwnSort,
     schedule::{BOX_TOKENS, Slot, Tiled},
-    spec::Gemm,
+    spec::{ActivationFormat, Fp8Span, Gemm},
 };
 
 const BORROWED_WEIGHTS: &str = "gemm/borrowed_weights.cuh";
@@ -80,7 +80,7 @@ impl CallEmitter<'_> {
         let Tiled { tile_rows, tile_tokens, tile_k, stages, math_warps, split_k, .. } = *tiled;
         let (matrix, arch) = (self.layer.problem.matrix(gemm), self.target.arch);
         let Tiled { main_loop, cluster_k, .. } = *tiled;
-        let is_fp8 = main_loop.operands == Operands::Fp8;
+        let is_fp8 = main_loop.operands.is_fp8();
         let sort = own_sort.unwrap_or_default();
         let purpose = format!("a tiled GEMM on {}", main_loop.name);
         let entry = Entry {
@@ -157,8 +157,19 @@ impl CallEmitter<'_> {
         out.constant("u32", "MATH_WARPS", tiled.math_warps);
         out.constant("int", "MATH_REGISTERS", registers.math);
         out.constant("int", "LOADER_REGISTERS", registers.loader);
-        let is_fp8 = tiled.main_loop.operands == Operands::Fp8;
+        let is_fp8 = tiled.main_loop.operands.is_fp8();
         out.constant("bool", "IS_FP8", is_fp8);
+        let (definition, promotes) =
+            (self.layer.definition, tiled.main_loop.resources.promotes_sums);
+        let by_groups = definition
+            .activations()
+            .is_some_and(|it| it.format == ActivationFormat::Fp8(Fp8Span::Group));
+        out.constant("bool", "PROMOTES_SUMS", promotes);
+        out.constant("bool", "HAS_GROUP_SCALES", promotes && by_groups);
+        if promotes {
+            let exponent = Cast::in_layer(definition, gemm).exponent_for_codes();
+            out.constant("float", "SCALE_FOR_CODES", format_args!("0x1p{exponent}f"));
+        }
         let looks_up = gemm == Gemm::GateUp && is_fp8 && tiled.is_quantized_in_sort();
         out.constant("bool", "LOOKS_UP_FP8_SCALES", looks_up);
         out.constant("bool", "BARRIERS_CAN_SUSPEND", self.target.facts().has_bulk_copies);
@@ -177,6 +188,9 @@ impl CallEmitter<'_> {
         out.constant("u32", "STAGE_WEIGHT_BYTES", memory.stage_weight_bytes);
         out.constant("u32", "BARRIERS_AT", memory.barriers_at);
         out.constant("u32", "ZEROS_AT", memory.zeros_at.unwrap_or(0));
+        if memory.stage_scale_bytes > 0 {
+            out.constant("u32", "GROUP_SCALES_AT", memory.scales_at);
+        }
         if let Some(inbox) = memory.inbox {
             out.constant("u32", "INBOX_AT", inbox.at);
             out.constant("u32", "INBOX_BYTES", inbox.bytes);

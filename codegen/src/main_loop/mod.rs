@@ -19,6 +19,8 @@ pub enum Operands {
     Values,
     /// E4M3, with one scale for each token's row.
     Fp8,
+    /// The E4M3 codes of weights and activations, whose scales apply to each sum of 128 products.
+    Fp8Codes,
     /// The codes of weights and activations, with the scale of each block.
     BlockScaled,
 }
@@ -29,8 +31,14 @@ impl Operands {
         match (definition.is_block_scaled(), definition.may_use_fp8()) {
             (true, _) => Self::BlockScaled,
             (_, true) => Self::Fp8,
+            _ if definition.may_multiply_fp8_codes() => Self::Fp8Codes,
             _ => Self::Values,
         }
+    }
+
+    /// Whether activations lie in the ring as E4M3.
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8 | Self::Fp8Codes)
     }
 }
 
@@ -73,6 +81,8 @@ pub(crate) struct Resources {
     /// A stage holds a multiple of so many units.
     pub unit_granule: u32,
     pub can_split_k: bool,
+    /// Whether each group of instructions starts from zero, and its result is then added in FP32.
+    pub promotes_sums: bool,
     /// Groups of instructions whose cast weights are in registers at once.
     pub groups_in_flight: u32,
     pub most_slices_per_group: u32,
@@ -106,6 +116,7 @@ const MMA_SYNC: MainLoop = MainLoop {
         operand_bytes: 2,
         unit_granule: 1,
         can_split_k: true,
+        promotes_sums: false,
         groups_in_flight: 1,
         most_slices_per_group: 2,
         activation_registers: 28,
@@ -164,9 +175,19 @@ const FP8_WGMMA: MainLoop = MainLoop {
     ..WGMMA
 };
 
+const PROMOTING_FP8_WGMMA: MainLoop = MainLoop {
+    name: "FP8 wgmma with FP32 sums",
+    operands: Operands::Fp8Codes,
+    device_type: "PromotingLoop",
+    header: "gemm/sm90_promoting_mainloop.cuh",
+    tiles: tiles::ON_PROMOTING_WGMMA,
+    resources: Resources { promotes_sums: true, most_slices_per_group: 4, ..FP8_WGMMA.resources },
+    ..FP8_WGMMA
+};
+
 impl MainLoop {
     /// The fastest first.
-    const ALL: &[Self] = &[FP8_WGMMA, WGMMA, BLOCK_SCALED_MMA_SYNC, MMA_SYNC];
+    const ALL: &[Self] = &[PROMOTING_FP8_WGMMA, FP8_WGMMA, WGMMA, BLOCK_SCALED_MMA_SYNC, MMA_SYNC];
 
     /// The fastest that an architecture has for these operands, or else for 16-bit values.
     pub fn best(operands: Operands, facts: &Facts) -> &'static Self {

@@ -67,6 +67,9 @@ impl Regime {
 /// A limit is below its size's width, since experts get more than the mean half the time.
 pub(super) const ON_WGMMA: &[(u32, Regime)] =
     &[(18, NARROW), (56, MIDDLING), (132, TALL), (208, WIDE), (u32::MAX, TALL)];
+/// A third set of sums leaves registers for 112 tokens.
+pub(super) const ON_PROMOTING_WGMMA: &[(u32, Regime)] =
+    &[(18, NARROW), (56, MIDDLING), (u32::MAX, regime([256, 112, 64], BY_MATH))];
 pub(super) const ON_MMA_SYNC: &[(u32, Regime)] = &[(18, SHALLOW), (u32::MAX, TALL_ON_MMA_SYNC)];
 
 /// A tile for a GEMM with no routing.

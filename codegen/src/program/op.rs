@@ -7,7 +7,6 @@ use Port::*;
 
 use super::OwnSort;
 use crate::{
-    main_loop::Operands,
     problem::Problem,
     schedule::{Slot, Tiled},
     spec::Gemm,
@@ -212,7 +211,7 @@ impl Op {
     pub fn task(self) -> Task {
         match self {
             Self::TiledGemm(gemm, tiled, _) => {
-                Task::Gemm { gemm, is_fp8: tiled.main_loop.operands == Operands::Fp8 }
+                Task::Gemm { gemm, is_fp8: tiled.main_loop.operands.is_fp8() }
             }
             Self::SlotGemm(gemm, _) => Task::Gemm { gemm, is_fp8: false },
             Self::Sum | Self::NormedSum { .. } => Task::Sum,

@@ -6,7 +6,7 @@
 //! more of a row than a tile has.
 
 use super::{Op, Request, Scheduled};
-use crate::{main_loop::Operands, schedule::Schedule, spec::Gemm};
+use crate::{schedule::Schedule, spec::Gemm};
 
 pub(super) fn ops(scheduled: &Scheduled, request: Request) -> Vec<Op> {
     let Scheduled { problem, schedule, own_sorts, .. } = *scheduled;
@@ -30,7 +30,7 @@ pub(super) fn ops(scheduled: &Scheduled, request: Request) -> Vec<Op> {
         }
         Schedule::Tiled(tiles) => {
             let operands = tiles.first.main_loop.operands;
-            let to_fp8 = operands == Operands::Fp8;
+            let to_fp8 = operands.is_fp8();
             if problem.quantizes && problem.is_routed && tiles.first.is_quantized_in_sort() {
                 ops.push(Op::QuantizingSort { to_fp8 });
             } else {

@@ -5,7 +5,7 @@ use super::{
     misfit::{Misfit, Shortfall},
     to_have_an_sm_alone,
 };
-use crate::{Arch, Facts, Target, problem::PackedMatrix, units::UNIT_COLUMNS};
+use crate::{Arch, Facts, Target, problem::PackedMatrix, spec::Fp8Span, units::UNIT_COLUMNS};
 
 pub(super) const MOST_STAGES: u32 = 32;
 /// Weights in flight for tiles that are bound by memory. A deeper ring only lengthens the queues.
@@ -29,6 +29,8 @@ const MOST_REGISTERS: u32 = 248;
 const BOOKKEEPING_REGISTERS: u32 = 26;
 /// ptxas serialises the wgmmas when it runs short, so optional uses of registers leave these free.
 const SPARE_REGISTERS: u32 = 12;
+/// The codes of a group of 128 columns, and the scales on their way to its sums.
+const PROMOTION_REGISTERS: u32 = 32;
 /// What a lane holds of a unit of 16-bit weights.
 const UNCAST_FRAGMENT_REGISTERS: u32 = 16;
 
@@ -52,6 +54,9 @@ pub(crate) struct RingMemory {
     pub barriers_at: u32,
     /// For the weights of a split that is short of a unit, where those are read in place.
     pub zeros_at: Option<u32>,
+    /// For each stage, each token's scale of each group of 128 columns, where sums are promoted.
+    pub scales_at: u32,
+    pub stage_scale_bytes: u32,
     pub inbox: Option<Inbox>,
     pub bytes: u32,
 }
@@ -90,7 +95,10 @@ impl Tiled {
             let inbox = Inbox { at, bytes, is_in_ring, barriers_at: end + sums };
             (end, activations, inbox.barriers_at + self.math_warps * 8, Some(inbox))
         };
-        let end = barriers_at + stages * 16;
+        let groups =
+            if main_loop.resources.promotes_sums { tile_k / Fp8Span::GROUP as u32 } else { 0 };
+        let (scales_at, stage_scale_bytes) = (barriers_at + stages * 16, groups * tile_tokens * 4);
+        let end = scales_at + stages * stage_scale_bytes;
         let has_zeros = self.reads_weights_in_place(matrix) && split_k * self.cluster_k > 1;
         RingMemory {
             stage_activation_bytes,
@@ -100,6 +108,8 @@ impl Tiled {
             weights_at,
             barriers_at,
             zeros_at: has_zeros.then_some(end),
+            scales_at,
+            stage_scale_bytes,
             inbox,
             bytes: end + u32::from(has_zeros) * ZERO_BYTES,
         }
@@ -150,7 +160,8 @@ impl Tiled {
     pub(super) fn stages_within(&self, bytes: u32, matrix: &PackedMatrix) -> u32 {
         let bare = Self { stages: 0, ..*self }.memory(matrix);
         let reused = bare.inbox.filter(|it| it.is_in_ring).map_or(0, |it| it.bytes);
-        let stage_bytes = bare.stage_activation_bytes + bare.stage_weight_bytes + 16;
+        let stage_bytes =
+            bare.stage_activation_bytes + bare.stage_weight_bytes + bare.stage_scale_bytes + 16;
         (bytes.saturating_sub(bare.bytes - reused) / stage_bytes).min(MOST_STAGES)
     }
 
@@ -201,6 +212,10 @@ impl Tiled {
     /// Sums, cast weights, and the codes and scales that are waiting to be cast.
     fn needed_registers(&self, matrix: &PackedMatrix, slices_per_group: u32) -> u32 {
         let resources = &self.main_loop.resources;
+        if resources.promotes_sums {
+            let sums = (self.warpgroup_slabs() + 1) * self.sum_registers();
+            return sums + PROMOTION_REGISTERS + BOOKKEEPING_REGISTERS;
+        }
         let groups = resources.groups_in_flight;
         let mut waiting = self.own_units().min(groups) * matrix.footprint.fragment_registers;
         if groups == 1 && waiting >= UNCAST_FRAGMENT_REGISTERS {
@@ -224,7 +239,11 @@ impl Tiled {
         let fits = self.needed_registers(matrix, most) + SPARE_REGISTERS
             <= self.handed_over(matrix, arch).math;
         let gains = self.own_units() > 1 && fits && !matrix.is_borrowed;
-        if gains || self.reads_weights_in_place(matrix) { most } else { 2 }
+        if gains || self.main_loop.resources.promotes_sums || self.reads_weights_in_place(matrix) {
+            most
+        } else {
+            2
+        }
     }
 
     fn registers_at_start(&self, arch: Arch) -> u32 {

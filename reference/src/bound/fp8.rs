@@ -10,7 +10,7 @@ use crate::loops::quantum;
 
 /// A row's scale is at most its largest value over this.
 const LEAST_TOP_CODE: f64 = 224.0;
-const LEAST_NORMAL_CODE: f64 = 1.0 / 64.0;
+pub(super) const LEAST_NORMAL_CODE: f64 = 1.0 / 64.0;
 /// MXFP8's rounding and the row's are each at most half of this from the value before either.
 const LEAST_CODE: f64 = 1.0 / 512.0;
 
@@ -22,12 +22,12 @@ pub struct Fp8Activations {
     steps: Vec<Vec<Value>>,
 }
 
-struct Value {
-    column: usize,
-    middle: f64,
-    radius: f64,
+pub(super) struct Value {
+    pub column: usize,
+    pub middle: f64,
+    pub radius: f64,
     /// The tensor core aligns by exponents, and gives a subnormal that of the least normal.
-    apparent: f64,
+    pub apparent: f64,
 }
 
 fn leading_bit(magnitude: f64) -> f64 {
@@ -35,14 +35,16 @@ fn leading_bit(magnitude: f64) -> f64 {
 }
 
 /// A sum as the tensor core holds it.
-struct Accumulator {
-    middle: f64,
-    radius: f64,
+pub(super) struct Accumulator {
+    pub middle: f64,
+    pub radius: f64,
     /// A power of two that divides it, or 0.
     quantum: f64,
 }
 
 impl Accumulator {
+    pub const ZERO: Self = Self { middle: 0.0, radius: 0.0, quantum: f64::INFINITY };
+
     fn magnitude(&self) -> f64 {
         self.middle.abs() + self.radius
     }
@@ -53,8 +55,10 @@ impl Accumulator {
         }
     }
 
-    fn add(&mut self, values: &[Value], weights: &[f64], adder: Adder) {
-        let apparent = values.iter().map(|it| it.apparent * weights[it.column].abs());
+    /// One step. A weight below `least_normal` is aligned as that is.
+    pub fn add(&mut self, values: &[Value], weights: &[f64], least_normal: f64, adder: Adder) {
+        let size = |weight: f64| if weight == 0.0 { 0.0 } else { weight.abs().max(least_normal) };
+        let apparent = values.iter().map(|it| it.apparent * size(weights[it.column]));
         let last_bit = leading_bit(apparent.fold(self.magnitude(), f64::max)) * adder.last_bit();
         self.truncate(last_bit);
         for value in values.iter().filter(|it| weights[it.column] != 0.0) {
@@ -99,11 +103,11 @@ impl Fp8Activations {
         let pairs =
             tokens.flat_map(|steps| rows.weights.chunks(self.width).map(move |w| (steps, w)));
         let product = |(steps, weights): (&[Vec<Value>], &[f64])| {
-            let mut sum = Accumulator { middle: 0.0, radius: 0.0, quantum: f64::INFINITY };
+            let mut sum = Accumulator::ZERO;
             steps
                 .iter()
                 .filter(|step| !step.is_empty())
-                .for_each(|step| sum.add(step, weights, self.adder));
+                .for_each(|step| sum.add(step, weights, 0.0, self.adder));
             Interval::around(sum.middle - sum.radius, sum.middle + sum.radius)
         };
         pairs.map(product).collect()

@@ -12,6 +12,7 @@ use super::{
     Adders,
     accumulate::{Activations, SPLIT_ERROR, Total},
     fp8::Fp8Activations,
+    promoted::PromotedActivations,
     rows::Rows,
 };
 use crate::evaluate::{
@@ -118,9 +119,14 @@ impl From<f32> for Interval {
     }
 }
 
-impl Number for Interval {
+pub enum Operand {
     /// For the 16-bit MMA, and for FP8 if a kernel may use that.
-    type Operand = (Activations, Option<Fp8Activations>);
+    Rounded(Activations, Option<Fp8Activations>),
+    Codes(PromotedActivations),
+}
+
+impl Number for Interval {
+    type Operand = Operand;
     type Adders = Adders;
     type Total = Total;
 
@@ -199,6 +205,10 @@ impl Number for Interval {
         }
     }
 
+    fn reads_codes(adders: Adders) -> bool {
+        adders.promoting.is_some()
+    }
+
     fn bias(value: f32) -> Self {
         Self::from(value).widen(SPLIT_ERROR, 0.0)
     }
@@ -217,11 +227,18 @@ impl Number for Interval {
         precision: Precision,
         adders: Adders,
     ) -> Self::Operand {
+        if let Some((adder, span)) = adders.promoting {
+            return Operand::Codes(PromotedActivations::new(values, width, adder, span));
+        }
         let narrow = adders.fp8.map(|adder| Fp8Activations::new(values, width, adder));
-        (Activations::new(values, width, precision, adders.wide), narrow)
+        Operand::Rounded(Activations::new(values, width, precision, adders.wide), narrow)
     }
 
-    fn multiply((wide, narrow): &Self::Operand, matrix: &Expert, rows: Range<usize>) -> Vec<Self> {
+    fn multiply(operand: &Operand, matrix: &Expert, rows: Range<usize>) -> Vec<Self> {
+        let (wide, narrow) = match operand {
+            Operand::Rounded(wide, narrow) => (wide, narrow),
+            Operand::Codes(codes) => return codes.multiply(matrix, rows),
+        };
         let rows = Rows::of(matrix, rows);
         let in_fp8 = narrow.as_ref().map(|narrow| narrow.multiply(&rows)).unwrap_or_default();
         let mut sums = wide.multiply(rows);

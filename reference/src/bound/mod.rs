@@ -8,16 +8,17 @@
 mod accumulate;
 mod fp8;
 mod interval;
+mod promoted;
 mod routing;
 mod rows;
 
 pub use interval::Interval;
 pub use routing::{check_choice, check_weights};
 
-use nibble_moe_spec::Adder;
+use nibble_moe_spec::{Adder, Fp8Span};
 
 use crate::{
-    evaluate::{CpuLayer, Inputs},
+    evaluate::{CpuLayer, Inputs, Number},
     threads,
 };
 
@@ -28,9 +29,20 @@ pub struct Adders {
     pub wide: Adder,
     /// If a kernel may multiply in FP8 instead.
     pub fp8: Option<Adder>,
+    /// If it may multiply the codes of both sides instead, whose activations have these scales.
+    pub promoting: Option<(Adder, Fp8Span)>,
 }
 
 /// The range of each element of the output.
 pub fn ranges(layer: &CpuLayer, inputs: &Inputs, adders: Adders) -> Vec<Interval> {
-    threads::run(|| layer.evaluate(inputs, adders))
+    threads::run(|| {
+        let mut ranges: Vec<Interval> =
+            layer.evaluate(inputs, Adders { promoting: None, ..adders });
+        // Its operands differ by a rounding, which one evaluation of both would carry into every code.
+        if adders.promoting.is_some() {
+            let others = layer.evaluate(inputs, adders);
+            ranges.iter_mut().zip(others).for_each(|(range, other)| *range = range.either(other));
+        }
+        ranges
+    })
 }

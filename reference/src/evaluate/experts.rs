@@ -110,9 +110,17 @@ impl CpuLayer {
     }
 
     /// Quantizes rows of 16-bit values as a local expert's product reads them, if it does.
-    fn quantize<N: Number>(&self, gemm: Gemm, expert: usize, rows: &mut [N], width: usize) {
+    fn quantize<N: Number>(
+        &self,
+        gemm: Gemm,
+        expert: usize,
+        rows: &mut [N],
+        width: usize,
+        adders: N::Adders,
+    ) {
         let Some(rounding) = self.rounding(gemm, expert) else { return };
-        let dtype = self.definition.precision.dtype();
+        let dtype =
+            if N::reads_codes(adders) { DType::F32 } else { self.definition.precision.dtype() };
         rows.par_chunks_mut(width).for_each(|row| {
             let blocks = row.chunks_mut(rounding.format.extent(width));
             blocks.for_each(|block| N::quantize(block, rounding));
@@ -138,7 +146,7 @@ impl CpuLayer {
         });
         let mut x: Vec<N> = x.iter().map(|&value| value.into()).collect();
         if !is_quantized {
-            self.quantize(Gemm::GateUp, local, &mut x, self.shape.hidden());
+            self.quantize(Gemm::GateUp, local, &mut x, self.shape.hidden(), adders);
         }
         let x = N::operand(&x, self.shape.hidden(), definition.precision, adders);
         let (gate, mut h) = rayon::join(
@@ -157,7 +165,7 @@ impl CpuLayer {
             }
         });
 
-        self.quantize(Gemm::Down, local, &mut h, intermediate);
+        self.quantize(Gemm::Down, local, &mut h, intermediate, adders);
 
         let h = N::operand(&h, intermediate, definition.precision, adders);
         let mut results = down.expert(expert).apply::<N>(&h, second, &[]);

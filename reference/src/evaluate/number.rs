@@ -27,6 +27,10 @@ pub trait Number: Copy + Send + Sync + From<f32> {
     fn round_to(self, dtype: DType) -> Self;
     /// Replaces each value of one block by its code times the block's scale.
     fn quantize(block: &mut [Self], rounding: Rounding);
+    /// Whether a product reads quantized values with no rounding to the layer's precision.
+    fn reads_codes(_: Self::Adders) -> bool {
+        false
+    }
     /// A bias, which a kernel that splits K may add before it sums the parts.
     fn bias(value: f32) -> Self;
 

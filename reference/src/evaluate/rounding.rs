@@ -41,11 +41,10 @@ impl Rounding {
             }
             ActivationFormat::Fp8(span) => span,
         };
-        let code = |value| Minifloat::of(FloatType::E4M3).nearest(value, 0.0).0;
         match FloatType::of(self.precision).value(rank.into()) {
             largest if largest.is_nan() => f32::NAN,
-            _ if span == Fp8Span::Layer => code(value * self.encode_scale),
-            largest => code(value / fp8_scale(largest)) * fp8_scale(largest),
+            _ if span == Fp8Span::Layer => nearest_e4m3(value * self.encode_scale),
+            largest => nearest_e4m3(value / fp8_scale(largest)) * fp8_scale(largest),
         }
     }
 }
@@ -53,4 +52,9 @@ impl Rounding {
 /// The scale of FP8 values with this largest magnitude.
 pub(crate) fn fp8_scale(largest: f32) -> f32 {
     largest.max(Fp8Span::LEAST_LARGEST) / LARGEST_E4M3
+}
+
+/// It saturates.
+pub(crate) fn nearest_e4m3(value: f32) -> f32 {
+    Minifloat::of(FloatType::E4M3).nearest(value, 0.0).0
 }

@@ -124,7 +124,7 @@ impl Expert<'_> {
     }
 
     /// What a table has for each code of a row.
-    pub(super) fn look_up(&self, row: usize, table: &[f32]) -> Vec<f32> {
+    pub(crate) fn look_up(&self, row: usize, table: &[f32]) -> Vec<f32> {
         let (places, bits) = (&self.of.places, table.len().ilog2() as usize);
         let mut values = vec![0.0; places.source.columns];
         for (index, piece) in places.pieces(places.row(row)).enumerate() {

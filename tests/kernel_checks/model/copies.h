@@ -19,7 +19,7 @@ struct Barrier {
 };
 
 struct SmallCopy {
-  u32 target;
+  u32 target, size;
   u8 bytes[16];
 };
 
@@ -36,7 +36,7 @@ struct ThreadCopies {
   std::vector<BulkStore> stores, committed_stores;
 
   void land(size_t end) {
-    for (; landed < end; ++landed) store_shared(issued[landed].target, issued[landed].bytes, 16);
+    for (; landed < end; ++landed) store_shared(issued[landed].target, issued[landed].bytes, issued[landed].size);
   }
 };
 
@@ -82,10 +82,10 @@ void wait_for_phase(u32 address, u32 parity) {
   }
 }
 
-void copy_16(u32 target, const u8* source, bool present) {
-  SmallCopy copy = {target};
-  if (present) memcpy(copy.bytes, visible_bytes(source, 16), 16);
-  memset(shared_bytes(target, 16, 16), POISON, 16);
+void copy_small(u32 target, const u8* source, u32 size, bool present) {
+  SmallCopy copy = {target, size};
+  if (present) memcpy(copy.bytes, visible_bytes(source, size), size);
+  memset(shared_bytes(target, size, size), POISON, size);
   copies[self].issued.push_back(copy);
 }
 

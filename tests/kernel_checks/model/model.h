@@ -48,7 +48,7 @@ void arrive(u32 address, u32 expected_bytes);
 void wait_for_phase(u32 address, u32 parity);
 void publish_barriers();
 void send(u32 target, const u32* words, u32 barrier);
-void copy_16(u32 target, const u8* source, bool present);
+void copy_small(u32 target, const u8* source, u32 size, bool present);
 void commit_copies();
 void wait_for_copies(u32 pending_groups);
 void arrive_after_copies(u32 barrier);

@@ -1,4 +1,4 @@
-// Copies of 16 bytes, and the ways of waiting that every architecture has.
+// Copies of 4 and of 16 bytes, and the ways of waiting that every architecture has.
 DEVICE void probe(Thread& thread) {
   constexpr u32 ROUND_BYTES = 16 * THREADS;
   const SharedAddress own = dynamic_shared_memory() + 16 * thread.index;
@@ -16,6 +16,13 @@ DEVICE void probe(Thread& thread) {
   wait_for_copies<0>();
   sync_threads<64>(1 + thread.index / 64);
   load_shared(words, (own ^ 16 * 45) + ROUND_BYTES);
+  RECORD_EACH(words);
+
+  __syncthreads();
+  copy_4_async(own + 4, source + 8);
+  commit_copies();
+  wait_for_copies<0>();
+  load_shared(words, own);
   RECORD_EACH(words);
 
   // One stage, filled and emptied over both parities.

@@ -6,7 +6,7 @@
 use fastrand::Rng;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use nibble_moe_codegen::spec::{Activations, Buffer, Definition, Part, Projection, Role};
-use nibble_moe_codegen::{DType, Shape, Spec};
+use nibble_moe_codegen::{DType, Operands, Shape, Spec};
 use nibble_moe_reference::host::narrow;
 use nibble_moe_runtime::Tensor;
 
@@ -70,7 +70,7 @@ impl Batch {
                 };
                 sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));
             }
-            if Definition::of(spec).may_use_fp8() {
+            if Operands::of(Definition::of(spec)).is_fp8() {
                 fine = FINE_VALUES_IN_FP8;
             }
             gain = gain.max(first.excess_gain());

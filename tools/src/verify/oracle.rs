@@ -7,7 +7,7 @@ use bytemuck::cast_slice;
 use half::slice::HalfFloatSliceExt;
 use nibble_moe_codegen::{
     Arch, Facts, MainLoop, Operands, Shape, Spec,
-    spec::{Definition, Projection},
+    spec::{ActivationFormat, Definition, Projection},
 };
 use nibble_moe_reference::{
     bound::{self, Adders, Interval},
@@ -29,7 +29,7 @@ type Key = [u8; 32];
 /// Says what a layer's kernels may compute.
 pub struct Oracle {
     layer: CpuLayer,
-    operands: Operands,
+    definition: Definition,
     adders: Adders,
     exact: bool,
     /// The output row of each token seen so far.
@@ -41,16 +41,21 @@ impl Oracle {
     pub fn new(spec: &Spec, shape: &Shape, tensors: &BTreeMap<String, Tensor>) -> Result<Self> {
         let definition = Definition::of(spec);
         let layer = CpuLayer::new(definition, shape, &all_to_host(tensors)?)?;
-        let operands = Operands::of(definition);
-        let adders = adders(operands, Arch::Sm90a, Facts::of(Arch::Sm90a).compute_capability);
-        Ok(Self { layer, operands, adders, exact: false, known: HashMap::new() })
+        let adders = adders(definition, Arch::Sm90a, Facts::of(Arch::Sm90a).compute_capability);
+        Ok(Self {
+            layer,
+            definition: definition.clone(),
+            adders,
+            exact: false,
+            known: HashMap::new(),
+        })
     }
 
     /// Allows the roundings of this GPU's tensor cores, in place of Hopper's.
     #[must_use]
     pub fn on(mut self, device: &Device) -> Self {
         if let Some((card, target)) = device.compute_capability().zip(device.target()) {
-            self.adders = adders(self.operands, target.arch, card);
+            self.adders = adders(&self.definition, target.arch, card);
         }
         Self { known: HashMap::new(), ..self }
     }
@@ -146,10 +151,14 @@ impl Oracle {
 }
 
 /// Those of an architecture's main loop and of its fallback, on the card that really runs them.
-fn adders(operands: Operands, arch: Arch, card: (u32, u32)) -> Adders {
-    let best = MainLoop::best(operands, Facts::of(arch));
+fn adders(definition: &Definition, arch: Arch, card: (u32, u32)) -> Adders {
+    let best = MainLoop::best(Operands::of(definition), Facts::of(arch));
     let fp8 = (best.operands == Operands::Fp8).then(|| (best.adder)(card));
-    Adders { wide: (best.fallback.unwrap_or(best).adder)(card), fp8 }
+    let promoting = match (best.operands, definition.activations().map(|it| it.format)) {
+        (Operands::Fp8Codes, Some(ActivationFormat::Fp8(span))) => Some(((best.adder)(card), span)),
+        _ => None,
+    };
+    Adders { wide: (best.fallback.unwrap_or(best).adder)(card), fp8, promoting }
 }
 
 /// One expert's matrix as `[rows, columns]` FP32 values: each element times the FP32 product of its

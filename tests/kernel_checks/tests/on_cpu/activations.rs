@@ -384,3 +384,56 @@ fn the_quantizers_write_the_cpu_devices_bytes() {
         }
     }
 }
+
+/// The first GEMM's rows end within a group, its stages hold two groups, and the first is short. One
+/// warp of the second GEMM loads several tokens' scales.
+#[test]
+fn w8a8_multiplies_the_codes_on_hopper() {
+    for (fields, first_tile) in [
+        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", "tile_tokens: 24, tile_k: 256"),
+        (
+            "Fp8Block { scale: Ue8m0 per 128 } as F16, activations: Fp8 { per: 128 }",
+            "tile_tokens: 112",
+        ),
+        (
+            "Fp8Block { scale: Bf16 per Row } as Bf16, activations: Fp8 { per: Row }",
+            "tile_tokens: 24",
+        ),
+        ("Fp8 as F16, activations: Fp8 { per: Layer }", "tile_tokens: 72"),
+    ] {
+        let tiling = TILING
+            .replace("tile_tokens: 24", first_tile)
+            .replace("128, tile_tokens: 16", "256, tile_tokens: 48");
+        let spec = spec(&format!(
+            "weights: {fields}, epilogue: SwiGlu, bias: true, routing: Llama4, {tiling}"
+        ));
+        let hidden = if fields.contains("Ue8m0") { 256 } else { 336 };
+        let shape = sizes([hidden, 256, 3, 2]).local_experts(1..3).build().unwrap();
+        let mut layer = Layer::new(&spec, &shape, &[]);
+        for (tokens, kernel) in [(2, "per_slot"), (160, "_fp8")] {
+            let batch = layer.batch(tokens.min(20)).resized(tokens);
+            check(&mut layer, &batch, [Route::TopK; 3], kernel);
+        }
+    }
+}
+
+#[test]
+fn the_bound_catches_mistakes_in_the_scales_of_w8a8() {
+    let spec =
+        spec(&format!("weights: Fp8Block as Bf16, activations: Fp8, epilogue: SwiGlu, {TILING}"));
+    let mut layer = Layer::new(&spec, &sizes([256, 256, 2, 1]).build().unwrap(), &[]);
+    let batch = layer.batch(9);
+    for (kernel, right, wrong) in [
+        ("gate_up", "row_scales[i / 2]", "row_scales[0]"),
+        ("gate_up", "+ 1 + first_unit / GROUP_UNITS", "+ 1"),
+        ("down", "token_scales[i % 2]", "token_scales[0]"),
+        ("intermediate", "= own.scale;\n      if (", "= own.scale * 1.02f;\n      if ("),
+    ] {
+        let source = |candidate: &Kernel| {
+            let text = host_source(candidate);
+            if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
+        };
+        let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
+        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
+    }
+}

@@ -29,10 +29,11 @@ DEVICE u32 load_constant(const u8* source) { return *reinterpret_cast<const u32*
 DEVICE u64 evict_first_policy() { return 0; }
 DEVICE u64 evict_unchanged_policy() { return 0; }
 
-DEVICE void copy_16_async(SharedAddress target, const u8* source) { model::copy_16(target, source, true); }
-DEVICE void copy_16_of_line_async(SharedAddress target, const u8* source) { model::copy_16(target, source, true); }
+DEVICE void copy_4_async(SharedAddress target, const u8* source) { model::copy_small(target, source, 4, true); }
+DEVICE void copy_16_async(SharedAddress target, const u8* source) { model::copy_small(target, source, 16, true); }
+DEVICE void copy_16_of_line_async(SharedAddress target, const u8* source) { model::copy_small(target, source, 16, true); }
 DEVICE void copy_16_or_zeros_async(SharedAddress target, const u8* source, bool present) {
-  model::copy_16(target, source, present);
+  model::copy_small(target, source, 16, present);
 }
 
 template <int PENDING_GROUPS>
