@@ -23,6 +23,8 @@ pub struct Facts {
     pub has_bulk_copies: bool,
     /// Clusters of up to 8 blocks, and `st.async` between them.
     pub has_clusters: bool,
+    /// `mma.sync` on E4M3, and conversions to that.
+    pub has_fp8: bool,
     /// `mma.sync` with `block_scale`.
     pub has_block_scaled_mma: bool,
 }
@@ -39,6 +41,7 @@ const A100: Facts = Facts {
     has_pdl: false,
     has_bulk_copies: false,
     has_clusters: false,
+    has_fp8: false,
     has_block_scaled_mma: false,
 };
 const RTX_3090: Facts = Facts {
@@ -48,13 +51,15 @@ const RTX_3090: Facts = Facts {
     shared_bytes_per_sm: 100 * KIB,
     ..A100
 };
-const RTX_4090: Facts = Facts { compute_capability: (8, 9), sm_count: 128, ..RTX_3090 };
+const RTX_4090: Facts =
+    Facts { compute_capability: (8, 9), sm_count: 128, has_fp8: true, ..RTX_3090 };
 const H100: Facts = Facts {
     compute_capability: (9, 0),
     sm_count: 132,
     shared_bytes_per_block: 227 * KIB,
     shared_bytes_per_sm: 228 * KIB,
     has_wgmma: true,
+    has_fp8: true,
     has_pdl: true,
     has_bulk_copies: true,
     has_clusters: true,
@@ -68,6 +73,7 @@ const RTX_5090: Facts = Facts {
     has_pdl: true,
     has_bulk_copies: true,
     has_clusters: true,
+    has_fp8: true,
     has_block_scaled_mma: true,
     ..RTX_3090
 };

@@ -22,6 +22,15 @@ impl Adder {
         if major < 9 { Self::AMPERE } else { Self::HOPPER }
     }
 
+    /// How a card of this compute capability adds the products of an FP8 `mma.sync`. Only Ada drops
+    /// more than FP32 does, in the one or two steps that the others take.
+    pub fn of_fp8_mma_sync(card: (u32, u32)) -> Self {
+        match card {
+            (8, _) => Self { products_per_step: 16, ..Self::HOPPER_FP8 },
+            _ => Self { products_per_step: 32, fraction_bits: 21 },
+        }
+    }
+
     /// What a step may drop of a term, relative to the largest one's leading bit.
     pub fn last_bit(self) -> f64 {
         1.0 / f64::from(1u32 << self.fraction_bits)

@@ -29,7 +29,7 @@ impl Definition {
             && self.gemms().iter().all(|&gemm| is_mxfp4(self.matrix(gemm).format))
     }
 
-    /// Whether Hopper multiplies its FP8 codes as they are, and scales each sum of 128 products.
+    /// Whether a card with FP8 multiplies its codes as they are, and scales each sum of 128 products.
     pub fn may_multiply_fp8_codes(&self) -> bool {
         let suits = |format: Format| {
             let spans_groups =

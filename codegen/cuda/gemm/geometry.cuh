@@ -39,6 +39,8 @@ struct TiledGemm : Config {
   static constexpr u32 UNIT_ROW_BYTES = UNIT_COLUMNS * OPERAND_BYTES;
   static constexpr u32 UNIT_ACTIVATION_BYTES = Config::TILE_TOKENS * UNIT_ROW_BYTES;
   static constexpr u32 INTERMEDIATE_PANELS = Config::UNITS * UNIT_COLUMNS * 2 / INTERMEDIATE_ROW_BYTES;
+  // For each of an expert's rows, from one panel of the intermediate to the next that has operands.
+  static constexpr u32 PANEL_STEP_BYTES = INTERMEDIATE_ROW_BYTES * 2 / OPERAND_BYTES;
   static_assert(STAGE_UNITS * UNIT_ROW_BYTES % PANEL_ROW_BYTES == 0 && (Config::SPLIT_K == 1 || UNIT_ROW_BYTES >= PANEL_ROW_BYTES));
 
   __host__ __device__ static constexpr u32 panels_of(u32 units) {

@@ -20,3 +20,11 @@ DEVICE void copy_group_scales(const Stage<C>& stage, u32 thread, u32 tokens, u32
     }
   }
 }
+
+// Those of the intermediate, for a stage whose first panel starts at `panels`.
+template <u32 THREADS, class C>
+DEVICE void copy_group_scales_of_panels(const Stage<C>& stage, u32 thread, u32 tokens, u32 units, const u8* panels, u64 unit_stride) {
+  const u8* own = panels + unit_stride / 2 + thread * C::PANEL_ROW_BYTES;
+  auto source = [&](u32 pass, u32 group) { return own + group * GROUP_UNITS * unit_stride + pass * THREADS * C::PANEL_ROW_BYTES; };
+  copy_group_scales<THREADS>(stage, thread, tokens, units, source);
+}

@@ -1,6 +1,6 @@
 // Fills the ring by cp.async, 16 bytes per thread.
 #pragma once
-#include "gemm/ring.cuh"
+#include "gemm/group_scales.cuh"
 #include "gemm/staged_units.cuh"
 #include "gemm/tile_queue.cuh"
 
@@ -57,9 +57,10 @@ struct CopiedPanels {
     Stage<C> stage;
     while (!queue.is_empty()) {
       const Tile tile = queue.pop();
-      const u64 panel_stride = u64(tile.experts_rows) * C::PANEL_ROW_BYTES;
+      const u64 panel_stride = u64(tile.experts_rows) * C::PANEL_STEP_BYTES;
       const u8* source = call.intermediate + tile.place_in(C::panels_of(OwnStages<C>::first_unit()), C::INTERMEDIATE_PANELS) * C::PANEL_ROW_BYTES;
       fill_stages(stage, [&](u32, u32 units) {
+        if constexpr (C::HAS_GROUP_SCALES) copy_group_scales_of_panels<ACTIVATION_THREADS<C>>(stage, thread, tile.count(), units, source, panel_stride);
 #pragma unroll 2
         for (u32 panel = 0; panel < C::panels_of(units); ++panel, source += panel_stride) {
           const SharedAddress target = stage.activations() + panel * C::PANEL_BYTES;

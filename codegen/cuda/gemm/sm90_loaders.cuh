@@ -77,7 +77,7 @@ struct BulkPanels {
     while (!queue.is_empty()) {
       const Tile tile = queue.pop();
       const u32 bytes = tile.count() * C::PANEL_ROW_BYTES;
-      const u64 panel_stride = u64(tile.experts_rows) * (C::PANEL_ROW_BYTES * sizeof(typename C::Value) / C::OPERAND_BYTES);
+      const u64 panel_stride = u64(tile.experts_rows) * C::PANEL_STEP_BYTES;
       const u8* source = call.intermediate + tile.place_in(C::panels_of(OwnStages<C>::first_unit()), C::INTERMEDIATE_PANELS) * C::PANEL_ROW_BYTES;
       fill_stages(stage, [&](u32, u32 units) {
         const u32 panels = C::panels_of(units);
@@ -90,9 +90,7 @@ struct BulkPanels {
           }
         }
         if constexpr (C::HAS_GROUP_SCALES) {
-          const u8* own = source + panel_stride / 2 + thread * C::PANEL_ROW_BYTES;
-          auto scale = [&](u32 pass, u32 group) { return own + group * GROUP_UNITS * panel_stride + pass * 32 * C::PANEL_ROW_BYTES; };
-          copy_group_scales<32>(stage, thread, tile.count(), units, scale);
+          copy_group_scales_of_panels<32>(stage, thread, tile.count(), units, source, panel_stride);
           arrive_after_copies(stage.full_barrier());
         }
         source += panels * panel_stride;

@@ -178,16 +178,42 @@ const FP8_WGMMA: MainLoop = MainLoop {
 const PROMOTING_FP8_WGMMA: MainLoop = MainLoop {
     name: "FP8 wgmma with FP32 sums",
     operands: Operands::Fp8Codes,
-    device_type: "PromotingLoop",
+    device_type: "PromotingWgmmaLoop",
     header: "gemm/sm90_promoting_mainloop.cuh",
     tiles: tiles::ON_PROMOTING_WGMMA,
     resources: Resources { promotes_sums: true, most_slices_per_group: 4, ..FP8_WGMMA.resources },
     ..FP8_WGMMA
 };
 
+const PROMOTING_FP8_MMA_SYNC: MainLoop = MainLoop {
+    name: "FP8 mma.sync with FP32 sums",
+    operands: Operands::Fp8Codes,
+    adder: Adder::of_fp8_mma_sync,
+    runs_on: |facts| facts.has_fp8,
+    device_type: "PromotingMmaLoop",
+    header: "gemm/sm89_promoting_mainloop.cuh",
+    tiles: tiles::ON_PROMOTING_MMA_SYNC,
+    fallback: Some(&MMA_SYNC),
+    resources: Resources {
+        operand_bytes: 1,
+        unit_granule: 2,
+        can_split_k: false,
+        promotes_sums: true,
+        ..MMA_SYNC.resources
+    },
+    ..MMA_SYNC
+};
+
 impl MainLoop {
     /// The fastest first.
-    const ALL: &[Self] = &[PROMOTING_FP8_WGMMA, FP8_WGMMA, WGMMA, BLOCK_SCALED_MMA_SYNC, MMA_SYNC];
+    const ALL: &[Self] = &[
+        PROMOTING_FP8_WGMMA,
+        FP8_WGMMA,
+        WGMMA,
+        PROMOTING_FP8_MMA_SYNC,
+        BLOCK_SCALED_MMA_SYNC,
+        MMA_SYNC,
+    ];
 
     /// The fastest that an architecture has for these operands, or else for 16-bit values.
     pub fn best(operands: Operands, facts: &Facts) -> &'static Self {

@@ -71,6 +71,9 @@ pub(super) const ON_WGMMA: &[(u32, Regime)] =
 pub(super) const ON_PROMOTING_WGMMA: &[(u32, Regime)] =
     &[(18, NARROW), (56, MIDDLING), (u32::MAX, regime([256, 112, 64], BY_MATH))];
 pub(super) const ON_MMA_SYNC: &[(u32, Regime)] = &[(18, SHALLOW), (u32::MAX, TALL_ON_MMA_SYNC)];
+/// Larger tiles spill: with 256 rows on Ada, and with 64 tokens on sm_100.
+pub(super) const ON_PROMOTING_MMA_SYNC: &[(u32, Regime)] =
+    &[(18, SHALLOW), (u32::MAX, regime([128, 48, 64], BY_MATH))];
 
 /// A tile for a GEMM with no routing.
 #[derive(Debug)]

@@ -61,7 +61,7 @@ void wait_for_bulk_stores(bool until_written);
 // tensor_cores.h
 void load_matrices(u32* matrices, u32 row);
 void store_matrices_transposed(u32 row, const u32* matrices, u32 count);
-void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16);
+void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16, bool fp8);
 void wgmma(float* sums, u32 width, const u32* a, u64 descriptor, bool accumulate, bool f16, bool fp8);
 void wgmma(float* sums, u32 width, u64 a, u64 b, bool accumulate, bool f16, bool fp8);
 void wgmma_fence();

@@ -42,7 +42,7 @@ void store_matrices_transposed(u32 row, const u32* matrices, u32 count) {
 class Product {
  public:
   template <class Lane>
-  explicit Product(Lane* const* lanes, bool fp8 = false) : f16(lanes[0]->f16), size(fp8 ? 1 : 2) {
+  explicit Product(Lane* const* lanes, bool fp8) : f16(lanes[0]->f16), size(fp8 ? 1 : 2) {
     for (u32 lane = 0; lane < 32; ++lane) {
       sums[lane] = lanes[lane]->sums;
       for (u32 byte = 0; byte < 16; byte += size) {
@@ -82,15 +82,15 @@ class Product {
   std::vector<std::array<double, 16>> columns;
 };
 
-void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16) {
+void mma(float* sums, const u32* a, u32 b0, u32 b1, bool f16, bool fp8) {
   struct Lane {
     float* sums;
     const u32* a;
     u32 b[2];
-    bool f16;
-  } own = {sums, a, {b0, b1}, f16};
+    bool f16, fp8;
+  } own = {sums, a, {b0, b1}, f16, fp8};
   as_warp("mma.sync", own, [](Lane* const* lanes) {
-    Product product(lanes);
+    Product product(lanes, lanes[0]->fp8);
     for (u32 n = 0; n < 8; ++n) {
       u16 b[16];
       for (u32 k = 0; k < 16; ++k) b[k] = lanes[4 * n + k % 8 / 2]->b[k / 8] >> 16 * (k % 2);

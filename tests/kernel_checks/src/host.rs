@@ -19,6 +19,7 @@ pub const TWINS: &[(&str, &str)] = twins![
     "ptx/arithmetic.cuh",
     "ptx/block_scaled.cuh",
     "ptx/cluster.cuh",
+    "ptx/fp8_mma.cuh",
     "ptx/memory.cuh",
     "ptx/mma.cuh",
     "ptx/sync.cuh",

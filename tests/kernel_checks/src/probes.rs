@@ -60,6 +60,7 @@ pub const PROBES: &[Probe] = &[
     probe!("loads", Sm80),
     probe!("system", Sm80),
     probe!("mma", Sm80),
+    probe!("fp8_mma", Sm89),
     probe!("block_scaled", Sm120),
     Probe { name: "wgmma_bf16", wgmma: Some(DType::Bf16), ..probe!("wgmma", Sm90a) },
     Probe { name: "wgmma_f16", wgmma: Some(DType::F16), ..probe!("wgmma", Sm90a) },
@@ -98,6 +99,7 @@ impl Probe {
         let (needs, has) = (Facts::of(self.arch), Facts::of(arch));
         (has.has_wgmma || !needs.has_wgmma)
             && (has.has_bulk_copies || !needs.has_bulk_copies)
+            && (has.has_fp8 || !needs.has_fp8)
             && (has.has_clusters || !needs.has_clusters)
             && (has.has_block_scaled_mma || !needs.has_block_scaled_mma)
     }

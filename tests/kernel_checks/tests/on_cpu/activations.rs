@@ -388,12 +388,12 @@ fn the_quantizers_write_the_cpu_devices_bytes() {
 /// The first GEMM's rows end within a group, its stages hold two groups, and the first is short. One
 /// warp of the second GEMM loads several tokens' scales.
 #[test]
-fn w8a8_multiplies_the_codes_on_hopper() {
+fn w8a8_multiplies_the_codes_on_both_main_loops() {
     for (fields, first_tile) in [
-        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", "tile_tokens: 24, tile_k: 256"),
+        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", "tile_tokens: 8, tile_k: 256"),
         (
             "Fp8Block { scale: Ue8m0 per 128 } as F16, activations: Fp8 { per: 128 }",
-            "tile_tokens: 112",
+            "tile_tokens: 104",
         ),
         (
             "Fp8Block { scale: Bf16 per Row } as Bf16, activations: Fp8 { per: Row }",
@@ -403,14 +403,16 @@ fn w8a8_multiplies_the_codes_on_hopper() {
     ] {
         let tiling = TILING
             .replace("tile_tokens: 24", first_tile)
-            .replace("128, tile_tokens: 16", "256, tile_tokens: 48");
+            .replace("128, tile_tokens: 16", "128, tile_tokens: 48");
         let spec = spec(&format!(
             "weights: {fields}, epilogue: SwiGlu, bias: true, routing: Llama4, {tiling}"
         ));
         let hidden = if fields.contains("Ue8m0") { 256 } else { 336 };
         let shape = sizes([hidden, 256, 3, 2]).local_experts(1..3).build().unwrap();
         let mut layer = Layer::new(&spec, &shape, &[]);
-        for (tokens, kernel) in [(2, "per_slot"), (160, "_fp8")] {
+        let tiled = MAIN_LOOPS.map(|arch| (arch, 160, "_fp8"));
+        for (arch, tokens, kernel) in [(Arch::Sm90a, 2, "per_slot")].into_iter().chain(tiled) {
+            layer.arch = arch;
             let batch = layer.batch(tokens.min(20)).resized(tokens);
             check(&mut layer, &batch, [Route::TopK; 3], kernel);
         }

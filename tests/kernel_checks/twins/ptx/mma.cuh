@@ -18,7 +18,7 @@
 #undef wgmma_wait
 
 template <bool F16>
-DEVICE void mma_16x8x16(float (&sums)[4], const Pair (&a)[4], Pair b0, Pair b1) { model::mma(sums, a, b0, b1, F16); }
+DEVICE void mma_16x8x16(float (&sums)[4], const Pair (&a)[4], Pair b0, Pair b1) { model::mma(sums, a, b0, b1, F16, false); }
 
 using model::wgmma_commit, model::wgmma_fence;
 
