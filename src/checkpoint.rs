@@ -74,8 +74,8 @@ impl Checkpoint {
         self
     }
 
-    /// Quantizes the activations of routed experts and linears so, whatever a declaration says. Without
-    /// either they stay 16-bit, however the model was exported. NVFP4 needs calibrated input scales.
+    /// Quantizes activations as [`Spec::with_activations`] does, with any calibrated scales. Without
+    /// this or a declaration they stay 16-bit, however the model was exported. NVFP4 needs calibrated input scales.
     pub fn activations(mut self, activations: Activations) -> Self {
         self.options.activations = Some(activations);
         self

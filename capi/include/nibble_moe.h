@@ -111,7 +111,7 @@ typedef struct nibble_moe_options {
   int32_t no_pdl;
   // The most tokens in one call. By default, 8192.
   size_t max_tokens;
-  // What the routed experts' activations are quantized to: "bf16", "fp8", "mxfp8" or "nvfp4". By
+  // What the activations are quantized to: "bf16", "fp8", "mxfp8" or "nvfp4". By
   // default, what is declared, and for a checkpoint "bf16".
   const char *activations;
   // The path of a file from `nibble-moe tune`.

@@ -23,7 +23,7 @@ pub struct Options {
     pub no_pdl: i32,
     /// The most tokens in one call. By default, 8192.
     pub max_tokens: usize,
-    /// What the routed experts' activations are quantized to: "bf16", "fp8", "mxfp8" or "nvfp4". By
+    /// What the activations are quantized to: "bf16", "fp8", "mxfp8" or "nvfp4". By
     /// default, what is declared, and for a checkpoint "bf16".
     pub activations: *const c_char,
     /// The path of a file from `nibble-moe tune`.
@@ -134,7 +134,10 @@ pub unsafe extern "C" fn nibble_moe_create(
         let shape = arguments::read("shape", shape)?.of(&spec)?;
         let options = arguments::read("options", options)?;
         let (activations, place) = (options.activations()?, Place::open(options.device)?);
-        let spec = spec.with_activations(activations.unwrap_or(spec.activations()))?;
+        let spec = match activations {
+            Some(activations) => spec.with_activations(activations)?,
+            None => spec,
+        };
         let tensors = place.weights(tensors, tensor_count)?;
         options.build(place, spec, &shape, tensors)
     })

@@ -51,7 +51,7 @@ pub(crate) struct Compile {
     /// Each of this many ranges of the experts.
     #[arg(long, value_name = "RANKS", requires = "source", value_parser = ranks())]
     expert_ranks: Option<usize>,
-    /// The routed experts' activations: bf16, fp8, mxfp8 or nvfp4. By default, bf16 or what is declared.
+    /// The activations: bf16, fp8, mxfp8 or nvfp4. By default, bf16 or what is declared.
     #[arg(long, value_name = "MODE", requires = "source")]
     activations: Option<Activations>,
     /// For hosts that ask for batch invariance where it is not declared.
@@ -112,11 +112,14 @@ impl Compile {
         let mut items = Vec::new();
         for &sizes in &self.shape {
             for (spec, shape) in declared::read(file, sizes, &self.widths)? {
+                let spec = match self.activations {
+                    Some(activations) => spec.with_activations(activations)?,
+                    None => spec,
+                };
                 if spec.is_linear() {
                     items.push((spec, shape));
                     continue;
                 }
-                let spec = spec.with_activations(self.activations.unwrap_or(spec.activations()))?;
                 for shard in self.shards() {
                     let local = shard.local_experts(shape.experts())?;
                     items.push((spec.clone(), shape.to_builder().local_experts(local).build()?));
@@ -131,7 +134,7 @@ impl Compile {
         let checkpoint = declared::open(model, self.declaration.as_deref())?;
         crate::output::spare_checkpoint(&self.out, model, &checkpoint)?;
         let describe = |name: &str, scope, shard| {
-            let activations = self.activations.filter(|_| scope == Scope::Block);
+            let activations = self.activations;
             let options = Options { shard, activations, ..checkpoint.options.clone() };
             let Description { spec, shape, .. } =
                 checkpoint.files.describe(name, scope, &options)?;

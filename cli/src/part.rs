@@ -23,7 +23,7 @@ pub(crate) struct Part {
     /// One rank's range of the checkpoint's experts.
     #[arg(long, value_name = "RANK/RANKS", default_value = "0/1", value_parser = parse_rank)]
     expert_parallel: Rank,
-    /// The routed experts' activations: bf16, fp8, mxfp8 or nvfp4. Without it bf16, or as is declared.
+    /// The activations: bf16, fp8, mxfp8 or nvfp4. Without it bf16, or as is declared.
     #[arg(long, value_name = "MODE")]
     pub activations: Option<Activations>,
     /// Give each token the same bits whatever the other tokens are.

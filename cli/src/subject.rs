@@ -54,7 +54,7 @@ impl Subjects {
         let items = declared::read(&self.path, sizes, &self.widths)?;
         let subject = |(spec, shape): (Spec, Shape)| {
             let shape = self.held.of(&spec, shape)?;
-            let spec = match self.part.activations.filter(|_| !spec.is_linear()) {
+            let spec = match self.part.activations {
                 Some(activations) => spec.with_activations(activations)?,
                 None => spec,
             };

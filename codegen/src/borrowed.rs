@@ -65,7 +65,8 @@ fn can_borrow(definition: &Definition) -> bool {
         && definition.pdl().load_weights_early
         && !definition.has_bias()
         && definition.norm().is_none()
-        && definition.quantized_input().is_none()
+        && definition.activations().is_none()
+        && definition.dispatch().is_none()
 }
 
 fn is_readable(Matrix { format, scales, storage, .. }: &Matrix) -> bool {

@@ -89,7 +89,7 @@ impl Spec {
 
     /// The same with these activations, unless it declares ones of that kind. A `dispatch` that is
     /// declared in the activations' format changes with them. NVFP4's input scales are per layer.
-    /// A shared expert gives up its own for 16 bits, and takes FP8 if its weights are FP8.
+    /// A linear or a shared expert takes only 16 bits, or FP8 beside FP8 weights.
     pub fn with_activations(&self, activations: Activations) -> Result<Self, Error> {
         Ok(self.0.with_activations(activations, |_| false).into())
     }

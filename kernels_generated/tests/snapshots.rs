@@ -48,6 +48,6 @@ fn the_first_kernel_of_each_kind_is_as_it_was() {
             by_kind.entry(name).or_insert_with(|| kernel.source.clone());
         }
     }
-    assert_eq!(by_kind.keys().filter(|kind| kind.starts_with("tiled_gemm")).count(), 4);
+    assert_eq!(by_kind.keys().filter(|kind| kind.starts_with("tiled_gemm")).count(), 6);
     by_kind.iter().for_each(|(kind, source)| assert_snapshot("kernels", kind, source));
 }

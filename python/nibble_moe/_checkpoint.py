@@ -72,8 +72,8 @@ class Checkpoint:
         tensor_parallel: (rank, ranks), to read one part of each expert's width.
         expert_parallel: (rank, ranks), to read one range of the experts. The outputs of all
             ranks, of both kinds, sum to the whole block's.
-        activations: What the activations of routed experts and linears are quantized to. By default
-            they stay 16-bit, however the model was exported.
+        activations: What the routed experts' activations are quantized to, and with `fp8` those of
+            other FP8 weights. By default they stay 16-bit, however the model was exported.
         declaration: Text in the language, or the path of a `.moe` file. It declares the model's
             `family`, or one `pub` item of each kind that is read in place of what that implies.
         quantize: A format to round each block's routed experts into as the block is read: a

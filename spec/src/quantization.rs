@@ -109,9 +109,9 @@ impl Activations {
         }
     }
 
-    /// Whether asking a block for these applies to a shared expert with such weights. Not public API.
+    /// Whether asking for these applies to a linear or a shared expert with such weights. Not public API.
     #[doc(hidden)]
-    pub fn reaches_shared_expert(self, weights: Format) -> bool {
+    pub fn reaches_dense(self, weights: Format) -> bool {
         self == Self::Bf16 || (self == Self::Fp8 && weights.element == Element::E4m3)
     }
 }

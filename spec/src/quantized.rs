@@ -2,7 +2,7 @@
 
 use crate::{
     ActivationFormat, Activations, BlockFormat, BlockScale, Body, Definition, Element, Format,
-    Fp8Span, Gemm, GlobalScale, Kind, Precision, Quantization, Role, ScaleType,
+    Fp8Span, Gemm, GlobalScale, Kind, Precision, Quantization, Role, ScaleType, Shared,
 };
 
 impl Definition {
@@ -33,7 +33,7 @@ impl Definition {
     pub fn may_multiply_fp8_codes(&self) -> bool {
         let suits = |format: Format| {
             let spans_groups =
-                |it: BlockScale| it.per.extent(Fp8Span::GROUP)[1] % Fp8Span::GROUP == 0;
+                |it: BlockScale| it.per.extent(Fp8Span::GROUP)[1].is_multiple_of(Fp8Span::GROUP);
             format.element == Element::E4m3
                 && !format.has_group_index()
                 && format.scale.is_none_or(spans_groups)
@@ -72,29 +72,29 @@ impl Definition {
         self.activations().map_or(Activations::Bf16, |it| it.format.mode())
     }
 
-    /// The same with these activations, whatever it declares. A shared expert gives up its own for
-    /// 16 bits, and takes FP8 if its weights are FP8. A linear's role is that of the experts.
+    /// The same with these activations, unless it declares ones of that kind. A linear or a shared
+    /// expert takes only 16 bits, or FP8 beside FP8 weights. A linear's role is that of the experts.
     pub fn with_activations(
         &self,
         activations: Activations,
         has_input_scales: impl Fn(Role) -> bool,
     ) -> Self {
-        let wanted = |role, own: Option<Quantization>, weights: Format| match own {
-            Some(own) if own.format.mode() == activations => Some(own),
-            _ => activations.format(weights, has_input_scales(role)).map(Quantization::of),
+        let wanted = |role, own: Option<Quantization>, weights: Format| {
+            let is_routed = role == Role::Experts && self.is_routed();
+            let applies = is_routed || activations.reaches_dense(weights);
+            match applies && own.is_none_or(|it| it.format.mode() != activations) {
+                true => activations.format(weights, has_input_scales(role)).map(Quantization::of),
+                false => own,
+            }
         };
         let mut changed = self.clone();
-        if let Some(shared) = changed.block_mut().and_then(|block| block.shared.as_mut()) {
-            let weights = shared.mlp.gate_up.format;
-            if activations.reaches_shared_expert(weights) {
-                shared.mlp.activations = wanted(Role::Shared, shared.mlp.activations, weights);
-            }
+        if let Some(Shared { mlp, .. }) =
+            changed.block_mut().and_then(|block| block.shared.as_mut())
+        {
+            mlp.activations = wanted(Role::Shared, mlp.activations, mlp.gate_up.format);
         }
-        changed.with_quantization(wanted(
-            Role::Experts,
-            self.activations(),
-            self.matrix(Gemm::GateUp).format,
-        ))
+        let weights = self.matrix(Gemm::GateUp).format;
+        changed.with_quantization(wanted(Role::Experts, self.activations(), weights))
     }
 
     /// A `dispatch` that is in the format of its activations changes with them.

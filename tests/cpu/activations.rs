@@ -133,7 +133,7 @@ fn fp8_takes_the_scales_that_suit_the_weights_and_reaches_only_a_shared_expert_i
     };
     let row = "Fp8 { per: Row }";
     for (weights, activations) in
-        [("Fp8Block", "Fp8 { per: 128 }"), ("Fp8", row), ("MxFp8", "MxFp8"), ("NvFp4", row)]
+        [("Fp8Block", "Fp8 { per: 128 }"), ("Fp8", row), ("MxFp8", "MxFp8"), ("NvFp4", "Bf16")]
     {
         with_fp8(
             &|own| format!("pub linear L {{ weights: {weights} as Bf16, activations: {own} }}"),

@@ -130,8 +130,7 @@ impl Checkpoint {
                 (role == Role::Experts, if role == Role::LatentUp { "up" } else { "down" });
             let (fields, weights) =
                 (storage(samples(role)?, second, is_first), samples(role)?[0].format());
-            let applies =
-                is_first || (role == Role::Shared && activations.reaches_shared_expert(weights));
+            let applies = is_first || (role == Role::Shared && activations.reaches_dense(weights));
             let format = activations.format(weights, is_calibrated(role)).filter(|_| applies);
             Some(fields.optional("activations", format.map(Quantization::of)))
         };
@@ -179,7 +178,8 @@ impl Checkpoint {
         let matrix = self.exporters.read(&module, Wanted { rows, columns, precision });
         let matrix = self.folder.refuse_unindexed(&module.name).and(matrix)?;
         let is_calibrated = self.has_input_scale(&matrix);
-        let format = options.activations.and_then(|it| it.format(matrix.format(), is_calibrated));
+        let format = options.activations.filter(|it| it.reaches_dense(matrix.format()));
+        let format = format.and_then(|it| it.format(matrix.format(), is_calibrated));
         let fields =
             storage([&matrix; 2], "", true).optional("activations", format.map(Quantization::of));
         let text = format!("pub linear Head {}\n", fields.on_lines());
@@ -187,8 +187,9 @@ impl Checkpoint {
         let (declaration, spec) = match declared {
             Some(own) => {
                 check_storage(&own, [&matrix; 2])?;
-                let activations = options.activations.unwrap_or(own.activation_mode());
-                (None, Spec::from(own.with_activations(activations, |_| is_calibrated)))
+                let changed =
+                    options.activations.map(|it| own.with_activations(it, |_| is_calibrated));
+                (None, Spec::from(changed.unwrap_or(own)))
             }
             None => {
                 let parsed = nibble_moe_dsl::parse(&text).map_err(|it| unsuitable(it.into()))?;

@@ -24,6 +24,7 @@ pub const TESTS: &[Test] = tests![
     every_rank_is_served,
     batch_invariance_is_kept_and_has_its_own_kernels,
     a_blocks_norms_are_bundled,
+    a_shared_experts_own_activations_are_bundled_and_rebuilt,
     a_damaged_bundle_is_refused_even_on_the_cpu,
     mistakes_are_named_and_nothing_is_written,
     a_cache_that_cannot_be_written_is_reported_once,
@@ -160,6 +161,26 @@ fn a_blocks_norms_are_bundled(scratch: &Scratch) {
     let settings = format!("{NO_NVRTC} MOCK_GPUS=86");
     let (status, said) = run(scratch, &settings, "--declaration normed.moe --bundle b");
     assert!(status == 0 && !said.contains("the bundle"), "{said}");
+}
+
+fn a_shared_experts_own_activations_are_bundled_and_rebuilt(scratch: &Scratch) {
+    scratch.write(
+        "a.moe",
+        "layer E { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: TopK }
+         pub block B {
+             experts: E,
+             shared: { weights: Fp8 as Bf16, epilogue: SwiGlu, activations: Fp8 { per: Row } },
+         }",
+    );
+    let compile = "compile a.moe --shape 128,64,4,2 --shared 64 --arch sm_86:40 --max-tokens 1";
+    scratch.succeeds(&format!("{compile} --out declared"));
+    scratch.succeeds(&format!("{compile} --activations bf16 --out plain"));
+    scratch.succeeds("compile --from declared --out rebuilt");
+    scratch.succeeds("compile --from plain --out plain-rebuilt");
+    let bytes = |name| fs::read(scratch.path(name)).unwrap();
+    assert!(bytes("declared") != bytes("plain"));
+    assert!(bytes("declared") == bytes("rebuilt"));
+    assert!(bytes("plain") == bytes("plain-rebuilt"));
 }
 
 mod shared {

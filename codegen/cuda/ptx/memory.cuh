@@ -123,6 +123,8 @@ DEVICE void copy_16_async(SharedAddress target, const u8* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+// So few bytes can only pass through L1. Of an earlier kernel's results, copy them only after this
+// thread's own dependency wait, which the PTX manual says makes them visible.
 DEVICE void copy_4_async(SharedAddress target, const u8* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }

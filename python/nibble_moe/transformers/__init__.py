@@ -44,14 +44,15 @@ def from_pretrained(
         search: Whether `quantize` searches each scale for the least error.
         declaration: Text in the language, or the path of a `.moe` file. It may declare formats,
             and a family that describes the routed experts in place of transformers' own module.
-        activations: What the routed experts' inputs are quantized to. Linears stay in 16 bits.
+        activations: What the routed experts' inputs are quantized to. Linears stay in 16 bits,
+            unless this and their weights are FP8.
         max_tokens: The most tokens in one launch. Longer inputs take several.
         tuning: A file from `nibble-moe tune`, for the routed experts.
         options: For transformers' own `from_pretrained`, such as `device_map` and `dtype`.
     """
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(f"`{unknown[0]}` is not supported; transformers' options are {_OPTIONS}")
-    plain = Checkpoint(model)
+    plain = Checkpoint(model, activations=activations)
     folder = os.fspath(plain.folder)
     stated = Config(folder)
     stated.refuse_transforms()

@@ -52,7 +52,9 @@ impl Recipe {
         for Item { name, activations, batch_invariant, sources, shapes } in listed {
             let texts = Vec::from_iter(sources.iter().map(|it| (&*it.text, &*it.imports)));
             let spec = declare(&texts, name)?;
-            let spec = spec.with_activations(activations.parse()?)?;
+            // The mode is that of the routed experts, and says nothing of a shared one.
+            let mode = activations.parse()?;
+            let spec = if mode == spec.activations() { spec } else { spec.with_activations(mode)? };
             let spec = if *batch_invariant { spec.with_batch_invariance() } else { spec };
             for sizes in shapes {
                 items.push((spec.clone(), sizes.shape()?));
