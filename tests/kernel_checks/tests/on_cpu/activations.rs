@@ -302,21 +302,15 @@ fn mistakes_in_the_quantizers_are_caught() {
     let swizzle = "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, in_tile)";
     for (arch, tokens, kernel, right, wrong) in [
         (hopper, 3, "down", "expert, !C::IS_FIRST)", "expert, 0)"),
-        (hopper, 3, "gate_up", "wait_for_copies<C::STAGES>();\n    row.finish", "row.finish"),
-        (hopper, 45, "quantizing_sort", "flip < BLOCK_LANES", "flip < 2 * BLOCK_LANES"),
+        (hopper, 3, "gate_up", "wait_for_copies<C::STAGES>();", ""),
+        (hopper, 45, "quantizing_sort", "flip < LANES", "flip < 2 * LANES"),
         (hopper, 45, "quantizing_sort", "C::before_quantizing();", ""),
         (hopper, 45, "gate_up", "tile.expert(), 1)", "tile.expert(), 0)"),
         (hopper, 45, "gate_up", barrier, "\n#pragma unroll 1"),
         (Arch::Sm80, 45, "gate_up", barrier, "\n#pragma unroll 1"),
         (Arch::Sm121, 45, "quantize_panels", "tile.expert(), 1)", "tile.expert(), 0)"),
         (Arch::Sm121, 45, "quantize_panels", "(chunk % ROW_CHUNKS, in_tile)", swizzle),
-        (
-            Arch::Sm121,
-            45,
-            "quantize_panels",
-            "tile.count();\n    C::before_quantizing();",
-            "tile.count();",
-        ),
+        (Arch::Sm121, 45, "quantize_panels", "C::before_quantizing();", ""),
     ] {
         let source = |candidate: &Kernel| {
             let text = host_source(candidate);
