@@ -12,7 +12,7 @@ use crate::loops::quantum;
 const LEAST_TOP_CODE: f64 = 224.0;
 pub(super) const LEAST_NORMAL_CODE: f64 = 1.0 / 64.0;
 /// MXFP8's rounding and the row's are each at most half of this from the value before either.
-const LEAST_CODE: f64 = 1.0 / 512.0;
+pub(super) const LEAST_CODE: f64 = 1.0 / 512.0;
 
 /// Rows of ranges, as they are under one scale for each row.
 pub struct Fp8Activations {

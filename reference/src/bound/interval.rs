@@ -11,7 +11,7 @@ use nibble_moe_spec::{BinaryOp, Comparison, DType, Precision, UnaryOp};
 use super::{
     Adders,
     accumulate::{Activations, SPLIT_ERROR, Total},
-    fp8::Fp8Activations,
+    fp8::{Fp8Activations, LEAST_CODE},
     promoted::PromotedActivations,
     rows::Rows,
 };
@@ -30,7 +30,6 @@ pub(super) const SMALLEST_NORMAL: f64 = f32::MIN_POSITIVE as f64;
 /// Under so many scales, a value may end anywhere within half a step of E4M3.
 const MOST_FP8_SCALES: u16 = 16;
 const HALF_E4M3_STEP: f64 = 1.0 / 16.0;
-const LEAST_E4M3: f64 = 1.0 / 512.0;
 
 /// The FP32 values from `low` to `high`. Both are NaN if the value may be NaN.
 #[derive(Debug, Clone, Copy)]
@@ -193,7 +192,7 @@ impl Number for Interval {
         let largest = sizes.fold(Self::from(0.0), |a, b| a.binary(BinaryOp::Max, b));
         let [least, greatest] = [largest.low, largest.high].map(|it| rounding.rank_for(it));
         if rounding.format.blocks().is_none() && greatest - least >= MOST_FP8_SCALES {
-            let least_step = f64::from(fp8_scale(largest.high)) * LEAST_E4M3;
+            let least_step = f64::from(fp8_scale(largest.high)) * LEAST_CODE;
             return block.iter_mut().for_each(|it| *it = it.widen(HALF_E4M3_STEP, least_step));
         }
         for value in block {

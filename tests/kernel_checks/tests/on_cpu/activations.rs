@@ -24,6 +24,14 @@ const TILING: &str = "tiling: [
     Tile { batch: 4.., gemm: Down, tile_rows: 128, tile_tokens: 16 },
 ]";
 
+/// The source of each kernel, with a mistake in those whose name has `kernel`.
+fn mistaken(kernel: &str, right: &str, wrong: &str) -> impl Fn(&Kernel) -> String + Sync {
+    move |candidate| {
+        let text = host_source(candidate);
+        if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
+    }
+}
+
 /// Checks both chains. The first token goes to no local expert, and holds NaN.
 fn check_chains(layer: &mut Layer, archs: &[Arch]) {
     let tiled = archs.iter().map(|&arch| (arch, 45, "quantizing_sort"));
@@ -217,10 +225,7 @@ fn mistakes_on_the_fp8_path_are_caught() {
         ("sort", "sync_threads<THREADS>(1 + team);", ""),
         ("fp8_intermediate", "of_odd, 0x5140", "of_odd, 0x1504"),
     ] {
-        let source = |candidate: &Kernel| {
-            let text = host_source(candidate);
-            if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
-        };
+        let source = mistaken(kernel, right, wrong);
         let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
         assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
     }
@@ -312,10 +317,7 @@ fn mistakes_in_the_quantizers_are_caught() {
         (Arch::Sm121, 45, "quantize_panels", "(chunk % ROW_CHUNKS, in_tile)", swizzle),
         (Arch::Sm121, 45, "quantize_panels", "C::before_quantizing();", ""),
     ] {
-        let source = |candidate: &Kernel| {
-            let text = host_source(candidate);
-            if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
-        };
+        let source = mistaken(kernel, right, wrong);
         layer.arch = arch;
         let outcome = layer.check_sources(&layer.batch(tokens), Route::TopK, SEEDS[0], &source);
         assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{arch}: {wrong}");
@@ -425,10 +427,7 @@ fn the_bound_catches_mistakes_in_the_scales_of_w8a8() {
         ("down", "token_scales[i % 2]", "token_scales[0]"),
         ("intermediate", "= own.scale;\n      if (", "= own.scale * 1.02f;\n      if ("),
     ] {
-        let source = |candidate: &Kernel| {
-            let text = host_source(candidate);
-            if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
-        };
+        let source = mistaken(kernel, right, wrong);
         let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
         assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
     }

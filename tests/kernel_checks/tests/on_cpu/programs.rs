@@ -102,7 +102,7 @@ fn the_shared_expert_runs_beside_other_steps_and_joins_the_last_sum() {
         let shape = sizes([hidden, 32, 6, 2]).shared(shared).build().unwrap();
         let names = check(&spec, &shape, tokens);
         let paired = Vec::from_iter(names.iter().map(|name| name.contains("_with_")));
-        assert_eq!(paired[..4], [true, true, false, false], "{names:?}");
+        assert_eq!(paired, [true, true, false, false], "{names:?}");
     }
     let shape = sizes([96, 32, 6, 2]).shared(48).build().unwrap();
     for tokens in [11, 70] {
