@@ -313,6 +313,37 @@ fn impossible_groups_are_named_as_the_config_names_them() {
     }
 }
 
+/// transformers masks every expert where no group is kept, and fails on the others.
+#[test]
+fn no_family_with_groups_takes_impossible_ones_for_none() {
+    for family in ["kimi_k2", "deepseek_v3", "deepseek_v2", "mistral4", "mistral_large4"] {
+        let model = |count: i32, keep: i32| {
+            let model = Model::copy(KIMI).set("model_type", family);
+            let model = match family {
+                "kimi_k2" | "deepseek_v3" => model,
+                _ => model
+                    .set("topk_method", "group_limited_greedy")
+                    .set("scoring_func", "softmax")
+                    .set("norm_topk_prob", family != "deepseek_v2"),
+            };
+            model.set("n_group", count).set("topk_group", keep)
+        };
+        for (count, keep, part) in [
+            (1, 0, "`keep` is 0, but must be 1"),
+            (2, 0, "`keep` is 0, but must be 1"),
+            (0, 1, "`count` is 0, but must be 1"),
+            (0, 0, "`count` is 0, but must be 1"),
+            (1, 2, "`keep` is 2, but `count` is only 1"),
+            (-1, -1, "expected a whole number"),
+        ] {
+            let keep_is = format!("config.json is {keep}");
+            model(count, keep).fails_with(&[part, "`n_group` in", "`topk_group` in", &keep_is]);
+        }
+    }
+    let ungrouped = Model::copy(KIMI).set("n_group", Value::Null);
+    ungrouped.set("topk_group", 0).fails_with(&["`topk_group` in", "`keep` is 0"]);
+}
+
 #[test]
 fn gptqs_two_files_must_agree() {
     for (key, value) in [
