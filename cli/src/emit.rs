@@ -35,7 +35,10 @@ pub(crate) struct Emit {
     /// What to write.
     #[arg(long)]
     format: Format,
-    /// Where to write. Each item gets a folder of its name there, from which an earlier run's other kernels are removed.
+    /// Where to write. Each item gets a folder of its name there.
+    ///
+    /// An earlier run's other kernels are removed from it, and so are those of items that this file
+    /// no longer has.
     #[arg(long, visible_alias = "output", value_name = "DIR")]
     out: PathBuf,
 }
@@ -54,6 +57,13 @@ fn is_layer(spec: &Spec) -> bool {
     !spec.is_block() && !spec.is_linear()
 }
 
+/// A folder goes with its last file.
+fn remove(file: &Path) -> Result<()> {
+    fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
+    file.parent().map(fs::remove_dir);
+    Ok(())
+}
+
 impl Emit {
     pub fn execute(self, out: &mut impl Write) -> Result<()> {
         // Every item is generated before any is written, so that a failure leaves nothing.
@@ -69,10 +79,12 @@ impl Emit {
                 None => spec.emit(&shape, self.arch),
             };
             let made = emitted.and_then(|it| Ok((self.files(&it, self.format)?, it)));
-            let (files, emitted) =
+            let (mut files, emitted) =
                 made.with_context(|| format!("cannot emit `{}`", spec.name()))?;
             let folder = self.out.join(spec.name());
-            items.push((self.stale(&folder, &emitted, &files), files, folder, spec));
+            let stale = self.stale(&folder, &emitted, &files);
+            files.insert(earlier::RECORD.into(), earlier::record(&folder, &self.items.file));
+            items.push((stale, files, folder, spec));
         }
         let outputs =
             items.iter().flat_map(|(_, files, folder, _)| files.keys().map(|it| folder.join(it)));
@@ -80,7 +92,9 @@ impl Emit {
         if self.format != Format::Cuda {
             Compiler::find()?.note(self.arch).inspect(|note| tracing::warn!("{note}"));
         }
+        let mut abandoned = earlier::folders_of(&self.items.file, &self.out);
         for (stale, files, folder, spec) in items {
+            abandoned.retain(|it| *it != folder);
             let (name, shown) = (spec.name(), folder.display());
             for (file, contents) in &files {
                 let path = folder.join(file);
@@ -89,13 +103,16 @@ impl Emit {
                     .with_context(|| format!("cannot create {}", parent.display()))?;
                 output::write(&path, contents)?;
             }
-            for path in stale {
-                fs::remove_file(&path)
-                    .with_context(|| format!("cannot remove {}", path.display()))?;
-                // A part's folder goes with its last file.
-                path.parent().map(fs::remove_dir);
-            }
+            stale.iter().try_for_each(|path| remove(path))?;
             writeln!(out, "{name}: wrote {} files for {} to {shown}", files.len(), self.arch)?;
+        }
+        for folder in abandoned {
+            let formats = Format::value_variants().iter();
+            let files = formats.flat_map(|&format| earlier::files(&folder, format).into_keys());
+            for file in files.chain([earlier::RECORD.into()]) {
+                remove(&folder.join(file))?;
+            }
+            writeln!(out, "removed the kernels in {}, whose item is gone", folder.display())?;
         }
         Ok(())
     }

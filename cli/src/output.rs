@@ -19,7 +19,8 @@ pub(crate) fn lands_on(output: &Path, file: &Path) -> bool {
     resolved(output).is_some_and(|output| Some(output) == resolved(file))
 }
 
-fn resolved(path: &Path) -> Option<PathBuf> {
+/// Absolute and without links, though its end need not exist.
+pub(crate) fn resolved(path: &Path) -> Option<PathBuf> {
     fs::canonicalize(path).ok().or_else(|| {
         let path = path::absolute(path).ok()?;
         Some(resolved(path.parent()?)?.join(path.file_name()?))

@@ -8,6 +8,7 @@ pub const TESTS: &[Test] = tests![
     source_depends_only_on_the_meaning,
     ptx_and_cubins_need_no_gpu,
     an_earlier_runs_kernels_go_and_a_users_files_stay,
+    a_removed_items_kernels_go_and_no_others,
     mistakes_are_named_and_nothing_is_written,
     verify_fails_without_a_gpu,
 ];
@@ -125,4 +126,26 @@ fn an_earlier_runs_kernels_go_and_a_users_files_stay(scratch: &Scratch) {
     assert_eq!((count(".cu"), count(".cubin")), (sources, sources - 2));
     emit(FIRST, "--format cuda --out used NIBBLE_MOE_NVRTC=absent");
     assert_eq!(count(".cubin"), 0);
+}
+
+fn a_removed_items_kernels_go_and_no_others(scratch: &Scratch) {
+    let emit = |file: &str, items: &[&str], format: &str| {
+        let item = |name| format!("pub linear {name} {{ weights: MxFp4 as Bf16 }}\n");
+        scratch.write(file, String::from_iter(items.iter().map(item)));
+        scratch.succeeds(&format!("emit {file} {SHAPE} --arch sm_80 --format {format} --out out"))
+    };
+    fs::create_dir(scratch.path("other")).unwrap();
+    emit("other/a.moe", &["Foreign"], "cuda");
+    emit("a.moe", &["Gone"], "cubin");
+    emit("a.moe", &["Copied", "Gone", "Kept", "Noted"], "cuda");
+    scratch.write("out/Noted/main.cu", "// A user's own.");
+    fs::rename(scratch.path("out/Copied"), scratch.path("out/Backup")).unwrap();
+    let others = || ["out/Backup", "out/Foreign"].map(|folder| scratch.list(folder));
+    let before = others();
+
+    let said = emit("./a.moe", &["Kept"], "cuda");
+    assert!(said.contains("removed the kernels in out/Gone"), "{said}");
+    assert_eq!(scratch.list("out"), ["Backup", "Foreign", "Kept", "Noted"]);
+    assert_eq!(scratch.list("out/Noted"), ["main.cu"]);
+    assert_eq!(others(), before);
 }

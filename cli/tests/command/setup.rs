@@ -128,7 +128,8 @@ fn every_architecture_has_cubins(scratch: &Scratch) {
     scratch.write("a.moe", LAYER);
     for arch in Arch::ALL {
         scratch.succeeds(&format!("emit a.moe {SHAPE} --arch {arch} --format cubin --out {arch}"));
-        let files = scratch.list(&format!("{arch}/Small"));
+        let mut files = scratch.list(&format!("{arch}/Small"));
+        assert_eq!(files.remove(0), ".nibble-moe-source");
         let read = |file| fs::read(scratch.path(&format!("{arch}/Small/{file}"))).unwrap();
         assert!(files.len() > 1 && files.iter().all(|file| read(file).starts_with(b"\x7fELF")));
     }
