@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use nibble_moe_dsl::{Family, Spec};
-use nibble_moe_spec::{Activations, Format, Shape};
+use nibble_moe_spec::{Activations, Definition, Format, Role, Shape};
 
 use crate::{Error, Result};
 
@@ -34,6 +34,17 @@ pub struct Options {
     /// What the routed experts are rounded into as they are read.
     pub quantize: Option<Quantize>,
     pub progress: Option<Progress>,
+}
+
+impl Options {
+    /// A definition with the activations that are asked for, if any are.
+    pub(crate) fn with_activations(
+        &self,
+        own: &Definition,
+        is_calibrated: impl Fn(Role) -> bool,
+    ) -> Definition {
+        self.activations.map_or_else(|| own.clone(), |it| own.with_activations(it, is_calibrated))
+    }
 }
 
 /// Is told the bytes read so far and in all.

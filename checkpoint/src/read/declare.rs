@@ -1,7 +1,7 @@
 //! The fields that say how matrices are stored, and whether a user's own suit the tensors.
 
 use nibble_moe_dsl::WeightFormat;
-use nibble_moe_spec::{self as spec, Definition, Fields, GateUpOrder};
+use nibble_moe_spec::{self as spec, Definition, Fields, GateUpOrder, Role};
 
 use crate::{Error, Result, matrix::Matrix};
 
@@ -19,6 +19,16 @@ pub(crate) fn storage([first, last]: [&Matrix; 2], second: &str, is_first: bool)
         .nested(second, &own)
         .unless("gate_up", first.order, GateUpOrder::Separate)
         .flag("bias", first.bias.is_some())
+}
+
+/// Those of a block's part, with the activations that the part has in `like`.
+pub(crate) fn part_storage(matrices: [&Matrix; 2], role: Role, like: &Definition) -> Fields {
+    let (second, activations) = match role {
+        Role::Experts => ("down", like.activations()),
+        Role::Shared => ("down", like.block().and_then(|it| it.shared.as_ref()?.mlp.activations)),
+        _ => ("up", None),
+    };
+    storage(matrices, second, role == Role::Experts).optional("activations", activations)
 }
 
 /// A declaration may say what is computed, but how it is stored is the checkpoint's to say.

@@ -9,7 +9,7 @@ mod views;
 use std::sync::Arc;
 
 use nibble_moe_dsl::Spec;
-use nibble_moe_spec::{Definition, GateUpOrder, Matrix, Quantization, Role, Shape};
+use nibble_moe_spec::{Definition, Fields, GateUpOrder, Matrix, Role, Shape};
 
 use crate::{
     Error, Result,
@@ -20,7 +20,7 @@ use crate::{
     options::{Options, Scope, Shard},
     survey::{Mlp, Projection, Small, Survey, declared},
 };
-use declare::{check_storage, format_of, storage};
+use declare::{check_storage, format_of, part_storage, storage};
 use split::Split;
 
 pub use views::TensorView;
@@ -122,22 +122,21 @@ impl Checkpoint {
         let hidden = if scope == Scope::Block { shape.hidden() } else { shape.latent() };
         let shape = shape.to_builder().hidden(hidden).intermediate(width).shared(shared).build()?;
         let samples = |role| Some(parts.get(&role)?.mlp.samples());
-        let activations = options.activations.unwrap_or(definition.activation_mode());
         let is_calibrated =
             |role| samples(role).is_some_and(|both| both.iter().all(|it| self.has_input_scale(it)));
-        let stored = |role| {
-            let (is_first, second) =
-                (role == Role::Experts, if role == Role::LatentUp { "up" } else { "down" });
-            let (fields, weights) =
-                (storage(samples(role)?, second, is_first), samples(role)?[0].format());
-            let applies = is_first || (role == Role::Shared && activations.reaches_dense(weights));
-            let format = activations.format(weights, is_calibrated(role)).filter(|_| applies);
-            Some(fields.optional("activations", format.map(Quantization::of)))
-        };
+        let asked_for = |own: &Definition| options.with_activations(own, is_calibrated);
         let (declaration, spec) = match &outline {
-            Some(it) => it.declare(stored, token_table.is_some()).map(|it| (Some(it.0), it.1))?,
-            None if options.activations.is_none() => (None, definition.into()),
-            None => (None, definition.with_activations(activations, is_calibrated).into()),
+            None => (None, asked_for(&definition).into()),
+            Some(outline) => {
+                let declare = |like: &Definition| {
+                    let stored = |role| Some(part_storage(samples(role)?, role, like));
+                    outline.declare(stored, token_table.is_some())
+                };
+                // The activations follow from the formats, which only a first declaration has.
+                let (_, plain) = declare(&definition)?;
+                let (text, spec) = declare(&asked_for(Definition::of(&plain)))?;
+                (Some(text), spec)
+            }
         };
         spec.tensors(&shape).map_err(unsuitable_sizes)?;
 
@@ -177,25 +176,20 @@ impl Checkpoint {
         let precision = declared.as_ref().map_or_else(|| self.precision(plain), |it| it.precision);
         let matrix = self.exporters.read(&module, Wanted { rows, columns, precision });
         let matrix = self.folder.refuse_unindexed(&module.name).and(matrix)?;
-        let is_calibrated = self.has_input_scale(&matrix);
-        let format = options.activations.filter(|it| it.reaches_dense(matrix.format()));
-        let format = format.and_then(|it| it.format(matrix.format(), is_calibrated));
-        let fields =
-            storage([&matrix; 2], "", true).optional("activations", format.map(Quantization::of));
-        let text = format!("pub linear Head {}\n", fields.on_lines());
+        let asked_for = |own: &_| options.with_activations(own, |_| self.has_input_scale(&matrix));
         let unsuitable = |it: Error| Error::checkpoint(format!("`{name}` cannot be run: {it}"));
         let (declaration, spec) = match declared {
-            Some(own) => {
-                check_storage(&own, [&matrix; 2])?;
-                let changed =
-                    options.activations.map(|it| own.with_activations(it, |_| is_calibrated));
-                (None, Spec::from(changed.unwrap_or(own)))
-            }
+            Some(own) => (None, check_storage(&own, [&matrix; 2]).map(|()| asked_for(&own))?),
             None => {
-                let parsed = nibble_moe_dsl::parse(&text).map_err(|it| unsuitable(it.into()))?;
-                (Some(text), parsed.layers()[0].clone())
+                let fields = storage([&matrix; 2], "", true);
+                let text = |fields: &Fields| format!("pub linear Head {}\n", fields.on_lines());
+                let plain = nibble_moe_dsl::parse(&text(&fields));
+                let plain = plain.map_err(|it| unsuitable(it.into()))?;
+                let head = asked_for(Definition::of(&plain.layers()[0]));
+                (Some(text(&fields.optional("activations", head.activations()))), head)
             }
         };
+        let spec = Spec::from(spec);
         let shape = Shape::linear(columns, rows).map_err(unsuitable)?;
         spec.tensors(&shape).map_err(unsuitable)?;
         let formats = vec![("linear", [&matrix; 2].map(format_of))];

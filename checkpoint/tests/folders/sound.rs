@@ -4,7 +4,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use nibble_moe_checkpoint::{Options, Rank};
+use nibble_moe_checkpoint::{Options, Rank, Scope};
+use nibble_moe_spec::Activations;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -408,4 +409,26 @@ fn latent_projections_may_differ_in_format() {
     model
         .declared(&text.replace(", up: { weights: NvFp4 }", ""))
         .fails_with(&[&module("fc2"), "`weights: NvFp4`"]);
+}
+
+#[test]
+fn fp8_activations_reach_dense_matrices_whether_they_are_inferred_or_declared() {
+    let (block, shared) = ("model.layers.1.mlp", "model.layers.1.mlp.shared_experts.up_proj");
+    for (fixture, mode, name, scope, fields) in [
+        (FP8, Activations::Fp8, block, Scope::Block, 2),
+        (FP8, Activations::Fp8, shared, Scope::Linear, 1),
+        (FP8, Activations::MxFp8, block, Scope::Block, 1),
+        (FP8, Activations::MxFp8, shared, Scope::Linear, 0),
+        (KIMI, Activations::Fp8, block, Scope::Block, 1),
+        (KIMI, Activations::Fp8, shared, Scope::Linear, 0),
+    ] {
+        let describe =
+            |model: Model| model.open().unwrap().describe(name, scope, &model.1).unwrap();
+        let asked = || Model::copy(fixture).options(|it| it.activations = Some(mode));
+        let (plain, inferred) = (describe(Model::copy(fixture)), describe(asked()));
+        let text = inferred.declaration.unwrap();
+        assert_eq!(text.matches("activations:").count(), fields, "{text}");
+        assert_eq!(nibble_moe_dsl::parse(&text).unwrap().layers()[0], inferred.spec);
+        assert_eq!(describe(asked().declared(&plain.declaration.unwrap())).spec, inferred.spec);
+    }
 }
