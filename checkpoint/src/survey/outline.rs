@@ -4,7 +4,7 @@
 
 use nibble_moe_dsl::{
     Family, Spec,
-    family::{self, BLOCK_FIELDS, Found, LAYER_FIELDS, Reading, SHARED_FIELDS},
+    family::{self, Found, LAYER_FIELDS, Reading, SHARED_FIELDS},
 };
 use nibble_moe_spec::{Block, Fields, Role};
 
@@ -34,7 +34,7 @@ impl Outline {
                 |&name| Ok(reading.text(&format!("{table}{name}"))?.map(|text| (name, text)));
             names.iter().map(field).filter_map(Result::transpose).collect()
         };
-        let block = fields("", BLOCK_FIELDS)?;
+        let block = fields("", &family::block_fields())?;
         let is_refused = family::Definition::of(family).refusal("routing").is_some();
         let names = LAYER_FIELDS.iter().copied().filter(|&name| !(is_refused && name == "routing"));
         let mut layer = fields("", &Vec::from_iter(names))?;

@@ -11,18 +11,8 @@ use crate::{
 
 const FIELDS: &[&str] =
     &["experts", "router", "shared", "latent", "identity_experts", "zero_experts"];
-const SHARED_FIELDS: &[&str] = &[
-    "weights",
-    "scales",
-    "storage",
-    "gate_up",
-    "bias",
-    "epilogue",
-    "down",
-    "gate",
-    "scale",
-    "activations",
-];
+/// Beside those of any MLP.
+const SHARED_FIELDS: &[&str] = &["down", "gate", "scale", "activations"];
 const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "bias", "up"];
 
 pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
@@ -38,7 +28,7 @@ pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
         fields.finish(fields.flag("bias", false))
     });
     let shared = fields.optional("shared", |cursor| {
-        let fields = Fields::braces(cursor, "shared", SHARED_FIELDS)?;
+        let fields = Fields::braces(cursor, "shared", &[mlp::FIELDS, SHARED_FIELDS].concat())?;
         let gated = fields.choice("gate", false, "gate", &[("Sigmoid", true), ("None", false)]);
         let scale = fields.or("scale", 1.0, |it| it.finite_number("a shared expert's scale"));
         let mlp = mlp::Written::default().read(&fields, "down", within, names)?;

@@ -6,20 +6,15 @@ use nibble_moe_codegen::spec::{
     Quantization, Routing,
 };
 
-use super::{activations, mlp, norm, pdl, routing, tiling};
+use super::{activations, matrix, mlp, norm, pdl, routing, tiling};
 use crate::{
     report::Parsed,
     scope::Names,
     syntax::{Cursor, Fields, Item, Kind},
 };
 
+/// Beside those of any MLP.
 const FIELDS: &[&str] = &[
-    "weights",
-    "scales",
-    "storage",
-    "gate_up",
-    "bias",
-    "epilogue",
     "routing",
     "result_norm",
     "tiling",
@@ -30,17 +25,9 @@ const FIELDS: &[&str] = &[
     "dispatch",
     "batch_invariant",
 ];
-const LINEAR_FIELDS: &[&str] = &[
-    "weights",
-    "scales",
-    "storage",
-    "bias",
-    "output",
-    "tiling",
-    "pdl",
-    "activations",
-    "batch_invariant",
-];
+/// Beside those of any matrix.
+const LINEAR_FIELDS: &[&str] =
+    &["bias", "output", "tiling", "pdl", "activations", "batch_invariant"];
 
 /// The fields as they are written, for a block to override.
 #[derive(Clone, Default)]
@@ -61,18 +48,19 @@ enum Output {
 }
 
 pub fn item(item: &Item, names: &Names) -> Parsed<(Written, Definition)> {
-    read(&item.fields(FIELDS)?, Written::default(), &item.name.text, names)
+    read(&item.fields(&[mlp::FIELDS, FIELDS].concat())?, Written::default(), &item.name.text, names)
 }
 
 /// A layer as the experts of the block `name`.
 pub fn reference(cursor: &mut Cursor, name: &str, names: &Names) -> Parsed<Definition> {
     let (layer, base) = names.find::<Written>(cursor, Kind::Layer)?;
-    read(&Fields::overrides(cursor, layer, FIELDS), base.clone(), name, names)
-        .map(|(_, experts)| experts)
+    let fields = Fields::overrides(cursor, layer, &[mlp::FIELDS, FIELDS].concat());
+    read(&fields, base.clone(), name, names).map(|(_, experts)| experts)
 }
 
 pub fn linear(item: &Item, names: &Names) -> Parsed<Definition> {
-    let (fields, mut written) = (&item.fields(LINEAR_FIELDS)?, mlp::Written::of_linears());
+    let fields = &item.fields(&[matrix::FIELDS, LINEAR_FIELDS].concat())?;
+    let mut written = mlp::Written::of_linears();
     let mlp = written.read(fields, "up", None, names);
     let options = options(fields, Options::default(), &item.name.text, names);
     if options.tiling.iter().any(|tile| tile.gemm == Some(Gemm::Down)) {

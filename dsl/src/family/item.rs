@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use nibble_moe_codegen::spec::Role;
 use proc_macro2::Group;
 use syn::LitStr;
 
@@ -37,18 +38,14 @@ pub const ROLES: &[&str] = &[
 ];
 /// The fields that a family passes on to the layer of its routed experts.
 pub const LAYER_FIELDS: &[&str] = &["epilogue", "routing", "result_norm"];
-/// Those that it passes on to the block.
-pub const BLOCK_FIELDS: &[&str] = &[
-    "router_norm",
-    "pre_experts_norm",
-    "post_experts_norm",
-    "shared_norm",
-    "output_norm",
-    "identity_experts",
-    "zero_experts",
-];
 /// Those that it passes on to the block's `shared`.
 pub const SHARED_FIELDS: &[&str] = &["epilogue", "gate", "scale"];
+
+/// Those that it passes on to the block.
+pub fn block_fields() -> Vec<&'static str> {
+    let norms = Role::ALL.into_iter().filter(|role| role.is_norm());
+    norms.map(Role::prefix).chain(["identity_experts", "zero_experts"]).collect()
+}
 
 const OWN_FIELDS: &[&str] = &["like", "model_types", "names", "spellings"];
 const STORAGE_FIELDS: &[&str] = &["gate_up", "transposed", "by_token_id"];
@@ -70,7 +67,7 @@ pub fn parent<'a>(item: &Item<'a>) -> Option<&'a str> {
 }
 
 pub fn item(item: &Item, names: &Names, built_in: &Scope) -> Parsed<Family> {
-    let plain = [STORAGE_FIELDS, LAYER_FIELDS, BLOCK_FIELDS].concat();
+    let plain = [STORAGE_FIELDS, LAYER_FIELDS, &block_fields()].concat();
     let tables: Vec<_> = TABLES.iter().map(|table| table.0).collect();
     let fields = item.fields(&[OWN_FIELDS, &tables, &plain].concat())?;
 

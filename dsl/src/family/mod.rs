@@ -11,7 +11,7 @@ mod resolve;
 mod value;
 
 pub use definition::{Definition, Family};
-pub use item::{BLOCK_FIELDS, LAYER_FIELDS, ROLES, SHARED_FIELDS};
+pub use item::{LAYER_FIELDS, ROLES, SHARED_FIELDS, block_fields};
 pub use reading::{Model, Reading};
 pub(crate) use resolve::resolve;
 pub use resolve::{built_in, usual};
