@@ -45,19 +45,6 @@ impl Block {
     /// `[1, hidden]`, in BF16, F16 or F32.
     pub const SHARED_GATE_WEIGHT: &str = "shared_gate.weight";
 
-    /// With nothing but a router.
-    pub fn around(experts: Experts) -> Self {
-        Self {
-            experts,
-            router_bias: false,
-            shared: None,
-            latent: None,
-            norms: BTreeMap::new(),
-            identity_experts: 0,
-            zero_experts: 0,
-        }
-    }
-
     pub fn is_gated(&self) -> bool {
         self.shared.as_ref().is_some_and(|shared| shared.gated)
     }

@@ -1,6 +1,6 @@
 //! The one statement of what a layer computes, and what can be asked of any kind of it.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use crate::{
     ApplyWeights, Block, BlockFormat, DType, Epilogue, Experts, GateUpOrder, Gemm, Linear, Matrix,
@@ -231,20 +231,23 @@ impl Definition {
 
     /// A layer as a block with just a router. Anything else stays as it is.
     pub fn into_block(self) -> Self {
-        match self.body {
-            Body::Routed { experts, .. } => {
-                Self { body: Body::Block(Box::new(Block::around(experts))), ..self }
-            }
-            _ => self,
-        }
+        let Body::Routed { experts, .. } = self.body else { return self };
+        let block = Block {
+            experts,
+            router_bias: false,
+            shared: None,
+            latent: None,
+            norms: BTreeMap::new(),
+            identity_experts: 0,
+            zero_experts: 0,
+        };
+        Self { body: Body::Block(Box::new(block)), ..self }
     }
 
     /// A block's routed experts alone. Anything else stays as it is.
     pub fn without_block(self) -> Self {
-        match self.body {
-            Body::Block(block) => Self { body: block.experts.into(), ..self },
-            _ => self,
-        }
+        let Body::Block(block) = self.body else { return self };
+        Self { body: block.experts.into(), ..self }
     }
 
     pub fn name(&self) -> &str {

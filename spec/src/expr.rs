@@ -34,20 +34,14 @@ pub(crate) fn free_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     names.find(|name| !is_taken(name)).expect("the numbers do not end")
 }
 
-/// A `let`.
-#[derive(Debug, Clone)]
+/// A `let`. Its name changes nothing that is computed.
+#[derive(Debug, Clone, derive_more::PartialEq)]
 pub struct Binding {
     /// As the user wrote it: ASCII letters, digits and `_`. Several may have the same.
+    #[partial_eq(skip)]
     pub name: String,
     /// A condition is 1 or 0.
     pub value: Expr,
-}
-
-/// The name changes nothing that is computed.
-impl PartialEq for Binding {
-    fn eq(&self, other: &Self) -> bool {
-        self.value == other.value
-    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -24,8 +24,10 @@ words! {
     }
 }
 
-/// The choices that make a GEMM kernel. The scheduler fills in those that are `None`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+/// The choices that make a GEMM kernel. The scheduler fills in those that are `None`. It displays
+/// as the fields of a `Tile`, which is also how tuning files hold it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{}", self.fields())]
 pub struct Knobs {
     /// Weight rows per tile.
     pub tile_rows: Option<u32>,

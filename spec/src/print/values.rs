@@ -95,16 +95,9 @@ impl Display for Batch {
 }
 
 impl Knobs {
-    fn fields(mut self) -> Fields {
+    pub(crate) fn fields(mut self) -> Fields {
         let fields = Fields::default().optional("scheduler", self.scheduler);
         self.sizes().into_iter().fold(fields, |fields, (name, size)| fields.optional(name, *size))
-    }
-}
-
-/// As the fields of a `Tile`, which is also how tuning files hold them.
-impl Display for Knobs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.fields().fmt(f)
     }
 }
 
