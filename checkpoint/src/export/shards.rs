@@ -23,8 +23,9 @@ pub(super) fn bytes_of(tensor: &Stored) -> u64 {
 }
 
 pub(super) struct Shards {
-    files: Vec<File>,
-    /// Each tensor's file, and where it starts there.
+    /// Each with where its data starts.
+    files: Vec<(File, u64)>,
+    /// Each tensor's file, and where it starts in that data.
     places: HashMap<String, (usize, u64)>,
 }
 
@@ -64,13 +65,13 @@ impl Shards {
     fn add(&mut self, mut file: File, mut entries: Vec<Stored>) -> io::Result<()> {
         // The format allows no gaps, so only this order aligns every tensor.
         entries.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
-        let (mut header, mut starts, mut end) =
-            (json!({ "__metadata__": { "format": "pt" } }), Vec::new(), 0);
-        for entry in &entries {
+        let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+        for entry @ Stored { name, dtype, shape, .. } in &entries {
+            if self.places.insert(name.clone(), (self.files.len(), end)).is_some() {
+                return Err(io::Error::other(format!("two tensors would be called `{name}`")));
+            }
             let offsets = [end, end + bytes_of(entry)];
-            header[&entry.name] =
-                json!({ "dtype": entry.dtype, "shape": entry.shape, "data_offsets": offsets });
-            starts.push(end);
+            header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
             end = offsets[1];
         }
         let mut header = header.to_string().into_bytes();
@@ -78,24 +79,20 @@ impl Shards {
         let length = header.len() as u64;
         file.write_all(&length.to_le_bytes())?;
         file.write_all(&header)?;
-        for (Stored { name, .. }, start) in entries.into_iter().zip(starts) {
-            if self.places.insert(name.clone(), (self.files.len(), 8 + length + start)).is_some() {
-                return Err(io::Error::other(format!("two tensors would be called `{name}`")));
-            }
-        }
-        self.files.push(file);
+        self.files.push((file, 8 + length));
         Ok(())
     }
 
     /// Some of a tensor's bytes, from `offset` on.
     pub fn write(&self, name: &str, offset: usize, bytes: &[u8]) -> io::Result<()> {
         let (file, start) = self.places[name];
-        self.files[file].write_all_at(bytes, start + offset as u64)
+        let (file, data) = &self.files[file];
+        file.write_all_at(bytes, data + start + offset as u64)
     }
 
     /// Some file systems report a full disk only now.
     pub fn finish(self) -> io::Result<()> {
-        self.files.iter().try_for_each(File::sync_all)
+        self.files.iter().try_for_each(|(file, _)| file.sync_all())
     }
 }
 

@@ -163,22 +163,19 @@ impl Encoding {
         let (Self(number, per), has_inverse) = (self, source.module.has("weight_scale_inv"));
         let scale = if has_inverse { "weight_scale_inv" } else { "weight_scale" };
         let integers = |bits, packing| {
-            let (integers, weight) = (
-                Integers { bits, signed: true, symmetric: true },
-                source.weights(bits, &[self.dtype()], packing)?,
-            );
+            let integers = Integers { bits, signed: true, symmetric: true };
+            let weight = source.weights(bits, &[self.dtype()], packing)?;
             Ok(source.integers(integers, weight, source.scales(scale, FLOATS, per)?))
         };
         let matrix = match number {
             Number::NvFp4 => source.floats(Floats::NvFp4(GlobalScale::Multiplier), scale, per),
             Number::MxFp4 => source.floats(MXFP4, scale, per),
             // Among fused experts, it may take each expert for a channel.
-            Number::Fp8
-                if per == Span::Row && source.tensor(scale).is_ok_and(|it| it.is_scalar()) =>
-            {
-                source.floats(Floats::Fp8(E4M3), scale, WHOLE)
+            Number::Fp8 => {
+                let is_whole =
+                    per == Span::Row && source.tensor(scale).is_ok_and(|it| it.is_scalar());
+                source.floats(Floats::Fp8(E4M3), scale, if is_whole { WHOLE } else { per })
             }
-            Number::Fp8 => source.floats(Floats::Fp8(E4M3), scale, per),
             Number::Int8 => integers(8, Packing::RowMajor),
             Number::Int4 => integers(4, Packing::BytesOfRows),
         }?;

@@ -180,12 +180,10 @@ pub(super) fn aliases(module: &str) -> Vec<String> {
     let projections = if gates.contains(&own) { &gates[..] } else { &[own] };
     let names =
         parents.iter().cartesian_product(projections).map(|(it, own)| format!("{it}.{own}"));
-    let with_each_prefix = |name: String| {
-        let rest = PREFIXES.iter().find_map(|it| name.strip_prefix(it));
-        rest.map_or_else(
-            || vec![name.clone()],
-            |rest| PREFIXES.map(|it| [it, rest].concat()).into(),
-        )
+    let with_each_prefix = |name: String| match PREFIXES.iter().find_map(|it| name.strip_prefix(it))
+    {
+        Some(rest) => PREFIXES.map(|it| [it, rest].concat()).into(),
+        None => vec![name],
     };
     names.flat_map(with_each_prefix).collect()
 }

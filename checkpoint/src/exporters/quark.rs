@@ -173,12 +173,10 @@ impl Scheme {
             Number::Integers(integers) => integers,
         };
         let (reordered, in_groups) = (reordered && bits == 4, matches!(per, Span::Columns(_)));
-        let dtype = if bits == 4 {
-            Dtype::I32
-        } else if signed {
-            Dtype::I8
-        } else {
-            Dtype::U8
+        let dtype = match (bits, signed) {
+            (4, _) => Dtype::I32,
+            (_, true) => Dtype::I8,
+            (_, false) => Dtype::U8,
         };
         let [by_rows, transposed] = match reordered {
             true => [Packing::Reordered, Packing::Awq],

@@ -108,19 +108,12 @@ impl<'a> Source<'a> {
 
     /// `scale` is what the module calls its scales, unless they are NVFP4's.
     pub fn floats(&self, floats: Floats, scale: &'static str, per: Span) -> Result<Matrix> {
-        let bare = |element: Element, dtypes| {
-            let weight = self.weights(element.bits(), dtypes, Packing::RowMajor)?;
-            Ok::<_, Error>(Matrix::new(&self.module.name, element, weight, self.wanted))
-        };
-        let (bare, scale_types) = match floats {
-            Floats::Fp8(dtypes) => {
-                let is_e4m3 = self.tensor("weight")?.dtype == Dtype::F8_E4M3;
-                (
-                    bare(if is_e4m3 { Element::E4m3 } else { Element::E5m2 }, dtypes)?,
-                    FLOATS_OR_UE8M0,
-                )
-            }
-            Floats::Nibbles(element, scales) => (bare(element, &[Dtype::U8, Dtype::I8])?, scales),
+        let (element, dtypes, scale_types) = match floats {
+            Floats::Fp8(dtypes) => match self.tensor("weight")?.dtype {
+                Dtype::F8_E4M3 => (Element::E4m3, dtypes, FLOATS_OR_UE8M0),
+                _ => (Element::E5m2, dtypes, FLOATS_OR_UE8M0),
+            },
+            Floats::Nibbles(element, scales) => (element, &[Dtype::U8, Dtype::I8][..], scales),
             Floats::NvFp4(kind) => {
                 let global = self.tensor(match kind {
                     GlobalScale::Multiplier => "weight_scale_2",
@@ -132,6 +125,8 @@ impl<'a> Source<'a> {
                 return Ok(Matrix { global: Some((kind, global.scalar()?)), ..matrix });
             }
         };
+        let weight = self.weights(element.bits(), dtypes, Packing::RowMajor)?;
+        let bare = Matrix::new(&self.module.name, element, weight, self.wanted);
         if per == WHOLE && matches!(floats, Floats::Fp8(_)) {
             let scale = self.tensor(scale)?.expect_grid(FLOATS, [1, 1])?;
             return Ok(Matrix { global: Some((GlobalScale::Multiplier, scale)), ..bare });

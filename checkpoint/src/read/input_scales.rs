@@ -1,5 +1,6 @@
 //! The calibrated scales that NVFP4 activations need, and that FP8 ones take where there are any.
 
+use itertools::Itertools;
 use nibble_moe_spec::{
     Activations, DType, Definition, Element, Gemm, GlobalScale, Quantization, Shape,
 };
@@ -11,13 +12,13 @@ use crate::{
     matrix::Matrix,
     model::Checkpoint,
     options::{Options, Scope},
-    survey::Mlp,
+    survey::{Mlp, Small},
 };
 
 /// The second is transformers' own.
 const FP8_SUFFIXES: &[&str] = &["input_scale", "activation_scale"];
 
-type Tensors = Vec<(&'static str, Stored)>;
+type Tensors = Vec<(String, Small)>;
 
 impl Checkpoint {
     pub(super) fn has_input_scale(&self, matrix: &Matrix) -> bool {
@@ -51,19 +52,13 @@ impl Checkpoint {
                 Gemm::GateUp => &["gate", "up"][usize::from(!definition.epilogue().gated)..],
                 Gemm::Down => &["down"],
             };
-            let mut scales = vec![Vec::new(); if per_expert { ids.len() } else { 1 }];
-            for id in ids.clone() {
-                for stem in projections(roles, id) {
-                    let own = &mut scales[if per_expert { id - ids.start } else { 0 }];
-                    own.extend(stored_scales(
-                        &stem,
-                        Some([id, shape.experts()]),
-                        definition,
-                        gemm,
-                    )?);
-                }
-            }
-            Ok(scales)
+            let of_expert = |id| {
+                let own =
+                    |stem| stored_scales(&stem, Some([id, shape.experts()]), definition, gemm);
+                projections(roles, id).into_iter().map(own).flatten_ok().collect()
+            };
+            let scales = ids.clone().map(of_expert).collect::<Result<Vec<Vec<_>>>>()?;
+            Ok(if per_expert { scales } else { vec![scales.concat()] })
         })
     }
 
@@ -95,7 +90,8 @@ fn widest(
         let shape = vec![lists.len()];
         let data =
             narrow(DType::F32, lists.into_iter().filter_map(|it| it.into_iter().reduce(wider)));
-        Ok((name, Stored { name: name.into(), dtype: Dtype::F32, shape, data }))
+        let scales = Stored { name: name.into(), dtype: Dtype::F32, shape, data };
+        Ok((name.into(), Small::Tensor(scales)))
     };
     definition.gemms().iter().filter(|_| definition.has_input_scales()).map(tensor).collect()
 }

@@ -152,9 +152,7 @@ impl Checkpoint {
                 Role::Shared => self.dense_input_scales(&part.definition, &parts[&role].mlp)?,
                 _ => continue,
             };
-            small.extend(
-                scales.into_iter().map(|(own, it)| (prefix(role) + own, Small::Tensor(it))),
-            );
+            small.extend(scales.into_iter().map(|(own, it)| (prefix(role) + &own, it)));
         }
         let named =
             [("experts", Role::Experts), ("shared", Role::Shared), ("latent", Role::LatentUp)];
@@ -194,14 +192,10 @@ impl Checkpoint {
         spec.tensors(&shape).map_err(unsuitable)?;
         let formats = vec![("linear", [&matrix; 2].map(format_of))];
         let mlp = Mlp { projections: vec![Projection { role: "", experts: vec![matrix] }] };
-        let scales = self.dense_input_scales(Definition::of(&spec), &mlp)?.into_iter();
-        let small = scales.map(|(own, scales)| (own.into(), Small::Tensor(scales))).collect();
+        let small = self.dense_input_scales(Definition::of(&spec), &mlp)?;
         let (methods, token_table) = Default::default();
         let description = Description { declaration, spec, shape, formats, methods, token_table };
-        Ok(Plan {
-            description,
-            parts: vec![(String::new(), Split::whole(mlp, true).into())],
-            small,
-        })
+        let parts = vec![(String::new(), Split::whole(mlp, true).into())];
+        Ok(Plan { description, parts, small })
     }
 }
