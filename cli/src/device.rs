@@ -1,7 +1,5 @@
 //! The `--device` and `--like` that several subcommands take.
 
-use std::str::FromStr;
-
 use anyhow::{Context, Result, ensure};
 use nibble_moe::{Arch, Device, ErrorKind};
 
@@ -11,7 +9,7 @@ pub(crate) struct DeviceChoice {
     ///
     /// `auto` is the first GPU. For `run`, the CPU steps in if that GPU cannot do the work. The other
     /// subcommands need a GPU.
-    #[arg(long, default_value = "auto")]
+    #[arg(long, default_value = "auto", value_parser = parse_place)]
     device: Place,
     /// Run the kernels and schedules of another architecture, such as sm_120, on this GPU.
     #[arg(long, value_name = "ARCH")]
@@ -25,18 +23,13 @@ enum Place {
     Cuda(usize),
 }
 
-impl FromStr for Place {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => (text.strip_prefix("cuda:").and_then(|number| number.parse().ok()))
-                .map(Self::Cuda)
-                .context("expected auto, cpu, cuda or cuda:N, such as cuda:1"),
-        }
+fn parse_place(text: &str) -> Result<Place> {
+    let numbered = || text.strip_prefix("cuda:")?.parse().ok().map(Place::Cuda);
+    match text {
+        "auto" => Ok(Place::Auto),
+        "cpu" => Ok(Place::Cpu),
+        "cuda" => Ok(Place::Cuda(0)),
+        _ => numbered().context("expected auto, cpu, cuda or cuda:N, such as cuda:1"),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nibble_moe::{Device, Shape, Spec, Verification, Verifier};
+use nibble_moe::Verifier;
 
 use crate::{
     declared::{HeldExperts, Items},
@@ -37,18 +37,16 @@ impl Verify {
         )?;
         let mut failed = Vec::new();
         for (spec, shape) in &items {
-            let verification = (self.verify(spec, shape, &device))
+            let verifier = Verifier::new(spec.clone(), shape);
+            let verifier = self.tuning.iter().fold(verifier, Verifier::tuning);
+            let verifier = self.max_tokens.into_iter().fold(verifier, Verifier::max_tokens);
+            let verification = verifier
+                .run(&device)
                 .with_context(|| format!("cannot verify `{}`", spec.name()))?;
             writeln!(out, "{verification}")?;
             failed.extend((!verification.passed()).then_some(spec.name()));
         }
         ensure!(failed.is_empty(), "kernels differ from the CPU device: {}", failed.join(", "));
         Ok(())
-    }
-
-    fn verify(&self, spec: &Spec, shape: &Shape, device: &Device) -> Result<Verification> {
-        let verifier =
-            self.tuning.iter().fold(Verifier::new(spec.clone(), shape), Verifier::tuning);
-        Ok(self.max_tokens.into_iter().fold(verifier, Verifier::max_tokens).run(device)?)
     }
 }
