@@ -47,7 +47,8 @@ class Exchange:
 
     Every rank of the group builds one at the same time, with the same options. It serves all
     layers that have the sizes, types, `dispatch` and experts of the first, one call at a time.
-    Every rank must first bring its layers in the same order, by which the ranks tell them apart.
+    Every rank must first bring its layers in the same order, by which the ranks tell them apart. It
+    must also build them in the same order, unless they come from a checkpoint.
 
     A call is a graph break under `torch.compile`, and other tracers refuse it. "all_to_all" makes
     four calls a round, and outside a capture waits for the first; gloo's cannot be captured. A

@@ -46,6 +46,24 @@ fn a_skipped_layer_stops_the_ranks() {
 }
 
 #[test]
+fn a_skipped_first_call_stops_the_ranks() {
+    ranks::stop_on_a_skipped_first_call(&Device::cpu()).unwrap();
+}
+
+#[test]
+fn one_thread_may_build_the_like_layers_of_ranks_with_scattered_experts() {
+    let reference = Reference::new(&Device::cpu(), PAYLOADS[0].1, [64, 32, 8, 2]).unwrap();
+    let builder = reference.exchange(2).rank_of_expert((0..8).map(|expert| expert % 2));
+    let mut ranks = reference.ranks(&builder, 2).unwrap();
+    ranks.load(|_| 5, false).unwrap();
+    for rank in &mut ranks.all {
+        rank.layer = reference.layer(rank.exchange.held_experts(), 10).unwrap();
+    }
+    ranks.step_by_step(5).unwrap();
+    ranks.check("both layers from one thread").unwrap();
+}
+
+#[test]
 fn threads_queue_whole_rounds() {
     ranks::queue_whole_rounds(&Device::cpu(), 3, 2).unwrap();
 }

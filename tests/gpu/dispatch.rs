@@ -6,7 +6,8 @@ mod ranks;
 use nibble_moe::{Arch, DType, Device, ErrorKind, Tensor};
 use ranks::{
     MAX_TOKENS, PAYLOADS, Reference, SIZES, WHOLE_ROUND, equal_one_rank, follow_a_table,
-    queue_whole_rounds, stop_on_a_skipped_layer, stop_on_mistakes, time_out,
+    queue_whole_rounds, stop_on_a_skipped_first_call, stop_on_a_skipped_layer, stop_on_mistakes,
+    time_out,
 };
 
 use crate::{Outcome, Test};
@@ -18,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("dispatch::a_missing_rank_ends_in_a_timeout", time_out),
         Test::new("dispatch::mistakes_stop_the_ranks", stop_on_mistakes),
         Test::new("dispatch::a_skipped_layer_stops_the_ranks", stop_on_a_skipped_layer),
+        Test::new("dispatch::a_skipped_first_call_stops_the_ranks", stop_on_a_skipped_first_call),
         Test::new("dispatch::8_threads_queue_whole_rounds", |it| queue_whole_rounds(it, 8, 100)),
         // More streams than the GPU can be given hardware queues.
         Test::new("dispatch::40_threads_queue_whole_rounds", |it| queue_whole_rounds(it, 40, 10)),

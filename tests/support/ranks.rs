@@ -267,6 +267,13 @@ impl Ranks<'_> {
         Ok(())
     }
 
+    fn renew_exchanges(&mut self) -> Outcome {
+        let devices = vec![self.reference.device.clone(); self.all.len()];
+        let exchanges = self.reference.exchange(devices.len()).build(&devices)?;
+        self.all.iter_mut().zip(exchanges).for_each(|(rank, new)| rank.exchange = new);
+        Ok(())
+    }
+
     /// One thread launches each step for all ranks, so no rank can wait for a launch.
     pub fn step_by_step(&mut self, tokens_per_rank: usize) -> Outcome {
         for step in STEPS {
@@ -409,6 +416,42 @@ pub fn stop_on_a_skipped_layer(device: &Device) -> Outcome {
         ranks.step_by_step(5)?;
         ranks.all[0].expect_failure("differs from rank 1 in the round's layer")?;
         ranks.all[1].expect_failure("differs from rank 0 in the round's layer")?;
+    }
+    Ok(())
+}
+
+/// A rank's very first call is refused or never made, and it goes on to its next layer. A new exchange
+/// then works with the same layers, and with one that only this rank has rebuilt.
+pub fn stop_on_a_skipped_first_call(device: &Device) -> Outcome {
+    let reference = Reference::new(device, PAYLOADS[0].1, SIZES)?;
+    let build = |rank: &Rank| reference.layer(rank.exchange.held_experts(), 10);
+    for is_refused in [true, false] {
+        let mut ranks = reference.ranks(&reference.exchange(2), 2)?;
+        ranks.load(|_| 5, false)?;
+        for rank in &mut ranks.all {
+            rank.layer = build(rank)?;
+        }
+        let mut next = [build(&ranks.all[0])?, build(&ranks.all[1])?];
+        for _ in 0..2 {
+            if is_refused {
+                ranks.all[0].launch(WHOLE_ROUND, 6, false).expect_err("the layer has 10 rows");
+            }
+            mem::swap(&mut ranks.all[0].layer, &mut next[0]);
+            ranks.step_by_step(5)?;
+            ranks.all[0].expect_failure("differs from rank 1 in the round's layer")?;
+            ranks.all[1].expect_failure("differs from rank 0 in the round's layer")?;
+            mem::swap(&mut ranks.all[0].layer, &mut next[0]);
+            ranks.renew_exchanges()?;
+        }
+        for what in ["the same layers", "a rebuilt layer"] {
+            for _ in 0..2 {
+                ranks.step_by_step(5)?;
+                ranks.check(what)?;
+                ranks.all.iter_mut().zip(&mut next).for_each(|it| mem::swap(&mut it.0.layer, it.1));
+            }
+            ranks.all[0].layer = build(&ranks.all[0])?;
+            ranks.renew_exchanges()?;
+        }
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use nibble_moe_codegen::{
     exchange::{ExchangePlan, Placement},
 };
 
-use super::{Addresses, CpuRank, Engine, Exchange, GpuRank, Rank, staged::keep_windows};
+use super::{Addresses, CpuRank, Engine, Exchange, GpuRank, Numbers, Rank, staged::keep_windows};
 use crate::{
     Error, Result,
     device::Device,
@@ -88,12 +88,18 @@ impl ExchangeBuilder {
         let windows = devices.iter().map(|device| Window::new(device, plan.layout.bytes));
         let windows: Arc<[Window]> = windows.collect::<Result<_>>()?;
         let targets = Vec::from_iter(windows.iter().map(|window| window.address));
+        // Scattered experts count from 0 on every rank, so ranks on one device may have like layers.
+        let is_scattered =
+            |rank| plan.placement.experts_of(rank).windows(2).any(|it| it[0] + 1 < it[1]);
+        let shares_device =
+            |rank: usize| devices.iter().filter(|&it| *it == devices[rank]).count() > 1;
+        let has_twins = (0..self.ranks).any(|rank| is_scattered(rank) && shares_device(rank));
         let exchange = |(rank, (device, seat))| {
             let addresses =
                 Addresses { window: targets[rank], targets: targets.clone(), is_staged: false };
             // SAFETY: the windows are new and within reach, each rank keeps all of them, and none
             // can start a round before this returns.
-            let exchange = unsafe { self.start(device, rank, addresses, seat) };
+            let exchange = unsafe { self.start(device, rank, addresses, seat, has_twins) };
             exchange.inspect(|exchange| keep_windows(exchange, windows.clone()))
         };
         devices.iter().zip(self.seats(devices)).enumerate().map(exchange).collect()
@@ -129,7 +135,7 @@ impl ExchangeBuilder {
         let window = windows.get(rank).copied().unwrap_or_default();
         let addresses = Addresses { window, targets: windows.to_vec(), is_staged: false };
         // SAFETY: by the caller's terms.
-        unsafe { self.start(device, rank, addresses, None) }
+        unsafe { self.start(device, rank, addresses, None, false) }
     }
 
     pub(super) fn plan(&self) -> Result<ExchangePlan> {
@@ -154,6 +160,7 @@ impl ExchangeBuilder {
         rank: usize,
         addresses: Addresses,
         seat: Option<Seat>,
+        has_twins: bool,
     ) -> Result<Exchange> {
         let (plan, ranks) = (self.plan()?, self.ranks);
         if rank >= ranks {
@@ -194,7 +201,7 @@ impl ExchangeBuilder {
             received: choices(ranks * self.max_tokens)?,
             engine,
             plan,
-            layers: Mutex::default(),
+            layers: Mutex::new(Numbers::new(has_twins)),
             seat,
             windows: OnceLock::new(),
         })))

@@ -32,7 +32,8 @@ pub use round::Round;
 /// runs its own experts on what arrives, and adds up what comes back.
 ///
 /// Layers with the same sizes, types and `dispatch` may share it, one round at a time. Every rank
-/// must first bring its layers in the same order, which is how the ranks tell them apart.
+/// must build its layers in the same order, and first bring them in the same order, which is how the
+/// ranks tell them apart.
 ///
 /// A refused call counts as bringing its layer; `replace_weights` and `with_schedule` make no new
 /// one. The result differs from one rank's by the rounding of each rank's sum, which are added in

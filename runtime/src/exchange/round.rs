@@ -102,6 +102,8 @@ impl Round<'_> {
     fn check(&self, stream: &Stream) -> Result<Checked> {
         let &Self { rank, layer, x, route, out, workspace, tokens_per_rank } = self;
         rank.check_layer(layer)?;
+        // The layer is this rank's, so it counts even if this round is refused.
+        let setup = rank.plan.setup.wrapping_add(lock(&rank.layers).of(layer, None));
         let (max_tokens, ranks) = (rank.plan.max_tokens, rank.plan.placement.ranks());
         let tokens = x.shape().first().copied().unwrap_or_default();
         let refuse = |problem| Err(Error::usage(problem));
@@ -113,8 +115,6 @@ impl Round<'_> {
                 layer.max_tokens()
             ));
         }
-        // From here on the layer is fit for a round, so it counts even if this one is refused.
-        let setup = rank.plan.setup.wrapping_add(lock(&rank.layers).of(layer, None));
         if tokens.max(tokens_per_rank) > max_tokens {
             return refuse(format!(
                 "the round has {tokens} tokens here and a `tokens_per_rank` of {tokens_per_rank}, \

@@ -26,7 +26,9 @@ pub unsafe fn attach(
 ) -> Result<Exchange> {
     let targets = vec![outbox; builder.plan()?.placement.ranks()];
     // SAFETY: by the caller's terms, and no other rank uses either.
-    unsafe { builder.start(device, rank, Addresses { window, targets, is_staged: true }, None) }
+    unsafe {
+        builder.start(device, rank, Addresses { window, targets, is_staged: true }, None, false)
+    }
 }
 
 /// The bytes of the mailboxes, the records and the results in a round.

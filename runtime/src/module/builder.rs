@@ -9,7 +9,7 @@ use std::{
 use nibble_moe_codegen::{CallAddresses, MAX_TOKENS, Planner, Shape, Spec, spec::Definition};
 
 use super::{
-    Module, Prepared, Stage, gpu,
+    Identity, Module, Prepared, Stage, gpu,
     prepared::Engine,
     tensors::{self, Draft},
 };
@@ -186,12 +186,15 @@ impl Settings {
         warnings.dedup();
         let stages =
             drafts.into_iter().zip(engines).map(|(it, engine)| Stage { part: it.part, engine });
-        let (device, stages) = (device.clone(), stages.collect());
+        let (device, stages) = (device.clone(), Vec::from_iter(stages));
+        let is_layer = stages[0].is_routed();
+        let identity = if is_layer { Identity::of_layer(&shape, &device) } else { Arc::default() };
         Ok(Arc::new(Prepared {
             spec,
             shape,
             device,
             max_tokens,
+            identity,
             kernels,
             stages,
             warnings,

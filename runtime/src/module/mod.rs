@@ -9,6 +9,7 @@ mod enqueue;
 mod evaluate;
 mod faces;
 mod gpu;
+mod identity;
 mod job;
 mod pack;
 mod prepared;
@@ -18,7 +19,7 @@ mod router;
 mod schedules;
 mod tensors;
 
-use std::{convert::identity, sync::Arc};
+use std::{convert, sync::Arc};
 
 use nibble_moe_codegen::{DType, Shape, Spec};
 
@@ -29,6 +30,7 @@ pub use call::Call;
 
 pub use faces::{Block, Layer, Linear};
 pub use gpu::BuildTimes;
+pub(crate) use identity::Identity;
 pub(crate) use job::Job;
 pub(crate) use prepared::EncodeScale;
 use prepared::{Prepared, Stage};
@@ -46,7 +48,7 @@ pub struct Module(pub(crate) Arc<Prepared>);
 impl Module {
     /// Starts one from a declaration of any kind and its sizes.
     pub fn builder(spec: Spec, shape: &Shape) -> Builder<Self> {
-        Builder::new(spec, shape, None, identity)
+        Builder::new(spec, shape, None, convert::identity)
     }
 
     /// Describes a call on `x`, which is `[tokens, hidden]`. A layer's also needs a

@@ -1,6 +1,6 @@
 //! What a layer, a linear and a block all are: stages that run in turn on shared buffers.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use nibble_moe_codegen::{
     DType, Shape, Spec, TensorSpec,
@@ -9,6 +9,7 @@ use nibble_moe_codegen::{
 use nibble_moe_reference::evaluate::CpuLayer;
 
 use super::{
+    Identity,
     enqueue::Kernels,
     gpu::{BuildTimes, Weights},
 };
@@ -21,6 +22,7 @@ pub(crate) struct Prepared {
     pub shape: Shape,
     pub device: Device,
     pub max_tokens: usize,
+    pub identity: Arc<Identity>,
     /// The CPU has none.
     pub(super) kernels: Option<Arc<Kernels>>,
     /// One, unless it is a block.
@@ -97,15 +99,6 @@ impl Prepared {
                 EncodeScale::At(weights.memory.address() + offset)
             }
         })
-    }
-
-    /// Equal only for those that share their weights. Replacing these does not change it.
-    pub fn identity(&self) -> Weak<dyn Send + Sync> {
-        match &self.stages[0].engine {
-            Engine::Cpu(layer) => Arc::downgrade(layer) as _,
-            Engine::Gpu(weights) => Arc::downgrade(weights) as _,
-            Engine::Borrowing(needed) => Arc::downgrade(needed) as _,
-        }
     }
 
     /// Whether a call brings its routing.
