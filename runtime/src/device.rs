@@ -54,7 +54,7 @@ impl Device {
         Some(self.0?.card.compute_capability)
     }
 
-    fn ordinal(&self) -> Option<usize> {
+    pub(crate) fn ordinal(&self) -> Option<usize> {
         self.0.map(|context| context.ordinal)
     }
 }

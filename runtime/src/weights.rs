@@ -7,7 +7,7 @@ use nibble_moe_reference::{self as reference, host::HostTensors};
 
 use crate::{
     Error, Result,
-    tensor::{Tensor, all_from_host, from_host, to_host},
+    tensor::{Tensor, from_host, to_host},
 };
 
 /// Rounds weights into a declaration's formats, and returns host tensors in its order, layout and
@@ -45,8 +45,7 @@ pub fn quantize_with(
     order: GateUpOrder,
     search: bool,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let given = by_name(tensors)?;
-    all_from_host(reference::quantize::quantize(spec.as_ref(), shape, given, order, search)?)
+    on_host(tensors, |it| reference::quantize::quantize(spec.as_ref(), shape, it, order, search))
 }
 
 /// Turns the tensors of one declaration into host tensors for another with the same formats, but
@@ -63,8 +62,7 @@ pub fn arrange(
     shape: &Shape,
     tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let given = by_name(tensors)?;
-    all_from_host(reference::arrange::arrange(from.as_ref(), to.as_ref(), shape, given)?)
+    on_host(tensors, |it| reference::arrange::arrange(from.as_ref(), to.as_ref(), shape, it))
 }
 
 /// Lays row-major scales of any type out as `Swizzled128x4`, on the host. The last two axes are
@@ -73,7 +71,10 @@ pub fn interleave_scales(scales: &Tensor) -> Result<Tensor> {
     from_host(&reference::arrange::interleave_scales(&to_host(scales)?)?)
 }
 
-fn by_name(tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Result<HostTensors> {
+fn on_host(
+    tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
+    convert: impl FnOnce(HostTensors) -> Result<HostTensors>,
+) -> Result<BTreeMap<String, Tensor>> {
     let mut given = HostTensors::new();
     for (name, tensor) in tensors {
         let name = name.into();
@@ -81,5 +82,5 @@ fn by_name(tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Re
             return Err(Error::tensor(format!("`{name}` is given twice")));
         }
     }
-    Ok(given)
+    convert(given)?.into_iter().map(|(name, made)| Ok((name, from_host(&made)?))).collect()
 }

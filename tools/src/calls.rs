@@ -54,12 +54,6 @@ pub(crate) fn poisoned(device: &Device, dtype: DType, shape: &[usize]) -> Result
     Tensor::filled(device, dtype, shape, u8::MAX)
 }
 
-/// One for calls of so many tokens, with whatever its memory last held.
-pub(crate) fn workspace(module: &Module, tokens: usize) -> Result<Workspace> {
-    let bytes = module.workspace_bytes_for(tokens);
-    Workspace::from_tensor(Tensor::allocate(module.device(), DType::U8, &[bytes])?)
-}
-
 /// Runs a call into a poisoned output, and waits for that.
 pub(crate) fn finish(
     device: &Device,

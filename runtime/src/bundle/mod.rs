@@ -14,7 +14,7 @@ use bytes::Bytes;
 pub use container::is_bundle;
 use manifest::Manifest;
 pub use recipe::Recipe;
-pub(crate) use serve::{Request, kernels};
+pub(crate) use serve::Loader;
 
 use crate::{Error, Result, files::replace_file, jit::Key, tuning::TuningFile};
 

@@ -1,11 +1,12 @@
-//! Choosing a bundle's kernels for the card at hand, and loading them.
+//! Loading a build's kernels, and choosing those of its bundle for the card at hand.
 
 use std::{cmp::Reverse, sync::Arc};
 
+use itertools::Itertools;
 use nibble_moe_codegen::{Facts, Kernel, Packing, Plan, Planner, Shape, Spec, Target};
 
 use super::{
-    Bundle,
+    Bundle, Contents,
     manifest::{Manifest, Sizes, modes},
 };
 use crate::{
@@ -18,52 +19,52 @@ use crate::{
 type Loaded = (Plan, Vec<Arc<Function>>);
 
 /// All that a module loads, in the order that it takes their functions.
-pub(crate) fn kernels<'a>(plan: &'a Plan, packings: &'a [Packing]) -> Vec<&'a Kernel> {
+pub(super) fn kernels<'a>(plan: &'a Plan, packings: &'a [Packing]) -> Vec<&'a Kernel> {
     plan.kernels().iter().chain(packings.iter().flat_map(Packing::kernels)).collect()
 }
 
-/// A build that was given a bundle.
-pub(crate) struct Request<'a> {
+/// Where one build's kernels come from.
+pub(crate) struct Loader<'a> {
+    pub context: &'static Context,
     /// The host has vouched for it, in `Builder::bundle`.
-    pub bundle: &'a Bundle,
+    pub bundle: Option<&'a Bundle>,
     pub spec: &'a Spec,
     pub shape: &'a Shape,
+    pub warnings: &'a mut Vec<String>,
 }
 
-impl Request<'_> {
+impl Loader<'_> {
     /// From the bundle if it can serve, and else from NVRTC. The plan is another card's if the bundle
     /// has only that.
-    pub fn load(
-        &self,
-        context: &'static Context,
-        plan: Plan,
-        packings: &[Packing],
-        warnings: &mut Vec<String>,
-    ) -> Result<Loaded> {
-        let mut warn = |warning: String| {
-            tracing::warn!("{warning}");
-            warnings.push(warning);
-        };
-        let why = match self.load_bundled(context, &plan, packings, &mut warn) {
-            Ok(loaded) => return Ok(loaded),
-            Err(why) => why,
-        };
-        let miss = format!("{} cannot serve `{}`: {why}", self.bundle.0.label, self.spec.name());
-        if let Err(absent) = Compiler::for_driver(Some(context.driver.version.0)) {
-            return Err(Error::bundle(format!("{miss}\nNor can it be compiled here: {absent}")));
+    pub fn load(&mut self, plan: Plan, packings: &[Packing]) -> Result<Loaded> {
+        if let Some(Bundle(bundle)) = self.bundle {
+            let why = match self.load_bundled(bundle, &plan, packings) {
+                Ok(loaded) => return Ok(loaded),
+                Err(why) => why,
+            };
+            let miss = format!("{} cannot serve `{}`: {why}", bundle.label, self.spec.name());
+            if let Err(absent) = Compiler::for_driver(Some(self.context.driver.version.0)) {
+                return Err(Error::bundle(format!(
+                    "{miss}\nNor can it be compiled here: {absent}"
+                )));
+            }
+            self.warn(format!("{miss}\nNVRTC compiles it instead."));
         }
-        warn(format!("{miss}\nNVRTC compiles it instead."));
-        jit::load(context, &kernels(&plan, packings)).map(|functions| (plan, functions))
+        jit::load(self.context, &kernels(&plan, packings)).map(|functions| (plan, functions))
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        tracing::warn!("{warning}");
+        self.warnings.push(warning);
     }
 
     fn load_bundled(
-        &self,
-        context: &'static Context,
+        &mut self,
+        bundle: &Contents,
         plan: &Plan,
         packings: &[Packing],
-        mut warn: impl FnMut(String),
     ) -> Result<Loaded, String> {
-        let (bundle, own) = (&*self.bundle.0, context.target().map_err(|it| it.to_string())?);
+        let (context, own) = (self.context, self.context.target().map_err(|it| it.to_string())?);
         let ([needed, _], driver) = (bundle.manifest.nvrtc, context.driver.version.0);
         if needed > driver {
             return Err(format!(
@@ -113,7 +114,7 @@ impl Request<'_> {
             let Ok(other) = other.plan() else { continue };
             let Some(functions) = load(&other, card).transpose()? else { continue };
             let (label, name) = (&bundle.label, self.spec.name());
-            warn(format!(
+            self.warn(format!(
                 "{label} lacks the schedules that `{name}` would get on this GPU, so it gets the \
                  untuned ones of {} with {} SMs, which may be slower; make it with `--arch {}:{}` \
                  and the same tuning file",
@@ -121,17 +122,17 @@ impl Request<'_> {
             ));
             return Ok((other, functions));
         }
-        Err(self.what_is_lacking(plan.planner().max_tokens))
+        Err(self.what_is_lacking(&bundle.manifest, plan.planner().max_tokens))
     }
 
-    fn what_is_lacking(&self, tokens: usize) -> String {
-        let manifest @ Manifest { release, max_tokens, items, .. } = &self.bundle.0.manifest;
+    fn what_is_lacking(&self, manifest: &Manifest, tokens: usize) -> String {
+        let Manifest { release, max_tokens, items, .. } = manifest;
         let (name, sizes) = (self.spec.name(), Sizes::of(self.shape));
         let wanted = modes(&self.spec.activations().to_string(), self.spec.is_batch_invariant());
         let mut alike = (items.iter())
             .filter(|it| it.name == name && modes(&it.activations, it.batch_invariant) == wanted);
         if !alike.any(|item| item.shapes.contains(&sizes)) {
-            let held = manifest.describe_items().collect::<Vec<_>>().join("; ");
+            let held = manifest.describe_items().join("; ");
             return format!("it was not made for that {wanted} at {sizes}, but for {held}");
         }
         if tokens > *max_tokens {

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use itertools::Itertools;
 use nibble_moe_codegen::{
     DType, Shape, Spec,
     exchange::{ExchangePlan, Placement},
@@ -90,10 +91,16 @@ impl ExchangeBuilder {
         let targets = Vec::from_iter(windows.iter().map(|window| window.address));
         // Scattered experts count from 0 on every rank, so ranks on one device may have like layers.
         let is_scattered =
-            |rank| plan.placement.experts_of(rank).windows(2).any(|it| it[0] + 1 < it[1]);
-        let shares_device =
-            |rank: usize| devices.iter().filter(|&it| *it == devices[rank]).count() > 1;
-        let has_twins = (0..self.ranks).any(|rank| is_scattered(rank) && shares_device(rank));
+            |&rank: &usize| plan.placement.experts_of(rank).windows(2).any(|it| it[0] + 1 < it[1]);
+        let (mut seats, mut has_twins) = (Vec::from_iter(devices.iter().map(|_| None)), false);
+        let by_device = (0..self.ranks).into_group_map_by(|&rank| devices[rank].ordinal());
+        for (gpu, ranks) in by_device.into_iter().filter(|(_, ranks)| ranks.len() > 1) {
+            has_twins |= ranks.iter().any(is_scattered);
+            if gpu.is_some() {
+                let table = Seat::at_one_table(ranks.len(), self.timeout);
+                ranks.into_iter().zip(table).for_each(|(rank, seat)| seats[rank] = Some(seat));
+            }
+        }
         let exchange = |(rank, (device, seat))| {
             let addresses =
                 Addresses { window: targets[rank], targets: targets.clone(), is_staged: false };
@@ -102,19 +109,7 @@ impl ExchangeBuilder {
             let exchange = unsafe { self.start(device, rank, addresses, seat, has_twins) };
             exchange.inspect(|exchange| keep_windows(exchange, windows.clone()))
         };
-        devices.iter().zip(self.seats(devices)).enumerate().map(exchange).collect()
-    }
-
-    fn seats(&self, devices: &[Device]) -> Vec<Option<Seat>> {
-        let mut seats = Vec::from_iter(devices.iter().map(|_| None));
-        for (first, device) in devices.iter().enumerate() {
-            let ranks = Vec::from_iter((0..devices.len()).filter(|&it| devices[it] == *device));
-            if device.is_cuda() && ranks.len() > 1 && ranks[0] == first {
-                let table = Seat::at_one_table(ranks.len(), self.timeout);
-                ranks.into_iter().zip(table).for_each(|(rank, seat)| seats[rank] = Some(seat));
-            }
-        }
-        seats
+        devices.iter().zip(seats).enumerate().map(exchange).collect()
     }
 
     /// Sets up one rank over the host's memory. `windows` has the address of every rank's window,

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use itertools::Itertools;
 use nibble_moe_codegen::exchange::{DISPATCHED, Fault, IDLE, Mailbox, REPLIED, STEPS_PER_ROUND};
 use nibble_moe_reference::{block_format::Rule, decode, host::narrow, threads::PerProcess};
 
@@ -66,10 +67,7 @@ impl CpuRank {
             for (id, weight) in ids.iter().zip(weights) {
                 record.extend([id.to_le_bytes(), weight.to_le_bytes()].as_flattened());
             }
-            let mut targets =
-                Vec::from_iter(ids.iter().filter_map(|&id| rank_of_expert.get(id as usize)));
-            targets.sort();
-            targets.dedup();
+            let targets = ids.iter().filter_map(|&id| rank_of_expert.get(id as usize));
             let place = |&peer: &usize| {
                 let row = rank.segment_at(peer) * round.tokens_per_rank + rows[peer];
                 let at = rank.addresses.targets[peer] as usize + layout.records_at;
@@ -79,7 +77,7 @@ impl CpuRank {
                 rows[peer] += 1;
                 (peer, row)
             };
-            targets.into_iter().map(place).collect()
+            targets.sorted().dedup().map(place).collect()
         };
         (state.places, state.tokens_per_rank) = (tokens.map(send).collect(), round.tokens_per_rank);
 

@@ -132,7 +132,7 @@ impl Round<'_> {
         let (call, given) = (layer.call(x).route(route), route.given_choice());
         let [ids, weights] = rank.chosen.each_ref().map(|it| it.rows(0..tokens));
         let choice = given.map_or([ids?, weights?], |given| given.map(Tensor::clone));
-        let call = if given.is_some() { call } else { call.only_routing(&choice[0], &choice[1]) };
+        let call = if given.is_some() { call } else { call.only_routing(&choice) };
         let own = call.job(out, workspace);
         own.check(stream)?;
         let experts = self.experts_job(rows)?;
@@ -211,7 +211,11 @@ impl Rank {
 }
 
 /// What a layer and an exchange must have in common.
-#[derive(PartialEq)]
+#[derive(PartialEq, derive_more::Display)]
+#[display(
+    "{top_k} of {experts} experts, {hidden} values of {input}{} and {output} output",
+    payload.map(|it| format!(" dispatched as {it:?}")).unwrap_or_default()
+)]
 struct Wire {
     hidden: usize,
     experts: usize,
@@ -232,15 +236,6 @@ impl Wire {
             payload: definition.dispatch(),
             output: definition.output_dtype(),
         }
-    }
-}
-
-impl std::fmt::Display for Wire {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { hidden, experts, top_k, input, payload, output } = self;
-        write!(f, "{top_k} of {experts} experts, {hidden} values of {input}")?;
-        payload.iter().try_for_each(|payload| write!(f, " dispatched as {payload:?}"))?;
-        write!(f, " and {output} output")
     }
 }
 

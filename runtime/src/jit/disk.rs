@@ -56,7 +56,10 @@ impl CacheFolder {
             return Ok(compiled);
         }
         // The source goes first, so that it is there to read beside a compiler's error.
-        let sources = entry.write_sources(kernel);
+        let source = format!("{}.cu", kernel.name);
+        let sources = kernel.headers().chain([(&*source, &*kernel.source)]);
+        let sources: io::Result<u64> =
+            sources.map(|(name, text)| entry.write(name, text.as_bytes())).sum();
         let compiled = compile()?;
         let written = sources.and_then(|bytes| Ok(bytes + entry.write_results(&compiled)?));
         drop(turn);
@@ -115,12 +118,6 @@ impl Entry<'_> {
         self.cache.create(&self.folder)?;
         let file = File::create(self.folder.join(LOCK))?;
         file.lock().map(|()| file)
-    }
-
-    fn write_sources(&self, kernel: &Kernel) -> io::Result<u64> {
-        let source = format!("{}.cu", kernel.name);
-        let files = kernel.headers().chain([(&*source, &*kernel.source)]);
-        files.map(|(name, text)| self.write(name, text.as_bytes())).sum()
     }
 
     fn write_results(&self, compiled: &Compiled) -> io::Result<u64> {

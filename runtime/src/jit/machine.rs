@@ -1,7 +1,5 @@
 //! What NVRTC is asked to compile for, given the GPUs that it knows.
 
-use std::fmt;
-
 use nibble_moe_codegen::{Arch, Facts};
 
 /// A compute capability: major and minor.
@@ -22,11 +20,13 @@ pub(crate) fn is_tegra(gpu: Capability) -> bool {
 }
 
 /// A value of `--gpu-architecture`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
 pub(crate) enum Machine {
     /// Machine code.
+    #[display("sm_{}{}{}", _0.0, _0.1, self.suffix())]
     Real(Capability),
     /// PTX, which the driver assembles as it loads it.
+    #[display("compute_{}{}", _0.0, _0.1)]
     Virtual(Capability),
 }
 
@@ -45,15 +45,6 @@ impl Machine {
     /// Hopper's `a` brings `wgmma`, and ties the code to that one compute capability.
     fn suffix(self) -> &'static str {
         if self == Self::Real(Facts::of(Arch::Sm90a).compute_capability) { "a" } else { "" }
-    }
-}
-
-impl fmt::Display for Machine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Real((major, minor)) => write!(f, "sm_{major}{minor}{}", self.suffix()),
-            Self::Virtual((major, minor)) => write!(f, "compute_{major}{minor}"),
-        }
     }
 }
 

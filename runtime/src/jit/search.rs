@@ -10,6 +10,8 @@ use std::{
     sync::Mutex,
 };
 
+use itertools::Itertools;
+
 use super::nvrtc::Nvrtc;
 use crate::{Error, Result, lock};
 
@@ -168,10 +170,8 @@ fn libraries(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn newest_first(files: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
-    let mut files: Vec<_> =
-        files.into_iter().filter(|file| major_in_name(file).is_some()).collect();
-    files.sort_by_key(|file| Reverse(major_in_name(file)));
-    files
+    let versioned = files.into_iter().filter(|file| major_in_name(file).is_some());
+    versioned.sorted_by_key(|file| Reverse(major_in_name(file))).collect()
 }
 
 fn major_in_name(file: &Path) -> Option<u32> {
@@ -180,15 +180,9 @@ fn major_in_name(file: &Path) -> Option<u32> {
 
 /// What a folder holds under names that start with `prefix`, in a fixed order.
 fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect();
-    paths.sort();
-    paths
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    named.map(|entry| entry.path()).sorted().collect()
 }
 
 #[cfg(test)]

@@ -58,7 +58,7 @@ impl Job {
                 .map(|it| (it, *layout))
         });
         let recorded_choice = (options.recorded_choice.as_ref())
-            .map(|(ids, weights)| -> Result<_> { Ok((rows(ids)?, rows(weights)?)) });
+            .map(|[ids, weights]| -> Result<_> { Ok([rows(ids)?, rows(weights)?]) });
         let recorded = options.recorded.iter().map(|(role, tensor)| Ok((*role, rows(tensor)?)));
         let options = Options {
             input_scales: input_scales.transpose()?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use nibble_moe_codegen::{DType, TensorSpec};
 use nibble_moe_reference::evaluate::CpuLayer;
 
-use super::{Job, Module, Prepared, Stage, prepared::Engine};
+use super::{Job, Module, Stage};
 use crate::{
     Error, Result,
     tensor::{Tensor, lend_to_host},
@@ -19,27 +19,18 @@ impl Module {
     /// The tensors that each call must bring, in order. Not public API.
     #[doc(hidden)]
     pub fn borrowed(&self) -> &[TensorSpec] {
-        self.0.borrowed()
-    }
-}
-
-impl Prepared {
-    pub(super) fn borrowed(&self) -> &[TensorSpec] {
-        match &self.stages[0].engine {
-            Engine::Borrowing(needed) => needed,
-            _ => &[],
-        }
+        &self.0.borrowed
     }
 }
 
 impl Job {
     /// Those tensors, with their names.
     pub(super) fn borrowed(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.layer.borrowed().iter().map(TensorSpec::name).zip(&self.options.borrowed)
+        self.layer.borrowed.iter().map(TensorSpec::name).zip(&self.options.borrowed)
     }
 
     pub(super) fn check_borrowed(&self) -> Result<()> {
-        let (needed, given) = (self.layer.borrowed(), &self.options.borrowed);
+        let (needed, given) = (&self.layer.borrowed, &self.options.borrowed);
         if needed.len() != given.len() {
             return Err(Error::usage(format!(
                 "`{}` borrows {} tensors from each call, but got {}",

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    bundle::{Bundle, Request},
+    bundle::{Bundle, Loader},
     device::Device,
     sizes::{DEFAULT_MAX_TOKENS, own_shape},
     tensor::Tensor,
@@ -157,8 +157,8 @@ impl Settings {
         }
         let shape = own_shape(&spec, &shape)?;
         let (needed, borrows) = (spec.tensors(&shape)?, Definition::of(&spec).borrows_weights());
-        let owned = if borrows { &[] } else { &needed[..] };
-        let tensors = tensors::checked(spec.name(), owned, tensors, device)?;
+        let (owned, borrowed) = if borrows { (Vec::new(), needed) } else { (needed, Vec::new()) };
+        let tensors = tensors::checked(spec.name(), &owned, tensors, device)?;
         let tuning = tuning.as_deref().map(TuningFile::open).transpose()?;
         let drafts = Draft::all(&spec, &shape, tensors)?;
 
@@ -170,10 +170,9 @@ impl Settings {
             if let Some(file) = tuning.as_ref().or_else(|| bundle.as_ref()?.tuning()) {
                 warnings = file.tune(Gpu::of(device)?, &mut planner);
             }
-            let request =
-                bundle.as_ref().map(|bundle| Request { bundle, spec: &spec, shape: &shape });
-            let (loaded, weights, times) =
-                gpu::build(context, planner, packed, pdl, request, &mut warnings)?;
+            let (bundle, warnings) = (bundle.as_ref(), &mut warnings);
+            let loader = Loader { context, bundle, spec: &spec, shape: &shape, warnings };
+            let (loaded, weights, times) = gpu::build(loader, planner, packed, pdl)?;
             (kernels, build_times) = (Some(Arc::new(loaded)), times);
             weights.into_iter().map(Engine::Gpu).collect()
         } else {
@@ -181,7 +180,7 @@ impl Settings {
                 |draft: &Draft| Ok(Engine::Cpu(Arc::new(Mutex::new(draft.on_cpu()?.into()))));
             packed.iter().map(on_cpu).collect::<Result<_>>()?
         };
-        engines.extend(borrows.then(|| Engine::Borrowing(Arc::new(needed))));
+        engines.extend(borrows.then_some(Engine::Borrowing));
         // A router's terms have the same entry.
         warnings.dedup();
         let stages =
@@ -197,6 +196,7 @@ impl Settings {
             identity,
             kernels,
             stages,
+            borrowed: borrowed.into(),
             warnings,
             build_times,
         }))

@@ -38,8 +38,9 @@ impl<'a> Call<'a, Module> {
 impl<'a, T: MayRoute> Call<'a, T> {
     /// Also writes what a block, or a layer with logits, chose: dense I32 ids and F32 weights, both
     /// `[tokens, top_k]`.
-    pub fn record_routing(self, ids: &'a mut Tensor, weights: &'a mut Tensor) -> Self {
-        self.recording_choice(ids, weights)
+    pub fn record_routing(mut self, ids: &'a mut Tensor, weights: &'a mut Tensor) -> Self {
+        self.options.recorded_choice = Some([ids.clone(), weights.clone()]);
+        self
     }
 }
 
@@ -105,15 +106,10 @@ impl<'a, T> Call<'a, T> {
         Self { options: Options { ids, weights, logits, names, ..self.options }, ..self }
     }
 
-    fn recording_choice(mut self, ids: &Tensor, weights: &Tensor) -> Self {
-        self.options.recorded_choice = Some((ids.clone(), weights.clone()));
+    /// Stops once it has routed from the logits into these ids and weights.
+    pub(crate) fn only_routing(mut self, choice: &[Tensor; 2]) -> Self {
+        (self.options.only_routes, self.options.recorded_choice) = (true, Some(choice.clone()));
         self
-    }
-
-    /// Stops once it has routed from the logits into these.
-    pub(crate) fn only_routing(mut self, ids: &Tensor, weights: &Tensor) -> Self {
-        self.options.only_routes = true;
-        self.recording_choice(ids, weights)
     }
 
     /// The type and shape of the `out` that it needs. It refuses an `x` that is no matrix, or has

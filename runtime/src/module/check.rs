@@ -1,7 +1,8 @@
 //! Whether a call's tensors suit what is called.
 
-use std::{fmt, slice};
+use std::slice;
 
+use itertools::Itertools;
 use nibble_moe_codegen::{
     CallAddresses, DType,
     spec::{Definition, Role},
@@ -76,20 +77,16 @@ impl Job {
         // A linear of any other width stores its values one by one.
         let output_spacing = if output.1.is_multiple_of(8) { Aligned } else { Strided };
         let (experts, top_k) = (shape.experts(), shape.top_k());
-        let (ids, weights) = options.recorded_choice.as_ref().map(|it| (&it.0, &it.1)).unzip();
+        let (ids, weights) =
+            options.recorded_choice.as_ref().map(|[ids, weights]| (ids, weights)).unzip();
         let read = Operand::read;
         let written = |name, tensor, dtypes, columns, spacing| {
             read(name, tensor, dtypes, columns, spacing).map(|it| Operand { written: true, ..it })
         };
         let slots = options.unsummed.then_some(top_k);
+        let values = quantized.is_none().then_some(&self.input);
         let operands = [
-            read(
-                "x",
-                quantized.is_none().then_some(&self.input),
-                input_type,
-                shape.hidden(),
-                Aligned,
-            ),
+            read("x", values, input_type, shape.hidden(), Aligned),
             read("logits", options.logits.as_ref(), &[F32, Bf16, F16], experts, Strided),
             read(names.ids, options.ids.as_ref(), &[I32, I64], top_k, Dense),
             read(names.weights, options.weights.as_ref(), &[F32], top_k, Dense),
@@ -154,9 +151,8 @@ impl Job {
         let Options { ids, weights, logits, recorded_choice, names, .. } = &self.options;
         let (options, spec) = (&self.options, &self.layer.spec);
         let definition = Definition::of(spec);
-        let refuse = |problem: fmt::Arguments| {
-            Err(Error::usage(format!("`{}` {problem}", spec.name())).mistyped(true))
-        };
+        let refuse =
+            |problem| Err(Error::usage(format!("`{}` {problem}", spec.name())).mistyped(true));
         let (is_layer, is_block) = (self.layer.takes_route(), spec.is_block());
         for (name, is_given, is_taken) in [
             (names.ids, ids.is_some(), is_layer || is_block),
@@ -168,14 +164,11 @@ impl Job {
             ("record_logits` or `record_routed", !options.recorded.is_empty(), is_block),
         ] {
             if is_given && !is_taken {
-                return refuse(format_args!(
-                    "is a {}, and takes no `{name}`",
-                    definition.keyword()
-                ));
+                return refuse(format!("is a {}, and takes no `{name}`", definition.keyword()));
             }
         }
         if ids.is_none() && definition.options.needs_ids {
-            return refuse(format_args!(
+            return refuse(format!(
                 "chooses experts by token id; pass the tokens' rows of `token_table` as `{}`",
                 names.ids
             ));
@@ -183,7 +176,7 @@ impl Job {
         match (ids, weights, logits) {
             _ if !is_layer => Ok(()),
             (Some(_), Some(_), None) if recorded_choice.is_none() => Ok(()),
-            (Some(_), Some(_), None) => refuse(format_args!(
+            (Some(_), Some(_), None) => refuse(format!(
                 "writes `{}` only when it routes from `logits`; these ids and weights are used as \
                  given",
                 names.recorded_ids
@@ -194,7 +187,7 @@ impl Job {
                  or declare `routing`",
                 spec.name()
             ))),
-            _ => refuse(format_args!(
+            _ => refuse(format!(
                 "takes either `{0}` and `{1}`, or `logits` with or without `{0}`",
                 names.ids, names.weights
             )),
@@ -218,47 +211,33 @@ impl<'a> Operand<'a> {
         let shape = || [Some(tokens), slots, Some(columns)].into_iter().flatten();
         let is_mistyped = !dtypes.contains(&tensor.dtype());
         if is_mistyped || !shape().eq(tensor.shape().iter().copied()) {
-            let dtypes: Vec<_> = dtypes.iter().map(DType::to_string).collect();
-            return Err(Error::tensor(format!(
-                "`{name}` is {}, but must be {} {:?}",
-                tensor.describe(),
-                dtypes.join(" or "),
-                Vec::from_iter(shape())
-            ))
-            .mistyped(is_mistyped));
+            let (found, dtypes, shape) =
+                (tensor.describe(), dtypes.iter().join(" or "), Vec::from_iter(shape()));
+            let problem = format!("`{name}` is {found}, but must be {dtypes} {shape:?}");
+            return Err(Error::tensor(problem).mistyped(is_mistyped));
         }
         let (stride, size) = (stride(tensor), tensor.dtype().size());
         let alignment = if spacing == Spacing::Aligned { ROW_ALIGNMENT } else { size };
-        if (spacing == Spacing::Dense || slots.is_some()) && stride != columns {
-            return Err(Error::tensor(format!(
-                "`{name}` has a row stride of {stride}, but must be dense; pass a contiguous copy"
-            )));
-        }
-        if !(stride * size).is_multiple_of(alignment) {
-            return Err(Error::tensor(format!(
-                "`{name}` has a row stride of {stride}, but it must be a multiple of {}; pass a \
-                 contiguous copy",
-                alignment / size
-            )));
-        }
-        if stride as u64 > CallAddresses::MAX_STRIDE {
-            return Err(Error::tensor(format!(
-                "`{name}` has a row stride of {stride}, but the limit is {}; pass a contiguous copy",
-                CallAddresses::MAX_STRIDE
-            )));
-        }
-        if tokens as u64 * stride as u64 > CallAddresses::MAX_SPAN {
-            return Err(Error::tensor(format!(
-                "`{name}` has {tokens} rows with a stride of {stride}, but may span at most {} \
-                 elements; pass a contiguous copy or fewer tokens",
-                CallAddresses::MAX_SPAN
-            )));
-        }
-        if !tensor.is_aligned(alignment as u64) {
-            return Err(Error::tensor(format!(
-                "`{name}` does not start at a multiple of {alignment} bytes; pass a fresh copy"
-            )));
-        }
-        Ok(())
+        let (most_stride, most_span) = (CallAddresses::MAX_STRIDE, CallAddresses::MAX_SPAN);
+        let badly_spaced = |rule: &str| {
+            format!("has a row stride of {stride}, but {rule}; pass a contiguous copy")
+        };
+        let problem = if (spacing == Spacing::Dense || slots.is_some()) && stride != columns {
+            badly_spaced("must be dense")
+        } else if !(stride * size).is_multiple_of(alignment) {
+            badly_spaced(&format!("it must be a multiple of {}", alignment / size))
+        } else if stride as u64 > most_stride {
+            badly_spaced(&format!("the limit is {most_stride}"))
+        } else if tokens as u64 * stride as u64 > most_span {
+            format!(
+                "has {tokens} rows with a stride of {stride}, but may span at most {most_span} \
+                 elements; pass a contiguous copy or fewer tokens"
+            )
+        } else if !tensor.is_aligned(alignment as u64) {
+            format!("does not start at a multiple of {alignment} bytes; pass a fresh copy")
+        } else {
+            return Ok(());
+        };
+        Err(Error::tensor(format!("`{name}` {problem}")))
     }
 }

@@ -18,6 +18,7 @@ const LEAST_CHAINED_LAUNCHES: usize = 3;
 /// A plan, loaded.
 pub(crate) struct Kernels {
     pub plan: Plan,
+    pub(super) context: &'static Context,
     pub(super) pdl: bool,
     /// By program. They are dropped before the functions that they launch.
     chains: Vec<Option<Chain>>,
@@ -50,14 +51,14 @@ impl Kernels {
             program.kernels().count() >= LEAST_CHAINED_LAUNCHES && !program.request().in_turn
         };
         let chains = plan.programs().iter().map(|it| Some(it).filter(is_long).and_then(chain));
-        Ok(Self { chains: chains.collect(), plan, pdl, functions })
+        Ok(Self { chains: chains.collect(), plan, context, pdl, functions })
     }
 }
 
 impl Job {
     fn addresses<'a>(&self, packed: &'a [u64], borrowed: &'a [(u64, DType)]) -> CallAddresses<'a> {
         let options = &self.options;
-        let address = |tensor: &Tensor| tensor.extent().address;
+        let address = Tensor::address;
         let rows = |it: &Tensor| Strided { address: address(it), stride: stride(it) as u64 };
         CallAddresses {
             tokens: self.tokens() as u32,
@@ -72,7 +73,7 @@ impl Job {
                 ids: options.ids.as_ref().map(address),
                 ids_are_wide: options.ids.as_ref().is_some_and(|ids| ids.dtype() == DType::I64),
                 weights: options.weights.as_ref().map(address),
-                recorded: options.recorded_choice.as_ref().map(|it| [&it.0, &it.1].map(address)),
+                recorded: options.recorded_choice.as_ref().map(|it| it.each_ref().map(address)),
             },
             unsummed: options.unsummed,
         }
@@ -81,10 +82,10 @@ impl Job {
     /// Queues a checked job's kernels. Our own memory waits for queued work before it is freed, and
     /// borrowed memory outlives it by the terms of `Tensor::from_raw`.
     pub(crate) fn enqueue(&self, current: &Current, queue: &Queue) -> Result<()> {
-        let Kernels { plan, pdl, chains, functions } = self.layer.kernels()?;
+        let Kernels { plan, pdl, chains, functions, .. } = self.layer.kernels()?;
         let weights = self.layer.stages.iter().filter_map(|stage| stage.weights());
-        let packed: SmallVec<[u64; 12]> = weights.map(|it| it.memory.extent().address).collect();
-        let borrowed = self.options.borrowed.iter().map(|it| (it.extent().address, it.dtype()));
+        let packed: SmallVec<[u64; 12]> = weights.map(|it| it.memory.address()).collect();
+        let borrowed = self.options.borrowed.iter().map(|it| (it.address(), it.dtype()));
         let borrowed: SmallVec<[_; 8]> = borrowed.collect();
         let call = self.addresses(&packed, &borrowed);
         let request = Request {

@@ -31,7 +31,7 @@ impl Job {
             let wiring = stage.wiring;
             let cpu = &match &stage.engine {
                 Engine::Cpu(cpu) => lock(cpu).clone(),
-                Engine::Borrowing(_) => self.on_borrowed(stage)?,
+                Engine::Borrowing => self.on_borrowed(stage)?,
                 Engine::Gpu(_) => unreachable!("the devices were compared"),
             };
             let logit_rows = || {
@@ -92,7 +92,7 @@ impl Job {
             }
             None => cpu.route(logits),
         };
-        if let Some((recorded_ids, recorded_weights)) = &self.options.recorded_choice {
+        if let Some([recorded_ids, recorded_weights]) = &self.options.recorded_choice {
             recorded_ids.write_host(bytemuck::cast_slice(&ids));
             write(recorded_weights, &weights);
         }

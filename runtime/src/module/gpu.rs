@@ -5,16 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nibble_moe_codegen::{Packing, Plan, Planner};
+use nibble_moe_codegen::{Packing, Planner};
 
 use super::{enqueue::Kernels, pack::pack, tensors::Draft};
-use crate::{
-    Result,
-    bundle::{self, Request},
-    cuda::{Context, Function},
-    jit,
-    tensor::Tensor,
-};
+use crate::{Result, bundle::Loader, cuda::Function, tensor::Tensor};
 
 pub(super) const TOO_WIDE_FOR_FP8: &str =
     "the scales of a row of weights are over 2^11 apart, which FP8 cannot hold";
@@ -47,21 +41,15 @@ pub struct BuildTimes {
 
 /// The planner has a part for each draft, unless that part borrows its weights. All their kernels compile side by side.
 pub(super) fn build(
-    context: &'static Context,
+    mut loader: Loader,
     planner: Planner,
     drafts: &[Draft],
     pdl: bool,
-    bundled: Option<Request>,
-    warnings: &mut Vec<String>,
 ) -> Result<(Kernels, Vec<Arc<Weights>>, BuildTimes)> {
-    let started = Instant::now();
-    let load = |plan: Plan, packings: &[Packing], warnings: &mut _| match &bundled {
-        Some(request) => request.load(context, plan, packings, warnings),
-        None => jit::load(context, &bundle::kernels(&plan, packings)).map(|all| (plan, all)),
-    };
+    let (context, started) = (loader.context, Instant::now());
     let plan = planner.clone().plan()?;
     let packings = Vec::from_iter(drafts.iter().map(|it| Packing::new(&it.definition, &it.shape)));
-    let (mut plan, mut functions) = load(plan, &packings, warnings)?;
+    let (mut plan, mut functions) = loader.load(plan, &packings)?;
     let mut rest = functions.split_off(plan.kernels().len()).into_iter();
     let packers = Vec::from_iter(drafts.iter().zip(packings).map(|(draft, packing)| {
         let functions = rest.by_ref().take(packing.kernels().len()).collect();
@@ -77,10 +65,8 @@ pub(super) fn build(
     if prefers_fp8 && !packed.iter().any(|&(_, fits_fp8)| fits_fp8) {
         let experts = drafts.iter().find(|it| it.definition.is_routed()).unwrap_or(&drafts[0]);
         let name = experts.definition.name();
-        let warning = format!("`{name}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}");
-        tracing::warn!("{warning}");
-        (plan, functions) = load(Planner { fits_fp8: false, ..planner }.plan()?, &[], warnings)?;
-        warnings.push(warning);
+        (plan, functions) = loader.load(Planner { fits_fp8: false, ..planner }.plan()?, &[])?;
+        loader.warn(format!("`{name}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}"));
     }
     let weights = packers.into_iter().zip(packed).map(|(packer, (memory, fits_fp8))| {
         let (in_fp8, packer) = (prefers_fp8 && fits_fp8, Arc::new(packer));

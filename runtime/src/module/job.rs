@@ -37,7 +37,7 @@ pub(super) struct Options {
     pub weights: Option<Tensor>,
     pub logits: Option<Tensor>,
     /// Ids and weights.
-    pub recorded_choice: Option<(Tensor, Tensor)>,
+    pub recorded_choice: Option<[Tensor; 2]>,
     /// Copies of what a block's parts leave where they write. The router's has no gate and no padding.
     pub recorded: Vec<(Role, Tensor)>,
     pub unsummed: bool,
@@ -83,7 +83,7 @@ impl Work for Job {
         let read = [ids, weights, logits].into_iter().flatten().chain(scales).chain([&self.input]);
         let read = read.chain(&self.options.borrowed);
         let written = (recorded.iter().map(|(_, tensor)| tensor))
-            .chain(recorded_choice.iter().flat_map(|(ids, weights)| [ids, weights]))
+            .chain(recorded_choice.iter().flatten())
             .chain([&self.output, &self.workspace]);
         read.map(|it| (it, false)).chain(written.map(|it| (it, true))).collect()
     }

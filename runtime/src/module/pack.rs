@@ -57,23 +57,21 @@ pub(super) fn pack_into(
         }
     }
     let has_expert_axis = definition.is_routed();
-    let place_of = |name: &str| packing.place_of(name, experts.clone());
-    let in_f32 = |(name, tensor): (&String, &Tensor)| {
-        let start = place_of(name)?.start as u64;
-        Some(
-            widen(tensor)
-                .and_then(|values| Ok((start, Tensor::from_slice(&[values.len()], &values)?))),
-        )
-    };
-    let copied = tensors.iter().filter_map(in_f32).collect::<Result<Vec<_>>>()?;
-    let per_expert = tensors.iter().filter(|(name, _)| place_of(name).is_none());
-    let per_expert = per_expert.map(|(name, tensor)| (name.as_str(), tensor));
+    let (mut copied, mut per_expert) = (Vec::new(), Vec::new());
+    for (name, tensor) in tensors {
+        if let Some(place) = packing.place_of(name, experts.clone()) {
+            let values = widen(tensor)?;
+            copied.push((place.start as u64, Tensor::from_slice(&[values.len()], &values)?));
+        } else {
+            per_expert.push((name.as_str(), tensor));
+        }
+    }
     // The packer is told the shapes that the tensors would have with every local expert.
-    let whole_shapes = BTreeMap::from_iter(per_expert.clone().map(|(name, tensor)| {
+    let whole_shapes = BTreeMap::from_iter(per_expert.iter().map(|&(name, tensor)| {
         let each = &tensor.shape()[usize::from(has_expert_axis)..];
         (name, [&[*local_experts], each].concat())
     }));
-    let staging = Staging::new(per_expert, experts.len());
+    let staging = Staging::new(per_expert.into_iter(), experts.len());
     let (current, packed_at) = (context.enter()?, packed.address());
     // A lone expert cannot be staged in parts, and would be a second full copy on the GPU.
     // A router is a sliver of its block.

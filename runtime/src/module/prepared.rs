@@ -13,7 +13,7 @@ use super::{
     enqueue::Kernels,
     gpu::{BuildTimes, Weights},
 };
-use crate::{Error, Result, cuda::Context, device::Device, lock};
+use crate::{Error, Result, device::Device, lock};
 
 #[derive(Clone, derive_more::Debug)]
 #[debug("`{}` at {shape:?} on {device}, for {max_tokens} tokens", spec.name())]
@@ -27,6 +27,8 @@ pub(crate) struct Prepared {
     pub(super) kernels: Option<Arc<Kernels>>,
     /// One, unless it is a block.
     pub stages: Vec<Stage>,
+    /// What each call must bring, if it has no weights of its own.
+    pub borrowed: Arc<[TensorSpec]>,
     /// What did not apply of the tuning file, the bundle or the FP8 path.
     pub warnings: Vec<String>,
     pub build_times: BuildTimes,
@@ -53,8 +55,8 @@ pub(super) enum Engine {
     /// Replacing its weights swaps it.
     Cpu(Arc<Mutex<Arc<CpuLayer>>>),
     Gpu(Arc<Weights>),
-    /// On either device, with what each call must bring.
-    Borrowing(Arc<Vec<TensorSpec>>),
+    /// On either device.
+    Borrowing,
 }
 
 impl Stage {
@@ -71,7 +73,7 @@ impl Stage {
     pub fn weights(&self) -> Option<&Arc<Weights>> {
         match &self.engine {
             Engine::Gpu(weights) => Some(weights),
-            Engine::Cpu(_) | Engine::Borrowing(_) => None,
+            Engine::Cpu(_) | Engine::Borrowing => None,
         }
     }
 }
@@ -93,7 +95,7 @@ impl Prepared {
             Engine::Cpu(cpu) => {
                 EncodeScale::Host(lock(cpu).rounding(Gemm::GateUp, 0)?.encode_scale)
             }
-            Engine::Borrowing(_) => return None,
+            Engine::Borrowing => return None,
             Engine::Gpu(weights) => {
                 let offset = weights.packer.packing.encode_scale_offset() as u64;
                 EncodeScale::At(weights.memory.address() + offset)
@@ -108,18 +110,10 @@ impl Prepared {
 
     /// Its plan, loaded. The CPU refuses.
     pub fn kernels(&self) -> Result<&Kernels> {
-        self.kernels.as_deref().ok_or_else(on_the_cpu)
-    }
-
-    pub(super) fn context(&self) -> Result<&'static Context> {
-        self.device.0.ok_or_else(on_the_cpu)
+        self.kernels.as_deref().ok_or_else(|| Error::usage("the CPU has no schedules".into()))
     }
 
     pub fn workspace_bytes(&self, tokens: usize) -> usize {
         self.kernels.as_ref().map_or(0, |it| it.plan.workspace_bytes(tokens.min(self.max_tokens)))
     }
-}
-
-fn on_the_cpu() -> Error {
-    Error::usage("the CPU has no schedules".into())
 }

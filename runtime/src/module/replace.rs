@@ -92,10 +92,8 @@ impl Module {
     /// Each draft has some or all of its stage's local experts. All are replaced, or none.
     fn replace(&self, changes: Vec<(&Stage, Draft)>) -> Result<()> {
         if !self.borrowed().is_empty() {
-            return Err(Error::usage(format!(
-                "`{}` has no weights of its own",
-                self.spec().name()
-            )));
+            let name = self.spec().name();
+            return Err(Error::usage(format!("`{name}` has no weights of its own")));
         }
         match self.device().0 {
             Some(context) => replace_on_gpu(context, &changes),

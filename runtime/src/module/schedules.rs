@@ -83,10 +83,11 @@ impl Module {
 
     /// A layer or a linear with these tiles in place of the declared ones. The first that applies wins.
     pub fn replanned(&self, tiles: Vec<Tile>, max_tokens: usize) -> Result<Self> {
-        let fits_fp8 = self.plan()?.planner().fits_fp8;
+        let Kernels { plan, context, .. } = self.0.kernels()?;
+        let (fits_fp8, target) = (plan.planner().fits_fp8, context.target()?);
         let definition = self.0.stages[0].definition.clone().with_tiling(Vec::new());
         let parts = vec![Part::alone(definition, self.shape().clone())];
-        let planner = Planner::new(parts, self.0.context()?.target()?, max_tokens);
+        let planner = Planner::new(parts, target, max_tokens);
         let plan = Planner { tuning: vec![tiles], fits_fp8, ..planner }.plan()?;
         Prepared { max_tokens, ..self.prepared() }.under(plan)
     }
@@ -148,16 +149,16 @@ impl Layer {
 impl Prepared {
     /// Loads a plan for the same weights, with the kernels that it has already where they serve.
     fn under(self, plan: Plan) -> Result<Module> {
-        let (context, old) = (self.context()?, self.kernels()?);
+        let old = self.kernels()?;
         let loaded = |kernel: &Kernel| old.plan.kernels().iter().position(|known| known == kernel);
         let new = Vec::from_iter(plan.kernels().iter().filter(|it| loaded(it).is_none()));
         let mut new =
-            if new.is_empty() { Vec::new() } else { jit::load(context, &new)? }.into_iter();
+            if new.is_empty() { Vec::new() } else { jit::load(old.context, &new)? }.into_iter();
         let functions = plan.kernels().iter().filter_map(|kernel| {
             loaded(kernel).map_or_else(|| new.next(), |index| Some(old.functions[index].clone()))
         });
         let functions = functions.collect();
-        let kernels = Some(Arc::new(Kernels::new(context, plan, functions, old.pdl)?));
+        let kernels = Some(Arc::new(Kernels::new(old.context, plan, functions, old.pdl)?));
         Ok(Module(Arc::new(Self { kernels, warnings: Vec::new(), ..self })))
     }
 }

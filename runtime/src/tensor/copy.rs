@@ -105,11 +105,8 @@ impl Tensor {
     /// Its present contents. Host memory that is dense already is shared rather than copied.
     pub(super) fn dense_pieces(&self) -> Result<Pieces> {
         let rows = self.extent();
-        match self
-            .host_memory()
-            .filter(|_| rows.is_dense() && rows.bytes() > 0)
-            .map(HostMemory::pieces)
-        {
+        let is_dense = rows.is_dense() && rows.bytes() > 0;
+        match self.host_memory().filter(|_| is_dense).map(HostMemory::pieces) {
             Some(pieces) => pieces.check().map(|()| pieces.under(rows)),
             None => Ok(Pieces::of(vec![self.dense_copy()?])),
         }

@@ -44,11 +44,6 @@ pub fn from_host(tensor: &HostTensor) -> Result<Tensor> {
     Tensor::from_bytes(tensor.dtype, &tensor.shape, tensor.bytes())
 }
 
-/// [`from_host`] for each.
-pub fn all_from_host(tensors: HostTensors) -> Result<BTreeMap<String, Tensor>> {
-    tensors.into_iter().map(|(name, tensor)| Ok((name, from_host(&tensor)?))).collect()
-}
-
 /// The elements of a BF16, F16 or F32 tensor.
 pub fn widen(tensor: &Tensor) -> Result<Vec<f32>> {
     let dense = to_host(tensor)?;

@@ -27,7 +27,7 @@ use piece::{HostMemory, Pieces};
 
 pub(crate) use check::{check_buffers, stride};
 pub use element::Element;
-pub use host::{all_from_host, all_to_host, from_host, to_host, widen};
+pub use host::{all_to_host, from_host, to_host, widen};
 pub(crate) use host::{expert_ids, lend_to_host};
 pub(crate) use order::{Accesses, claim};
 

@@ -154,13 +154,12 @@ impl Entry {
                 let tiles = Schedule(knobs).tiles(batch);
                 check_tiles(spec, shape, target, &tiles).map(|()| tiles).map_err(|e| e.to_string())
             };
-            match bucket.knobs(spec.is_linear()).map(|knobs| knobs.and_then(checked)) {
-                Some(Ok(tiles)) => tuned.tiles.extend(tiles),
-                Some(Err(problem)) => tuned.warnings.push(format!(
+            match bucket.knobs(spec.is_linear()).and_then(|knobs| knobs.map(checked).transpose()) {
+                Ok(tiles) => tuned.tiles.extend(tiles.into_iter().flatten()),
+                Err(problem) => tuned.warnings.push(format!(
                     "the schedule for {} tokens does not apply: {problem}",
                     bucket.tokens
                 )),
-                None => (),
             }
         }
         tuned
@@ -181,18 +180,14 @@ impl Entry {
 }
 
 impl Bucket {
-    fn knobs(&self, is_linear: bool) -> Option<Result<[Knobs; 2], String>> {
-        match (&self.gate_up, &self.down) {
-            (Some(only), None) if is_linear => {
-                Some(knobs::parse(only).map(|knobs| [knobs, Knobs::default()]))
-            }
-            (_, Some(_)) if is_linear => Some(Err("a linear has no `down`".into())),
-            (Some(gate_up), Some(down)) => {
-                Some(knobs::parse(gate_up).and_then(|first| Ok([first, knobs::parse(down)?])))
-            }
+    fn knobs(&self, is_linear: bool) -> Result<Option<[Knobs; 2]>, String> {
+        Ok(match (&self.gate_up, &self.down) {
             (None, None) => None,
-            _ => Some(Err("it must have both `gate_up` and `down`, or neither".into())),
-        }
+            (Some(only), None) if is_linear => Some([knobs::parse(only)?, Knobs::default()]),
+            (_, Some(_)) if is_linear => return Err("a linear has no `down`".into()),
+            (Some(gate_up), Some(down)) => Some([knobs::parse(gate_up)?, knobs::parse(down)?]),
+            _ => return Err("it must have both `gate_up` and `down`, or neither".into()),
+        })
     }
 }
 

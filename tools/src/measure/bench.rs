@@ -166,7 +166,7 @@ fn cell(
     router: Option<&[f32]>,
     from_logits: bool,
 ) -> Result<Cell> {
-    let (stream, workspace) = (&stopwatch.stream, &mut calls::workspace(layer, tokens)?);
+    let (stream, workspace) = (&stopwatch.stream, &mut layer.workspace_for(tokens)?);
     let mut workload = Workload::new(layer, tokens)?;
     // The routed experts alone from logits, in a block; then from ids and weights.
     let mut baselines = Vec::new();

@@ -89,8 +89,8 @@ impl BucketTrials<'_> {
     }
 
     fn time(&self, layers: &[Module], rounds: usize) -> Result<Vec<Samples>> {
-        let replay = |layer| {
-            let workspace = &mut calls::workspace(layer, self.tokens)?;
+        let replay = |layer: &Module| {
+            let workspace = &mut layer.workspace_for(self.tokens)?;
             self.workload.replay(layer, workspace, &self.rig.stopwatch.stream)
         };
         self.rig.stopwatch.race(&layers.iter().map(replay).collect::<Result<Vec<_>>>()?, rounds)

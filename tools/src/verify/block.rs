@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
+use itertools::izip;
 use nibble_moe_codegen::spec::{Block, Definition, Part, Role};
 use nibble_moe_codegen::{DType, Shape, Spec};
 use nibble_moe_reference::{
@@ -23,9 +24,7 @@ pub(super) struct BlockOracle {
     /// share gives it in FP32, and without its scale.
     parts: BTreeMap<Role, Oracle>,
     choices: usize,
-    is_gated: bool,
-    shared_scale: f32,
-    dtype: DType,
+    definition: Definition,
 }
 
 impl BlockOracle {
@@ -37,7 +36,6 @@ impl BlockOracle {
         device: &Device,
     ) -> Result<Self> {
         let definition = Definition::of(spec);
-        let block = definition.block().expect("it is a block");
         let oracle = |part: &Part| {
             let role = part.role.expect("it is a block's");
             let own = match role {
@@ -49,12 +47,7 @@ impl BlockOracle {
         Ok(Self {
             parts: definition.parts(shape)?.iter().map(oracle).collect::<Result<_>>()?,
             choices: spec.logit_count(shape),
-            is_gated: block.is_gated(),
-            shared_scale: block.shared.as_ref().map_or(1.0, |shared| shared.scale),
-            dtype: match block.has(Role::OutputNorm) {
-                true => definition.precision.dtype(),
-                false => definition.output_dtype(),
-            },
+            definition: definition.clone(),
         })
     }
 
@@ -117,17 +110,21 @@ impl BlockOracle {
     }
 
     fn with_shared(&self, previous: &Expected, results: &Expected, logits: &Expected) -> Expected {
-        let row = |((previous, results), logits): ((&Row, &Row), &Row)| {
-            let gate = self.is_gated.then(|| logits[self.choices]);
+        let (definition, block) =
+            (&self.definition, self.definition.block().expect("it is a block"));
+        let scale = block.shared.as_ref().map_or(1.0, |shared| shared.scale);
+        let is_normed = block.has(Role::OutputNorm);
+        let dtype =
+            if is_normed { definition.precision.dtype() } else { definition.output_dtype() };
+        let row = |(previous, results, logits): (&Row, &Row, &Row)| {
+            let gate = block.is_gated().then(|| logits[self.choices]);
             let sum = |(&previous, &result): (&Interval, &Interval)| {
-                let result = result.either(result.round_to(self.dtype));
-                join(result, gate, self.shared_scale, Some(previous), self.dtype)
+                let result = result.either(result.round_to(dtype));
+                join(result, gate, scale, Some(previous), dtype)
             };
             previous.iter().zip(results.iter()).map(sum).collect()
         };
-        Expected {
-            rows: previous.rows.iter().zip(&results.rows).zip(&logits.rows).map(row).collect(),
-        }
+        Expected { rows: izip!(&previous.rows, &results.rows, &logits.rows).map(row).collect() }
     }
 }
 

@@ -68,7 +68,7 @@ impl Expected {
 }
 
 /// The elements of an output that lie outside their ranges.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, derive_more::Error)]
 pub struct Mismatch {
     total: usize,
     count: usize,
@@ -114,8 +114,6 @@ impl fmt::Display for Mismatch {
         Ok(())
     }
 }
-
-impl std::error::Error for Mismatch {}
 
 /// Lists indices as runs, whose pattern shows which tile or lane is at fault.
 fn runs(indices: &BTreeSet<usize>) -> String {

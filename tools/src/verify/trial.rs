@@ -10,7 +10,7 @@ use nibble_moe_runtime::{Module, Result, Tensor, tensor::widen};
 
 use super::block::BlockOracle;
 use super::{Batch, Oracle};
-use crate::calls::{Arguments, finish, poisoned, upload, workspace};
+use crate::calls::{Arguments, finish, poisoned, upload};
 
 /// How wide the allowed ranges were, or what lay outside them.
 pub(super) type Outcome = Result<f64, String>;
@@ -47,14 +47,14 @@ pub(super) fn layer(
         arguments.logits = Some(upload(device, tokens, &batch.logits)?);
         let (mut ids, mut weights) = choice(module, tokens)?;
         let call = arguments.call(module).record_routing(&mut ids, &mut weights);
-        let output = finish(device, call, workspace(module, tokens)?)?;
+        let output = finish(device, call, module.workspace_for(tokens)?)?;
         (batch.ids, batch.weights) = (ids.to_vec()?, weights.to_vec()?);
         if let Err(problem) = oracle.check_routing(&batch) {
             return Ok(Err(problem));
         }
         output
     } else {
-        finish(device, arguments.call(module), workspace(module, tokens)?)?
+        finish(device, arguments.call(module), module.workspace_for(tokens)?)?
     };
     let expected = oracle.expect(&batch);
     let outcome = expected.check_values(&widen(&output)?);
@@ -77,9 +77,9 @@ pub(super) fn block(module: &Module, oracle: &mut BlockOracle, batch: Batch) -> 
 
     let call = module.call(&x).record_logits(&mut logits).record_routing(&mut ids, &mut weights);
     let call = results.iter().fold(call, |call, (&role, result)| call.recording(role, result));
-    let output = widen(&finish(device, call, workspace(module, tokens)?)?)?;
+    let output = widen(&finish(device, call, module.workspace_for(tokens)?)?)?;
     // A call that records runs its parts in turn, and any other side by side.
-    let overlapped = widen(&finish(device, module.call(&x), workspace(module, tokens)?)?)?;
+    let overlapped = widen(&finish(device, module.call(&x), module.workspace_for(tokens)?)?)?;
     if let Some(index) =
         output.iter().zip(&overlapped).position(|(a, b)| a.to_bits() != b.to_bits())
     {
