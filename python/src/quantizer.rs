@@ -28,7 +28,7 @@ impl Quantizer {
         use BlockFormat::*;
         let format =
             named("format", format, &[("nvfp4", NvFp4), ("mxfp8", MxFp8), ("mxfp4", MxFp4)])?;
-        let (layout, place) = (scale_layout(layout)?, Place::new(device)?);
+        let (layout, place) = (scale_layout(layout)?, Place::new("device", device)?);
         let on = |device: &Device| {
             let quantizer = nibble_moe::Quantizer::new(format, device)?.scale_layout(layout);
             Ok(encode_scale.into_iter().fold(quantizer, nibble_moe::Quantizer::encode_scale))

@@ -1,6 +1,8 @@
 //! Torch's tensors, devices and streams. Every call of a layer comes through here, so each asks
 //! torch as little as it can.
 
+use std::iter::zip;
+
 use nibble_moe::{BlockFormat, DType, Device, Stream, Tensor};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
@@ -126,37 +128,30 @@ struct Gpu {
 
 impl Place {
     /// From a `torch.device`. One that is just "cuda" is the current GPU.
-    pub fn new(torch_device: &Bound<PyAny>) -> PyResult<Self> {
-        Self::of("device", torch_device)
-    }
-
-    fn of(name: &str, torch_device: &Bound<PyAny>) -> PyResult<Self> {
+    pub fn new(name: &str, torch_device: &Bound<PyAny>) -> PyResult<Self> {
         let torch = Torch::get(torch_device.py())?.module.bind(torch_device.py());
         let native = torch.getattr("_C")?;
-        let (device, torch_device, gpu) =
-            match &*torch_device.getattr("type")?.extract::<String>()? {
-                "cpu" => (Device::cpu(), torch.call_method1("device", ("cpu",))?, None),
-                "cuda" => {
-                    let current = torch.getattr("cuda")?.call_method0("current_device")?;
-                    let index: Option<usize> = torch_device.getattr("index")?.extract()?;
-                    let ordinal = index.unwrap_or(current.extract()?);
-                    let gpu = Gpu {
-                        ordinal,
-                        current_stream_of: native.getattr("_cuda_getCurrentRawStream")?.unbind(),
-                        current_device: native.getattr("_cuda_getDevice")?.unbind(),
-                    };
-                    (
-                        Device::cuda(ordinal).map_err(exception)?,
-                        torch.call_method1("device", ("cuda", ordinal))?,
-                        Some(gpu),
-                    )
-                }
-                _ => {
-                    return Err(PyValueError::new_err(format!(
-                        "`{name}` must be on the CPU or a CUDA device, not on {torch_device}"
-                    )));
-                }
-            };
+        let (mut device, mut gpu) = (Device::cpu(), None);
+        let torch_device = match &*torch_device.getattr("type")?.extract::<String>()? {
+            "cpu" => torch.call_method1("device", ("cpu",))?,
+            "cuda" => {
+                let current = torch.getattr("cuda")?.call_method0("current_device")?;
+                let index: Option<usize> = torch_device.getattr("index")?.extract()?;
+                let ordinal = index.unwrap_or(current.extract()?);
+                gpu = Some(Gpu {
+                    ordinal,
+                    current_stream_of: native.getattr("_cuda_getCurrentRawStream")?.unbind(),
+                    current_device: native.getattr("_cuda_getDevice")?.unbind(),
+                });
+                device = Device::cuda(ordinal).map_err(exception)?;
+                torch.call_method1("device", ("cuda", ordinal))?
+            }
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "`{name}` must be on the CPU or a CUDA device, not on {torch_device}"
+                )));
+            }
+        };
         let maker = if gpu.is_some() { "_empty_strided_cuda" } else { "_empty_strided_cpu" };
         let empty_strided = native.getattr("_dynamo")?.getattr("guards")?.getattr(maker)?.unbind();
         Ok(Self { device, torch_device: torch_device.unbind(), gpu, empty_strided })
@@ -248,7 +243,7 @@ pub(crate) fn copies<'py>(
     tensors: impl IntoIterator<Item = (String, Tensor)>,
 ) -> PyResult<Bound<'py, PyDict>> {
     let cpu = Torch::get(py)?.module.bind(py).call_method1("device", ("cpu",))?;
-    let (place, copies) = (Place::new(&cpu)?, PyDict::new(py));
+    let (place, copies) = (Place::new("device", &cpu)?, PyDict::new(py));
     for (name, source) in tensors {
         let shape = source.shape();
         // SAFETY: nothing else has the new tensor until the copy is complete.
@@ -263,7 +258,12 @@ pub(crate) fn copies<'py>(
 #[pyfunction]
 pub(crate) fn check_storage(name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
     let size = tensor.call_method0("element_size")?.extract()?;
-    stored_address(name, tensor, size, span(tensor)?).map(drop)
+    let strides: Vec<usize> = tensor.call_method0("stride")?.extract()?;
+    let steps =
+        zip(shape(tensor)?, strides).map(|(size, stride)| Some(size.checked_sub(1)? * stride));
+    // The elements from its first to its last, whatever its strides.
+    let span = steps.sum::<Option<usize>>().map_or(0, |last| last + 1);
+    stored_address(name, tensor, size, span).map(drop)
 }
 
 /// The address of a tensor that spans so many elements of this size. Torch lets a storage be freed
@@ -283,14 +283,6 @@ fn stored_address(name: &str, tensor: &Bound<PyAny>, size: usize, span: usize) -
         )));
     }
     Ok(address)
-}
-
-/// The elements from a tensor's first to its last, whatever its strides.
-fn span(tensor: &Bound<PyAny>) -> PyResult<usize> {
-    let (shape, strides) =
-        (shape(tensor)?, tensor.call_method0("stride")?.extract::<Vec<usize>>()?);
-    let steps = shape.iter().zip(strides).map(|(size, stride)| Some(size.checked_sub(1)? * stride));
-    Ok(steps.sum::<Option<usize>>().map_or(0, |last| last + 1))
 }
 
 /// The one distance between a tensor's rows, over all its leading axes.
@@ -335,10 +327,10 @@ impl<'py> Borrowed<'py> {
             };
             let bytes = bytes_of_fp4(&name, &value)?.inspect(|_| fp4_names.push(name.clone()));
             let value = bytes.unwrap_or(value);
-            let of_type = torch.own_type_of(&name, &value)?;
-            let place = Place::of(&name, &value.getattr("device")?)?;
+            torch.own_type_of(&name, &value)?;
+            let place = Place::new(&name, &value.getattr("device")?)?;
             // Torch itself would read it to make it dense.
-            stored_address(&name, &value, of_type.size(), span(&value)?)?;
+            check_storage(&name, &value)?;
             let dense = value.call_method0("resolve_neg")?.call_method0("contiguous")?;
             // SAFETY: it is held beside its borrow, and read only after a wait.
             let tensor = unsafe { place.shaped(&name, &dense, |shape| shape) }?;

@@ -59,7 +59,7 @@ impl Module {
     ) -> PyResult<Self> {
         let Options { device, max_tokens, pdl, batch_invariant, tuning, bundle, like } = options;
         let spec = if batch_invariant { spec.with_batch_invariance() } else { spec };
-        let place = Place::new(device.bind(py))?;
+        let place = Place::new("device", device.bind(py))?;
         let built = py.detach(|| {
             let device = match like {
                 Some(arch) => place.device.like(arch.parse()?)?,
@@ -159,6 +159,6 @@ impl Module {
     ) -> PyResult<Self> {
         let built =
             py.detach(|| self.built.with_schedule(least..=most, &new.0)).map_err(exception)?;
-        Ok(Self { built, place: Place::new(self.place.torch_device.bind(py))? })
+        Ok(Self { built, place: Place::new("device", self.place.torch_device.bind(py))? })
     }
 }
