@@ -83,6 +83,9 @@ struct Call {
   OutputMode output_mode;
   u32 ids_are_wide, given_ids_are_wide;
 
+  // Never true. A parameter's first use misses the constant cache, which costs nothing before a dependency wait.
+  DEVICE bool is_absent() const { return (u32(u64(packed)) ^ u32(u64(weights)) ^ u32(u64(intermediate)) ^ ids_are_wide) & opaque_zero(); }
+
   DEVICE u32 slots() const { return tokens * C::TOP_K; }
 
   DEVICE LoadedId id_of(u32 slot) const { return C::IS_ROUTED ? load_id(ids, slot, ids_are_wide) : LoadedId{C::FIRST_LOCAL_EXPERT}; }

@@ -4,7 +4,7 @@ use crate::{
     Shape, Target, borrowed,
     cast::{Cast, Footprint},
     main_loop::{MainLoop, Operands},
-    spec::{Definition, Gemm},
+    spec::{ActivationFormat, Definition, Fp8Span, Gemm},
     units::{SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
 };
 
@@ -77,6 +77,8 @@ pub(crate) struct Problem {
     pub quantizes: bool,
     /// Whether a tiled first GEMM can quantize its own results, in runs that a panel holds.
     pub quantizes_in_tiles: bool,
+    /// Whether activations that are multiplied in FP8 have a scale for each token's whole row.
+    pub scales_fp8_rows: bool,
     /// What the tensor cores multiply, where they can.
     pub operands: Operands,
     pub is_batch_invariant: bool,
@@ -92,8 +94,10 @@ pub(crate) struct Problem {
 
 impl Problem {
     pub fn new(definition: &Definition, shape: &Shape) -> Self {
-        let hidden_units = (shape.hidden() as u32).div_ceil(UNIT_COLUMNS);
-        let intermediate_units = (shape.intermediate() as u32).div_ceil(UNIT_COLUMNS);
+        // Codes that are multiplied as they are come in whole groups of 128 columns.
+        let granule = if definition.may_multiply_fp8_codes() { 2 } else { 1 };
+        let [hidden_units, intermediate_units] = [shape.hidden(), shape.intermediate()]
+            .map(|columns| (columns as u32).div_ceil(UNIT_COLUMNS).next_multiple_of(granule));
         let is_routed = definition.is_routed();
         let matrix = |gemm, gated, output_units: u32, units| {
             let is_last = definition.gemms().last() == Some(&gemm);
@@ -119,11 +123,12 @@ impl Problem {
                 is_borrowed: definition.borrows_weights(),
             }
         };
+        let output_slabs = (shape.hidden() as u32).div_ceil(SLAB_ROWS);
         let gated = definition.epilogue().gated;
         let if_routed = |count: usize| if is_routed { count as u32 } else { 1 };
         Self {
             gate_up: matrix(Gemm::GateUp, gated, intermediate_units, hidden_units),
-            down: matrix(Gemm::Down, false, hidden_units, intermediate_units),
+            down: matrix(Gemm::Down, false, output_slabs, intermediate_units),
             is_routed,
             hidden: shape.hidden() as u32,
             experts: if_routed(shape.experts()),
@@ -134,13 +139,10 @@ impl Problem {
                 && definition
                     .activations()
                     .is_some_and(|it| it.format.extent(usize::MAX) <= PANEL_COLUMNS),
-            operands: match Operands::of(definition) {
-                // A stage must hold whole groups of 128 columns.
-                Operands::Fp8Codes if (hidden_units | intermediate_units) % 2 == 1 => {
-                    Operands::Values
-                }
-                operands => operands,
-            },
+            scales_fp8_rows: definition.activations().is_some_and(|it| {
+                !matches!(it.format, ActivationFormat::Fp8(Fp8Span::Group | Fp8Span::Layer))
+            }),
+            operands: Operands::of(definition),
             is_batch_invariant: definition.is_batch_invariant(),
             norms: definition.norm().is_some(),
             weights_input: definition.weights_its_input(),
@@ -161,12 +163,6 @@ impl Problem {
     /// Whether quantized input takes a kernel that 16-bit input does not.
     pub fn only_decodes(&self) -> bool {
         self.input_rows > 0 && !self.quantizes
-    }
-
-    /// Whether the intermediate of tiled GEMMs on these operands is quantized by a kernel of its own.
-    /// Codes need more of a row than a tile has.
-    pub fn quantizes_between(&self, operands: Operands) -> bool {
-        self.quantizes && !(self.quantizes_in_tiles && operands == Operands::Values)
     }
 
     pub fn has_gemms(&self) -> bool {

@@ -17,7 +17,12 @@ use crate::{
 const MAX_TOKENS: usize = 450;
 
 /// With odd widths, MXFP8's last blocks are partial.
-const LAYERS: [(&str, &str, [usize; 4]); 7] = [
+const LAYERS: [(&str, &str, [usize; 4]); 8] = [
+    (
+        "w8a8_ungated",
+        "weights: Fp8Block as F16, epilogue: Relu2, activations: Fp8 { per: 128 }",
+        [320, 448, 12, 4],
+    ),
     (
         "w8a8",
         "weights: Fp8Block as Bf16, epilogue: SwiGlu, activations: Fp8 { per: 128 }",

@@ -37,14 +37,17 @@ struct Scaling {
     return permute_bytes(__float_as_uint(low), __float_as_uint(high), 0x7632);
   }
 
+  DEVICE static void multiply_by_sum(bf16x2 (&a)[4], bf16x2 heads, bf16x2 tails) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = fma_bf16x2(a[i], of_row(heads, i), mul_bf16x2(a[i], of_row(tails, i)));
+  }
+
   // An F16 is a BF16 head plus a tail of 3 bits. An element of up to 5 bits times the tail is exact,
   // so the FMA rounds once. Slices that share a scale share its split, too.
   DEVICE static void multiply_by_split_f16(bf16x2 (&a)[4], u32 scales, float low_factor, float high_factor) {
     const float low = f16_to_float(u16(scales)) * low_factor, high = f16_to_float(u16(scales >> 16)) * high_factor;
     const bf16x2 heads = truncate_to_bf16x2(low, high);
-    const bf16x2 tails = truncate_to_bf16x2(low - low_half(heads), high - high_half(heads));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = fma_bf16x2(a[i], of_row(heads, i), mul_bf16x2(a[i], of_row(tails, i)));
+    multiply_by_sum(a, heads, truncate_to_bf16x2(low - low_half(heads), high - high_half(heads)));
   }
 
   DEVICE static WideSlice widen(const Pair (&a)[4]) {

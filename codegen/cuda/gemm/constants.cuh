@@ -52,7 +52,7 @@ struct ExpertConstants {
   DEVICE float output(u32 pair, u32 half, float low, float high) const {
     const float own = half ? high : low;
     // Padding is a factor in the second GEMM, so it must be finite whatever the epilogue makes of 0.
-    if (!C::IS_LAST && C::INTERMEDIATE % UNIT_COLUMNS != 0 && channel_of<C>(pair, half) >= C::INTERMEDIATE) return 0.0f;
+    if (!C::IS_LAST && C::INTERMEDIATE != C::LastMatrix::UNITS * UNIT_COLUMNS && channel_of<C>(pair, half) >= C::INTERMEDIATE) return 0.0f;
     if constexpr (C::IS_LAST) {
       return own;
     } else if constexpr (C::GATED) {

@@ -45,7 +45,7 @@ struct GatheredInput {
         for (u32 index = 0; index < C::panels_of(units); ++index) {
           const u32 byte = first_unit * C::UNIT_ROW_BYTES + index * C::PANEL_ROW_BYTES + chunk * 16;
           // Columns past the input meet zero weights, and must be finite.
-          const bool present = INPUT_BYTES % C::PANEL_ROW_BYTES == 0 || byte < INPUT_BYTES;
+          const bool present = INPUT_BYTES == C::panels_of(C::UNITS) * C::PANEL_ROW_BYTES || byte < INPUT_BYTES;
           const u8* column = reinterpret_cast<const u8*>(call.input) + (present ? byte : 0);
           const SharedAddress panel = stage.activations() + index * C::PANEL_BYTES + first_row * C::PANEL_ROW_BYTES;
 #pragma unroll

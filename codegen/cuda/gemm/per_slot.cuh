@@ -27,7 +27,7 @@ struct SlotGemm : Config {
   static constexpr u32 SLOTS_PER_TEAM = Config::IS_FIRST ? 1 : Config::TOP_K;
   static constexpr u32 TILES_PER_TOKEN = ROW_TILES * Config::TOP_K / SLOTS_PER_TEAM;
   static constexpr u32 TEAM_WARPS = SLOTS_PER_TEAM * Config::SPLITS;
-  static constexpr u32 PADDED_INTERMEDIATE = ceil_div(Config::INTERMEDIATE, UNIT_COLUMNS) * UNIT_COLUMNS;
+  static constexpr u32 PADDED_INTERMEDIATE = Config::LastMatrix::UNITS * UNIT_COLUMNS;
   // A routed second GEMM starts as the first ends, and its activations would queue behind a whole ring.
   static constexpr u32 EARLY_STAGES = Config::IS_ROUTED && !Config::IS_FIRST ? least(2, Config::STAGES) : Config::STAGES;
   static_assert(STRIPS_PER_SLAB % STRIPS == 0 && Config::THREADS == Config::TEAMS * TEAM_WARPS * 32);
@@ -68,20 +68,26 @@ DEVICE void load_activations(SharedAddress target, const void* row, Copiers copi
 template <class C>
 struct Split {
   static constexpr u32 STEP_UNITS = C::Weights::STEP_UNITS, STEPS = C::UNITS / STEP_UNITS;
+  static constexpr u32 LEAST_STEPS = STEPS / C::SPLITS, MOST_STEPS = ceil_div(STEPS, C::SPLITS);
+  // Once the weights have landed, the cast alone sets the pace, and a loop's upkeep would add a quarter to it.
+  static constexpr bool IS_UNROLLED = MOST_STEPS * STEP_UNITS * C::STRIPS * C::CODE_BITS <= 192;
 
   SharedAddress ring;
   u32 first_step, steps;
   typename C::Weights weights;
 
+  // For a warp with any steps. Unrolled, it is a constant for all but one.
+  DEVICE bool has(u32 step) const { return IS_UNROLLED ? step < LEAST_STEPS || (step < MOST_STEPS && step < steps) : step < steps; }
+
   // Always commits a group, so that the count of pending groups tells which step has landed.
-  DEVICE void load_weights(u32 step, u32 stage) {
-    weights.load(ring + stage * C::STAGE_BYTES, step < steps);
+  DEVICE void load_weights(u32 stage, bool exists) {
+    weights.load(ring + stage * C::STAGE_BYTES, exists);
     commit_copies();
   }
 
   DEVICE void fill_ring(u32 first_stage, u32 end_stage) {
 #pragma unroll
-    for (u32 stage = first_stage; stage < end_stage; ++stage) load_weights(stage, stage);
+    for (u32 stage = first_stage; stage < end_stage; ++stage) load_weights(stage, stage < steps);
   }
 
   // The rings of a few blocks cannot keep the memory busy, so the steps after them are read into L2.
@@ -97,9 +103,11 @@ struct Split {
   DEVICE void multiply(float (&sums)[C::STRIPS][4], SharedAddress activations) {
     constexpr u32 UNIT_ACTIVATION_BYTES = UNIT_COLUMNS * 2;
     activations += first_step * STEP_UNITS * UNIT_ACTIVATION_BYTES + lane_index() / 8 * 16 + lane_index() % 8 / 2 % C::TOKENS * C::SLOT_STRIDE;
+    if (steps == 0) return;
     u32 stage = 0;
-#pragma unroll 1
-    for (u32 step = 0; step < steps; ++step) {
+#pragma unroll (IS_UNROLLED ? MOST_STEPS : 1)
+    for (u32 step = 0; step < (IS_UNROLLED ? MOST_STEPS : steps); ++step) {
+      if (!has(step)) break;
       wait_for_copies<C::STAGES - 1>();
       __syncwarp();
       const SharedAddress landed = ring + stage * C::STAGE_BYTES;
@@ -114,7 +122,7 @@ struct Split {
         load_matrices(b[1], row + UNIT_ACTIVATION_BYTES / 2);
         if (unit + 1 == STEP_UNITS) {
           __syncwarp();
-          load_weights(step + C::STAGES, stage);
+          load_weights(stage, has(step + C::STAGES));
           stage = stage + 1 == C::STAGES ? 0 : stage + 1;
         }
         multiply_unit(sums, fragments, b);
@@ -226,9 +234,11 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
     }
   };
 
+  if (C::IS_ROUTED && call.is_absent()) return;
   C::before_loading_weights();
+  const LoadedId id = call.id_of(slot);
   if constexpr (C::IS_FIRST && C::IS_ROUTED) load_input();
-  u32 expert = warp_uniform(call.local_expert(slot));
+  u32 expert = warp_uniform(call.local_expert(id));
   const bool is_local = expert < C::LOCAL_EXPERTS, works = has_tile && is_local;
   if (!is_local) expert = 0;
 

@@ -13,23 +13,21 @@ struct PromotingMmaLoop {
   DEVICE static void multiply_stage(Sums<C, WIDTH>& sums, const Stage<C>& stage, const Units& own) {
 #pragma unroll
     for (u32 group = 0; group < Units::COUNT / GROUP_UNITS; ++group) {
-      WeightGroup<C> weights[C::WARPGROUP_SLABS];
-#pragma unroll
-      for (u32 slab = 0; slab < C::WARPGROUP_SLABS; ++slab) weights[slab].load(own, group, slab);
+      const WeightGroup<C> weights(own, group);
 #pragma unroll
       for (u32 first = 0; first < WIDTH; first += 8) {
         u32 b[GROUP_UNITS][4];
 #pragma unroll
         for (u32 unit = 0; unit < GROUP_UNITS; ++unit) load_matrices(b[unit], own_chunk(own, group * GROUP_UNITS + unit) + first * C::PANEL_ROW_BYTES);
+        Sums<C, 8> products = {};
 #pragma unroll
         for (u32 slab = 0; slab < C::WARPGROUP_SLABS; ++slab) {
-          float products[4] = {};
 #pragma unroll
           for (u32 slice = 0; slice < WeightGroup<C>::SLICES; ++slice) {
-            mma_16x8x32_e4m3(products, weights[slab].codes[slice], b[slice / 2][slice % 2 * 2], b[slice / 2][slice % 2 * 2 + 1]);
+            mma_16x8x32_e4m3(products[slab], weights.codes[slab][slice], b[slice / 2][slice % 2 * 2], b[slice / 2][slice % 2 * 2 + 1]);
           }
-          weights[slab].promote(sums[slab], products, stage, group, first);
         }
+        weights.template promote<WIDTH, 8>(sums, products, stage, first);
       }
     }
   }

@@ -23,8 +23,9 @@ struct WgmmaLoop {
   }
 
   template <class Units>
-  DEVICE static u64 operand_b(const Units& own, u32 unit, u32 slice) {
-    return wgmma_descriptor<C::PANEL_ROW_BYTES>(descriptor_start(own.stage.activations()) + own.activation_offset(unit, slice * SLICE_BYTES) / 16);
+  DEVICE static u64 operand_b(const Units& own, u32 unit, u32 slice, u32 first_token = 0) {
+    const u32 offset = own.activation_offset(unit, slice * SLICE_BYTES) + first_token * C::PANEL_ROW_BYTES;
+    return wgmma_descriptor<C::PANEL_ROW_BYTES>(descriptor_start(own.stage.activations()) + offset / 16);
   }
 
   // 16-bit weights need no cast, so wgmma reads them from the ring.

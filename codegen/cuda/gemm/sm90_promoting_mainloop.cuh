@@ -12,33 +12,30 @@ struct PromotingWgmmaLoop {
   DEVICE static void multiply_stage(Sums<C, WIDTH>& sums, const Stage<C>&, const Units& own) {
     if constexpr (!C::Activations::IS_BULK) fence_async_proxy();  // the gather's copies are ordinary writes
 #pragma unroll
-    for (u32 i = 0; i < Units::COUNT / GROUP_UNITS * C::WARPGROUP_SLABS; ++i) {
-      add_group<WIDTH>(sums[i % C::WARPGROUP_SLABS], own, i / C::WARPGROUP_SLABS, i % C::WARPGROUP_SLABS);
-    }
+    for (u32 group = 0; group < Units::COUNT / GROUP_UNITS; ++group) add_tokens<WIDTH, 0>(sums, own, WeightGroup<C>(own, group));
   }
 
  private:
-  template <int WIDTH, class Units>
-  DEVICE static void add_group(float (&sums)[WIDTH / 2], const Units& own, u32 group, u32 slab) {
+  // Those from START on, a few at a time: the products of all would not fit beside the sums.
+  template <int WIDTH, int START, class Units>
+  DEVICE static void add_tokens(Sums<C, WIDTH>& sums, const Units& own, const WeightGroup<C>& weights) {
     using Group = WeightGroup<C>;
-    Group weights;
-    weights.load(own, group, slab);
+    constexpr int TOKENS = least(WIDTH - START, C::TOKENS_AT_ONCE);
     u64 b[Group::SLICES];
 #pragma unroll
     for (u32 slice = 0; slice < Group::SLICES; ++slice) {
-      b[slice] = WgmmaLoop<C>::operand_b(own, group * GROUP_UNITS + slice / Group::UNIT_SLICES, slice % Group::UNIT_SLICES);
-#pragma unroll
-      for (u32& word : weights.codes[slice]) pin(word);
+      b[slice] = WgmmaLoop<C>::operand_b(own, weights.group * GROUP_UNITS + slice / Group::UNIT_SLICES, slice % Group::UNIT_SLICES, START);
     }
 
-    float products[WIDTH / 2];
+    Sums<C, TOKENS> products;
     wgmma_fence();
-    C::template wgmma<false>(products, weights.codes, b);
+#pragma unroll
+    for (u32 slab = 0; slab < C::WARPGROUP_SLABS; ++slab) C::template wgmma<false>(products[slab], weights.codes[slab], b);
     wgmma_commit();
     wgmma_wait<0>();
 #pragma unroll
-    for (float& product : products) pin(product);
-#pragma unroll
-    for (u32 first = 0; first < WIDTH; first += 8) weights.promote(sums, products + first / 2, own.stage, group, first);
+    for (u32 i = 0; i < C::WARPGROUP_SLABS * TOKENS / 2; ++i) pin(products[i / (TOKENS / 2)][i % (TOKENS / 2)]);
+    weights.template promote<WIDTH, TOKENS>(sums, products, own.stage, START);
+    if constexpr (START + TOKENS < WIDTH) add_tokens<WIDTH, START + TOKENS>(sums, own, weights);
   }
 };

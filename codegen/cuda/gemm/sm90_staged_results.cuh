@@ -7,7 +7,7 @@
 template <class C>
 class StagedResults : protected TileValues<C> {
   using Base = TileValues<C>;
-  using Base::row_group, Base::chunk_of, Base::evaluate, Base::rows_in;
+  using Base::chunk_of, Base::evaluate;
   using Value = typename C::Value;
 
   static constexpr u32 BUFFER_PANEL_BYTES = C::BUFFER_TOKENS * C::RESULT_ROW_BYTES;
@@ -27,7 +27,7 @@ class StagedResults : protected TileValues<C> {
   DEVICE static void finish_kernel() { wait_for_bulk_stores(); }
 
  protected:
-  using Base::call, Base::tile, Base::first_panel, Base::sync_warpgroup;
+  using Base::call, Base::tile, Base::row_group, Base::first_panel, Base::rows_in, Base::sync_warpgroup;
 
   DEVICE void read_back(u32 panel, u32 chunk, Chunk<Value>& values) const { load_shared(values.words, buffered(panel, chunk)); }
   DEVICE void overwrite(u32 panel, u32 chunk, const Chunk<Value>& values) const { store_shared(buffered(panel, chunk), values.words); }

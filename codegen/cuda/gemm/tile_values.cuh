@@ -7,7 +7,7 @@
 // dense expert's result.
 template <class C, int WIDTH>
 struct TokenFactors {
-  static constexpr bool WEIGHTS_SUMS = C::IS_FP8 || (C::WEIGHTS_INPUT && C::IS_FIRST);
+  static constexpr bool WEIGHTS_SUMS = C::HAS_ROW_SCALES || (C::WEIGHTS_INPUT && C::IS_FIRST);
   static constexpr bool GATES_RESULTS = !C::IS_ROUTED && !C::IS_FIRST;
 
   float own[ceil_div(WIDTH, 32)];

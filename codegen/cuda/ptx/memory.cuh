@@ -186,6 +186,11 @@ DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(as_lanes_own(source)), "r"(bytes) : "memory");
 }
 
+constexpr u32 LINE_BYTES = 128;
+
+// Leaves an aligned line with any contents, so that L2 need not write it back.
+DEVICE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 // Four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void load_matrices(Pair (&matrices)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -22,15 +22,17 @@ class Fp8Quantizer {
   // What a code is worth. The reciprocal of a calibrated scale is part of the GEMM's multipliers.
   float scale = 1.0f;
 
-  // `outer` is what a lane cannot tell from its neighbours: the row's largest magnitude, or the
-  // reciprocal of the calibrated scale. The whole warp must take part.
-  DEVICE Fp8Quantizer(const float (&values)[8], float outer) : reciprocal(outer) {
+  // From the largest magnitude that shares the scale, or the reciprocal of the calibrated scale.
+  DEVICE explicit Fp8Quantizer(float extent) : reciprocal(extent) {
     if constexpr (!IS_CALIBRATED) {
-      const float largest = SPANS_ROW ? outer : __uint_as_float(largest_in_lanes<GROUP / 8>(values));
-      scale = nearest_quotient(max_or_nan(largest, 1e-10f), E4m3::LARGEST, 1.0f / E4m3::LARGEST);
+      scale = nearest_quotient(max_or_nan(extent, 1e-10f), E4m3::LARGEST, 1.0f / E4m3::LARGEST);
       reciprocal = nearest_reciprocal(scale);
     }
   }
+
+  // `outer` is that extent, unless a lane can tell it from its neighbours. The whole warp must take part.
+  DEVICE Fp8Quantizer(const float (&values)[8], float outer)
+      : Fp8Quantizer(SPANS_GROUPS ? __uint_as_float(largest_in_lanes<GROUP / 8>(values)) : outer) {}
 
   // What is rounded to a code. An infinity becomes a NaN, and so does not saturate.
   DEVICE float scaled(float value) const { return IS_CALIBRATED ? fmaf(value, reciprocal, value - value) : nearest_quotient(value, scale, reciprocal); }

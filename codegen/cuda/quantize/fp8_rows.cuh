@@ -14,7 +14,8 @@ DEVICE u32 mxfp8_scale(bf16x2 magnitudes) {
 }
 
 // Magnitudes order as their bits do, and this way a NaN wins.
-DEVICE u32 largest_magnitudes(const Chunk<Bf16>& values, u32 so_far) {
+template <class Value>
+DEVICE u32 largest_magnitudes(const Chunk<Value>& values, u32 so_far) {
 #pragma unroll
   for (u32 word : values.words) so_far = max_u16x2(so_far, word & 0x7FFF7FFF);
   return so_far;

@@ -17,7 +17,8 @@ class QuantizedResults : public Results {
     const u32 chunks = tile.count() * C::RESULT_ROW_CHUNKS;
     sync_warpgroup();
 #pragma unroll 1
-    for (u32 chunk = threadIdx.x % 128; chunk - lane_index() < chunks; chunk += 128) {
+    for (u32 first = warp_uniform(threadIdx.x % 128); first < chunks; first += 128) {
+      const u32 chunk = first + lane_index();
       ValueChunk<C> values[C::OWN_PANELS] = {};
 #pragma unroll
       for (u32 panel = 0; panel < C::OWN_PANELS; ++panel) {

@@ -98,6 +98,7 @@ class OwnSort {
   }
 
   DEVICE static void place_slots(const Call<C>& call) {
+    C::before_placing();
 #pragma unroll 1
     for (u32 slot = threadIdx.x; slot < call.slots(); slot += C::THREADS) {
       const u32 expert = call.local_expert(slot), token = slot / C::TOP_K;

@@ -13,6 +13,7 @@ DEVICE void gather_results(const Call<C>& call) {
 
   C::before_reading_routes();
   const Identity<C> identity(call, token);
+  const SpentLines<C> spent(call, token, chunk);
   float sums[8] = {};
   OutputChunk<C> earlier = {};
   auto store = [&](u32 row) {
@@ -50,6 +51,7 @@ DEVICE void gather_results(const Call<C>& call) {
   }
   identity.add_to(sums, min(chunk, CHUNKS<C> - 1));
   if (!UNSUMMED) store(token);
+  spent.discard(partials);
 }
 
 template <class C>

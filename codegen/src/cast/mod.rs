@@ -89,9 +89,14 @@ impl Cast {
     pub fn in_layer(definition: &Definition, gemm: Gemm) -> Self {
         let cast = Self::of(definition.matrix(gemm).format, definition.precision);
         if definition.may_multiply_fp8_codes() {
-            // The FP8 loop reads the scales in FP32.
-            let scaling =
-                if cast.scaling == Scaling::Constant { cast.scaling } else { Scaling::Wide };
+            // The FP8 loop reads the scales in FP32. Only those that rows share have room for both forms.
+            let scaling = match cast.scaling {
+                Scaling::Constant => Scaling::Constant,
+                Scaling::Paired { .. } if cast.rows_share_scales => {
+                    Scaling::Paired { keeps_wide: true }
+                }
+                _ => Scaling::Wide,
+            };
             return Self { serves_fp8: true, scaling, slices_per_scale: SLICES_PER_UNIT, ..cast };
         }
         Self { serves_fp8: definition.may_use_fp8(), ..cast }
@@ -108,7 +113,7 @@ impl Cast {
         };
         let for_scaling = match self.scaling {
             Scaling::Constant | Scaling::Packed(_) => 0,
-            Scaling::Split | Scaling::Wide => 8,
+            Scaling::Split | Scaling::Paired { .. } | Scaling::Wide => 8,
             Scaling::Indexed => 32,
         };
         Footprint {
@@ -131,6 +136,11 @@ impl Cast {
     /// Zero points follow the scales, in one word.
     pub fn zero_point_word(self) -> u32 {
         SLICES_PER_UNIT / self.slices_per_scale * 2 * self.scaling.bits_per_scale() / 32
+    }
+
+    /// Where a unit's paired scales start.
+    pub fn first_paired_word(self) -> u32 {
+        if self.scaling == (Scaling::Paired { keeps_wide: true }) { 2 } else { 0 }
     }
 
     pub fn has_zero_points(self) -> bool {

@@ -1,6 +1,6 @@
 //! The second step of a cast: how a scale is stored and applied.
 
-use super::{Elements, FloatType};
+use super::{Elements, FloatType, SCALE_SPREAD_LIMIT};
 use crate::spec::{BlockScale, Precision, ScaleType};
 
 /// The bits of an F16's mantissa that a BF16 lacks.
@@ -18,6 +18,9 @@ pub(crate) enum Scaling {
     Packed(ScaleBits),
     /// An F16 is the sum of two BF16s, the lesser so short that its product is exact.
     Split,
+    /// An FP32 is stored as two BF16s that round each element as it would; see `pack/paired_scale.cuh`.
+    /// Where a main loop needs the FP32 too, that comes first.
+    Paired { keeps_wide: bool },
     /// Stored and multiplied in FP32.
     Wide,
     /// As `Wide`, but each weight looks up its own scale.
@@ -56,6 +59,9 @@ impl Scaling {
         let below_the_sign = Self::Packed(ScaleBits::Byte { lowest: 7, fixed: 0 });
         let scaling = match (scale.of_type, precision) {
             _ if scale.act_order => Self::Indexed,
+            (ScaleType::F32, Precision::Bf16) if can_pair(elements) => {
+                Self::Paired { keeps_wide: false }
+            }
             (ScaleType::F32, _) => Self::Wide,
             (ScaleType::F16, Precision::Bf16) => {
                 let product_bits = elements.significant_bits(precision) + SPLIT_BITS;
@@ -74,9 +80,18 @@ impl Scaling {
             Self::Constant => 0,
             Self::Packed(ScaleBits::Byte { .. }) => 8,
             Self::Packed(ScaleBits::Whole) | Self::Split => 16,
-            Self::Wide | Self::Indexed => 32,
+            Self::Paired { keeps_wide: false } | Self::Wide | Self::Indexed => 32,
+            Self::Paired { keeps_wide: true } => 64,
         }
     }
+}
+
+/// Whether these have at most 4 significant bits, and none is so small that its product with the last
+/// bit of the smallest scale would vanish.
+fn can_pair(elements: Elements) -> bool {
+    let Elements::Float(float) = elements else { return false };
+    let least = float.least_exponent() - SCALE_SPREAD_LIMIT - FloatType::F32.mantissa_bits as i32;
+    float.significant_bits() <= 4 && least >= FloatType::BF16.least_exponent()
 }
 
 /// An E4M3 as a BF16, lifted far enough that all its values share their top three exponent bits.

@@ -13,11 +13,13 @@ use super::{
 use crate::{
     DType, Kernel,
     cast::Cast,
+    layout::halves,
     main_loop::Operands,
     problem::{PackedMatrix, Problem},
     program::OwnSort,
     schedule::{BOX_TOKENS, Slot, Tiled},
-    spec::{ActivationFormat, Fp8Span, Gemm},
+    spec::{ActivationFormat, BlockScale, Fp8Span, Gemm, Span},
+    units::SLAB_ROWS,
 };
 
 const BORROWED_WEIGHTS: &str = "gemm/borrowed_weights.cuh";
@@ -137,7 +139,8 @@ impl CallEmitter<'_> {
                 };
                 out.blank();
                 out.constant("u32", "SLICES_PER_GROUP", slices);
-                for width in tiled.widths(matrix).into_iter().filter(|&it| it > on_mma_sync) {
+                let widths = tiled.widths(matrix).into_iter().filter(|&it| it > on_mma_sync);
+                for width in widths.flat_map(|it| tiled.pieces(it)).unique() {
                     out.blank();
                     wgmma::wrapper(out, width, slices, operands, weights);
                 }
@@ -169,11 +172,25 @@ impl CallEmitter<'_> {
         if promotes {
             let exponent = Cast::in_layer(definition, gemm).exponent_for_codes();
             out.constant("float", "SCALE_FOR_CODES", format_args!("0x1p{exponent}f"));
+            out.constant("int", "TOKENS_AT_ONCE", tiled.tokens_at_once());
+            out.constant("bool", "SLABS_SHARE_SCALES", self.slabs_share_scales(gemm));
         }
-        let looks_up = gemm == Gemm::GateUp && is_fp8 && tiled.is_quantized_in_sort();
+        let by_rows = tiled.has_row_scales(&self.layer.problem);
+        out.constant("bool", "HAS_ROW_SCALES", by_rows);
+        let looks_up = gemm == Gemm::GateUp && by_rows && tiled.is_quantized_in_sort();
         out.constant("bool", "LOOKS_UP_FP8_SCALES", looks_up);
         out.constant("bool", "BARRIERS_CAN_SUSPEND", self.target.facts().has_bulk_copies);
         out.lines(format_args!("using TileWidths = Widths<{}>;", widths.iter().join(", ")));
+    }
+
+    /// Whether the two slabs that a warpgroup can have always lie in the same tile of scales.
+    fn slabs_share_scales(&self, gemm: Gemm) -> bool {
+        let (definition, both) = (self.layer.definition, 2 * SLAB_ROWS as usize);
+        // Interleaved rows of up start at 1.
+        let is_aligned = |half| definition.source(half, self.layer.shape).first_row % both <= 1;
+        let in_tiles = |it: BlockScale| matches!(it.per, Span::Tile(rows, _) if rows % both == 0);
+        definition.matrix(gemm).format.scale.is_none_or(in_tiles)
+            && halves(definition, gemm).into_iter().all(is_aligned)
     }
 
     fn ring(&self, out: &mut Writer, gemm: Gemm, tiled: &Tiled) {
@@ -212,11 +229,10 @@ impl CallEmitter<'_> {
         } else {
             ("DirectResults<C>", "gemm/direct_results.cuh")
         };
-        let problem = &self.layer.problem;
-        if problem.quantizes
-            && gemm == Gemm::GateUp
-            && !problem.quantizes_between(tiled.main_loop.operands)
-        {
+        let quantizes = gemm == Gemm::GateUp && tiled.quantizes_results(&self.layer.problem);
+        if quantizes && tiled.main_loop.operands.is_fp8() {
+            out.part("Results", "Fp8Results<C>", "quantize/sm90_fp8_results.cuh");
+        } else if quantizes {
             out.include(header);
             out.part("Results", &format!("QuantizedResults<C, {stored}>"), "quantize/results.cuh");
             out.constant("bool", "KEEPS_CODES", false);

@@ -28,7 +28,7 @@ impl CallEmitter<'_> {
     pub fn quantize_input(&self, is_fp8: bool) -> ByTeams {
         let purpose = "quantizes the input, or decodes it";
         let entry = Entry::new("quantize/input.cuh", "quantize_input", purpose, QUANTIZE_THREADS);
-        let (entry, team_threads) = match is_fp8 {
+        let (entry, team_threads) = match is_fp8 && self.layer.problem.scales_fp8_rows {
             true => (self.holding_fp8_rows(entry, Gemm::GateUp), WARP_THREADS),
             false => (entry, QUANTIZE_THREADS),
         };

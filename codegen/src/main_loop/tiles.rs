@@ -67,13 +67,16 @@ impl Regime {
 /// A limit is below its size's width, since experts get more than the mean half the time.
 pub(super) const ON_WGMMA: &[(u32, Regime)] =
     &[(18, NARROW), (56, MIDDLING), (132, TALL), (208, WIDE), (u32::MAX, TALL)];
-/// A third set of sums leaves registers for 112 tokens.
-pub(super) const ON_PROMOTING_WGMMA: &[(u32, Regime)] =
-    &[(18, NARROW), (56, MIDDLING), (u32::MAX, regime([256, 112, 64], BY_MATH))];
+/// The products beside the sums leave registers for 96 tokens.
+pub(super) const ON_PROMOTING_WGMMA: &[(u32, Regime)] = &[
+    (18, regime([256, 32, 256], "bound by memory: 256 rows can quantize their own results")),
+    (56, MIDDLING),
+    (u32::MAX, regime([256, 96, 64], BY_MATH)),
+];
 pub(super) const ON_MMA_SYNC: &[(u32, Regime)] = &[(18, SHALLOW), (u32::MAX, TALL_ON_MMA_SYNC)];
-/// Larger tiles spill: with 256 rows on Ada, and with 64 tokens on sm_100.
+/// Larger tiles spill: with 256 rows on Ada, and with 48 tokens on sm_100.
 pub(super) const ON_PROMOTING_MMA_SYNC: &[(u32, Regime)] =
-    &[(18, SHALLOW), (u32::MAX, regime([128, 48, 64], BY_MATH))];
+    &[(18, regime([128, 32, 64], BY_MEMORY)), (u32::MAX, regime([128, 40, 64], BY_MATH))];
 
 /// A tile for a GEMM with no routing.
 #[derive(Debug)]

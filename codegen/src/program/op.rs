@@ -156,7 +156,8 @@ impl Op {
                 let mut phases = Self::TiledGemm(gemm, tiled, None).phases(problem, operand);
                 phases.iter_mut().for_each(|it| it.reads.retain(|port| !sorted.contains(port)));
                 let places = with(&[], SlotPlaces, gemm == Gemm::GateUp);
-                phases.insert(0, phase("sorting", &[Ids], &places));
+                phases
+                    .splice(0..0, [phase("sorting", &[Ids], &[]), phase("placing", &[], &places)]);
                 phases
             }
             Self::TiledGemm(gemm, _, None) => {

@@ -25,8 +25,10 @@ impl OwnSort {
         target: Target,
     ) -> Option<PerGemm<Self>> {
         let Schedule::Tiled(tiles) = schedule else { return None };
-        // For these the sort kernel does more: it quantizes the input, or lists the rows' weights.
-        let does_more = problem.quantizes || problem.weights_input;
+        // For these the sort kernel does more: it quantizes the input, or lists rows for other kernels.
+        let keeps_to_gemms =
+            tiles.first.main_loop.operands.is_fp8() && tiles.first.quantizes_results(problem);
+        let does_more = (problem.quantizes && !keeps_to_gemms) || problem.weights_input;
         if !problem.is_routed || does_more || tokens > Self::MOST_TOKENS {
             return None;
         }

@@ -29,17 +29,18 @@ pub(super) fn ops(scheduled: &Scheduled, request: Request) -> Vec<Op> {
             ops.extend(problem.norms.then_some(Op::NormedSum { from_panels: false }));
         }
         Schedule::Tiled(tiles) => {
-            let operands = tiles.first.main_loop.operands;
-            let to_fp8 = operands.is_fp8();
-            if problem.quantizes && problem.is_routed && tiles.first.is_quantized_in_sort() {
+            let to_fp8 = tiles.first.main_loop.operands.is_fp8();
+            let sorts = problem.is_routed && own_sorts.is_none();
+            if problem.quantizes && sorts && tiles.first.is_quantized_in_sort() {
                 ops.push(Op::QuantizingSort { to_fp8 });
             } else {
                 ops.extend(converts.then_some(Op::QuantizeInput { to_fp8 }));
-                let sorts = problem.is_routed && own_sorts.is_none();
-                ops.extend(sorts.then_some(Op::Sort { passes_on_fp8_scales: to_fp8 }));
+                let passes_on_fp8_scales = tiles.first.has_row_scales(problem);
+                ops.extend(sorts.then_some(Op::Sort { passes_on_fp8_scales }));
             }
+            let quantizes_between = problem.quantizes && !tiles.first.quantizes_results(problem);
             for (gemm, &tiled) in tiles.iter() {
-                let is_between = gemm == Gemm::Down && problem.quantizes_between(operands);
+                let is_between = gemm == Gemm::Down && quantizes_between;
                 ops.extend(is_between.then_some(Op::QuantizeIntermediate { to_fp8 }));
                 ops.push(Op::TiledGemm(gemm, tiled, own_sorts.map(|it| *it.get(gemm))));
             }

@@ -29,8 +29,10 @@ const MOST_REGISTERS: u32 = 248;
 const BOOKKEEPING_REGISTERS: u32 = 26;
 /// ptxas serialises the wgmmas when it runs short, so optional uses of registers leave these free.
 const SPARE_REGISTERS: u32 = 12;
-/// The codes of a group of 128 columns, and the scales on their way to its sums.
-const PROMOTION_REGISTERS: u32 = 32;
+/// The codes of a group of 128 columns.
+const GROUP_CODE_REGISTERS: u32 = 16;
+/// The scales on their way to its sums.
+const PROMOTION_REGISTERS: u32 = 12;
 /// What a lane holds of a unit of 16-bit weights.
 const UNCAST_FRAGMENT_REGISTERS: u32 = 16;
 
@@ -213,8 +215,8 @@ impl Tiled {
     fn needed_registers(&self, matrix: &PackedMatrix, slices_per_group: u32) -> u32 {
         let resources = &self.main_loop.resources;
         if resources.promotes_sums {
-            let sums = (self.warpgroup_slabs() + 1) * self.sum_registers();
-            return sums + PROMOTION_REGISTERS + BOOKKEEPING_REGISTERS;
+            let per_slab = self.sum_registers() + self.tokens_at_once() / 2 + GROUP_CODE_REGISTERS;
+            return self.warpgroup_slabs() * per_slab + PROMOTION_REGISTERS + BOOKKEEPING_REGISTERS;
         }
         let groups = resources.groups_in_flight;
         let mut waiting = self.own_units().min(groups) * matrix.footprint.fragment_registers;

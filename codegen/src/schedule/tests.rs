@@ -34,6 +34,7 @@ impl Problem {
             top_k,
             quantizes: false,
             quantizes_in_tiles: false,
+            scales_fp8_rows: false,
             operands: Operands::Values,
             is_batch_invariant: false,
             norms: false,

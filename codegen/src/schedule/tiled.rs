@@ -10,14 +10,18 @@ use super::{
 };
 use crate::{
     Target, borrowed,
-    main_loop::{MainLoop, TileSize},
+    main_loop::{MainLoop, Operands, TileSize},
     problem::{PackedMatrix, Problem},
-    spec::{Gemm, Knobs, Scheduler},
+    spec::{Fp8Span, Gemm, Knobs, Scheduler},
     units::{SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
 };
 
 const WARPGROUP_THREADS: u32 = 128;
 const UNCAST_STRIP_BYTES: u32 = STRIP_ROWS * UNIT_COLUMNS * 2;
+/// What a promoting loop can spend on its sums and its products.
+const MOST_SUM_REGISTERS: u32 = 160;
+/// A narrower `wgmma` leaves the tensor cores waiting for its weights.
+const LEAST_TOKENS_AT_ONCE: u32 = 32;
 /// Larger ones are not portable. With `split_k` they make the 32 parts that the error bound allows.
 pub(super) const CLUSTER_SIZES: &[u32] = &[1, 2, 3, 4, 5, 6, 7, 8];
 
@@ -230,6 +234,41 @@ impl Tiled {
     /// Whether the sort's kernel quantizes this first GEMM's input.
     pub fn is_quantized_in_sort(&self) -> bool {
         self.tile_tokens <= self.main_loop.resources.most_tokens_quantized_in_sort
+    }
+
+    /// Whether this first GEMM quantizes its own results. A scale may span more of a row than it has.
+    pub fn quantizes_results(&self, problem: &Problem) -> bool {
+        let channels = self.tile_rows >> u32::from(problem.gate_up.gated);
+        match self.main_loop.operands {
+            Operands::Values => problem.quantizes_in_tiles,
+            Operands::Fp8Codes if !problem.scales_fp8_rows => {
+                self.stages_results(&problem.gate_up)
+                    && channels.is_multiple_of(Fp8Span::GROUP as u32)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether its sums are multiplied by a scale of each token's activations.
+    pub fn has_row_scales(&self, problem: &Problem) -> bool {
+        self.main_loop.operands.is_fp8() && problem.scales_fp8_rows
+    }
+
+    /// The most tokens of one instruction. A promoting loop has their products beside its sums.
+    pub fn tokens_at_once(&self) -> u32 {
+        if !self.main_loop.resources.promotes_sums {
+            return self.tile_tokens;
+        }
+        let room =
+            (MOST_SUM_REGISTERS * 2 / self.warpgroup_slabs()).saturating_sub(self.tile_tokens);
+        let pieces = self.tile_tokens.div_ceil((room / 16 * 16).max(LEAST_TOKENS_AT_ONCE));
+        self.tile_tokens.div_ceil(pieces).next_multiple_of(self.token_granule())
+    }
+
+    /// The token counts of the instructions in a tile of this width.
+    pub fn pieces(&self, width: u32) -> impl Iterator<Item = u32> {
+        let most = self.tokens_at_once();
+        (0..width).step_by(most as usize).map(move |start| most.min(width - start))
     }
 
     /// The widest tile that a main loop on `wgmma` leaves to `mma.sync`, or 0. Nothing promises that

@@ -179,7 +179,7 @@ impl Family {
             "F16" if self.is_f16() => vec![floats(10, 0, 2), floats(10, 3, 11), floats(10, 20, 11)],
             "F16" => vec![floats(10, 0, 2), floats(10, 0, 31)],
             "Bf16" => spread(7).into(),
-            _ => spread(23).into(),
+            _ => [spread(23).into(), vec![near_ties()]].concat(),
         }
     }
 
@@ -260,6 +260,18 @@ impl Probe {
         let bits = if self.family.is_f16() { 11 } else { 8 };
         round_to_bits(round_to_bits(self.product(at), 24), bits) * f64::from(self.global_scale)
     }
+}
+
+/// FP32 scales at and beside those whose product with an element of 4 bits lies between two BF16s.
+fn near_ties() -> Vec<u32> {
+    let scale = |index: usize| {
+        let (mantissa, beside) = (9 + index % 7, index / 7 % 5);
+        let half_place = if index.is_multiple_of(2) { 4 } else { 8 };
+        let places = (scatter(index) % 112 + 136) * mantissa / (2 * half_place);
+        let tie = (2 * places + 1) * half_place;
+        (tie as f32 / mantissa as f32).to_bits() + beside as u32 - 2
+    };
+    (0..1021).map(scale).collect()
 }
 
 fn bits_of(name: &str) -> usize {

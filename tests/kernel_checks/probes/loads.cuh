@@ -27,6 +27,11 @@ DEVICE void probe(Thread& thread) {
   store_if(true, chunk, ones);
   store_if(thread.index % 2, chunk, {two.x, two.y, four.z, four.w});
   for (u32 i = 0; i < 4; ++i) RECORD(load_produced(chunk + i));
+  // Only the neighbours of a discarded line keep their contents.
+  __syncthreads();
+  if (thread.index % 16 == 0) discard_line(chunk);
+  __syncthreads();
+  RECORD(load_produced(chunk + (thread.index % 16 < 8 ? LINE_BYTES / 4 : 0)));
 
   const SharedAddress shared = dynamic_shared_memory();
   RECORD(shared % 1024);

@@ -11,7 +11,7 @@ struct Record {
 
 struct Memory {
   alignas(16) u8 input[INPUT_BYTES];  // random
-  alignas(16) u8 scratch[INPUT_BYTES];
+  alignas(128) u8 scratch[INPUT_BYTES];
   Record records[THREADS][MOST_RECORDS];
 };
 

@@ -1,6 +1,6 @@
 //! How the packer puts codes, scales and zero points where the cast takes them from.
 
-use super::{Writer, hex, rotated, run_of, scale_word, twice};
+use super::{Writer, hex, paired_words, rotated, run_of, scale_word, twice};
 use crate::cast::{Cast, Elements, FloatType, Gather, Move, ScaleBits, Scaling};
 
 /// `put_codes`, `put_scale` and `put_zero_point`, as members of a host matrix.
@@ -19,7 +19,7 @@ pub(in crate::emit) fn inverse(out: &mut Writer, cast: Cast) {
     out.blank();
     out.function(
         "static DEVICE void put_scale(u32* words, int slice, u32 half, float lifted)",
-        |out| out.lines(put_scale(cast)),
+        |out| put_scale(out, cast),
     );
     if cast.has_zero_points() {
         out.blank();
@@ -67,10 +67,11 @@ fn undone(Move { rotation, mask }: Move) -> String {
     format!("({} & {})", rotated("bits", back), hex(back.mask))
 }
 
-fn put_scale(cast: Cast) -> String {
+fn put_scale(out: &mut Writer, cast: Cast) {
     let run = run_of(cast.slices_per_scale);
     let in_half = |rounding| format!("{rounding}(lifted, 0.0f) << 16 * half");
-    match cast.scaling {
+    let wide = format!("words[{run} * 2 + half] |= __float_as_uint(lifted);");
+    let statements = match cast.scaling {
         Scaling::Constant | Scaling::Indexed => String::new(),
         Scaling::Packed(ScaleBits::Byte { lowest, .. }) => format!(
             "{} |= rotate_left({} & {}, {run} % 2 * 24);",
@@ -80,6 +81,18 @@ fn put_scale(cast: Cast) -> String {
         ),
         Scaling::Packed(_) => format!("{} |= {};", scale_word(cast), in_half("Value::round_pair")),
         Scaling::Split => format!("{} |= {};", scale_word(cast), in_half("round_to_f16x2")),
-        Scaling::Wide => format!("words[{run} * 2 + half] |= __float_as_uint(lifted);"),
-    }
+        Scaling::Paired { keeps_wide } => {
+            out.include("pack/paired_scale.cuh");
+            let [heads, tails] = paired_words(cast);
+            format!(
+                "if (slice % {} != 0) return;\n\
+                 const PairedScale paired(lifted);\n\
+                 {heads} |= paired.head << 16 * half, {tails} |= paired.tail << 16 * half;{}",
+                cast.slices_per_scale,
+                if keeps_wide { format!("\n{wide}") } else { String::new() }
+            )
+        }
+        Scaling::Wide => wide,
+    };
+    out.lines(statements);
 }

@@ -64,3 +64,9 @@ fn run_of(slices: u32) -> String {
 fn scale_word(cast: Cast) -> String {
     format!("words[{}]", run_of(cast.slices_per_scale * 16 / cast.scaling.bits_per_scale()))
 }
+
+/// The words that hold both rows' heads of a slice's paired scales, and their tails.
+fn paired_words(cast: Cast) -> [String; 2] {
+    let (run, first) = (run_of(cast.slices_per_scale), cast.first_paired_word());
+    [first, first + 1].map(|word| format!("words[{run} * 2 + {word}]"))
+}

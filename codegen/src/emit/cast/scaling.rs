@@ -1,6 +1,6 @@
 //! The second step of a cast, which leaves rounded weights in `a`.
 
-use super::{Writer, elements, hex, pair, run_of, scale_word, twice};
+use super::{Writer, elements, hex, pair, paired_words, run_of, scale_word, twice};
 use crate::cast::{Cast, Elements, FloatType, ScaleBits, Scaling};
 
 pub(super) fn write(out: &mut Writer, cast: Cast) {
@@ -34,6 +34,14 @@ pub(super) fn write(out: &mut Writer, cast: Cast) {
                 applied[1] - stored[1]
             ));
         }
+        Scaling::Paired { .. } => {
+            let [heads, tails] = paired_words(cast);
+            out.lines(format_args!(
+                "// Each row's FP32 scale, {lifted},\n\
+                 // as two BF16s that round every element as it would.\n\
+                 multiply_by_sum(a, {heads}, {tails});"
+            ));
+        }
         Scaling::Wide => out.lines(format_args!(
             "// Each row's FP32 scale, {lifted}.\n\
              multiply_and_round({values}, by_row(words + {} * 2), a);",
@@ -61,8 +69,11 @@ pub(super) fn unpack(out: &mut Writer, cast: Cast, bits: ScaleBits) {
         return out.lines(format_args!("const Pair scales = {word};"));
     };
     let (second, mask) = (run_of(cast.slices_per_scale), hex(twice(0xFF << lowest)));
-    let stored = format!("({second} % 2 ? rotate_left({word}, 8) : {word}) & {mask}");
-    let scales = if fixed == 0 { stored } else { format!("({stored}) | {}", hex(twice(fixed))) };
+    let stored = format!("{second} % 2 ? rotate_left({word}, 8) : {word}");
+    let scales = match fixed {
+        0 => format!("({stored}) & {mask}"),
+        _ => format!("mask_and_set({stored}, {mask}, {})", hex(twice(fixed))),
+    };
     out.lines(format_args!(
         "// They vary only in bits {lowest} to {}, so a word holds two pairs.\n\
          const Pair scales = {scales};",

@@ -18,14 +18,14 @@ use crate::{
     values::bytes_of,
 };
 
-const TILING: &str = "tiling: [
+pub const TILING: &str = "tiling: [
     Tile { batch: 1..=3, scheduler: PerSlot },
     Tile { batch: 4.., gemm: GateUp, tile_rows: 128, tile_tokens: 24 },
     Tile { batch: 4.., gemm: Down, tile_rows: 128, tile_tokens: 16 },
 ]";
 
 /// The source of each kernel, with a mistake in those whose name has `kernel`.
-fn mistaken(kernel: &str, right: &str, wrong: &str) -> impl Fn(&Kernel) -> String + Sync {
+pub fn mistaken(kernel: &str, right: &str, wrong: &str) -> impl Fn(&Kernel) -> String + Sync {
     move |candidate| {
         let text = host_source(candidate);
         if candidate.name.contains(kernel) { with_mistake(&text, right, wrong) } else { text }
@@ -378,57 +378,5 @@ fn the_quantizers_write_the_cpu_devices_bytes() {
             assert!(memory.read(call.scales.address) == bytes_of(&scales), "{format:?} {layout:?}");
             assert!(memory.read(call.codes) == bytes_of(&codes), "{format:?} {layout:?}");
         }
-    }
-}
-
-/// The first GEMM's rows end within a group, its stages hold two groups, and the first is short. One
-/// warp of the second GEMM loads several tokens' scales.
-#[test]
-fn w8a8_multiplies_the_codes_on_both_main_loops() {
-    for (fields, first_tile) in [
-        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", "tile_tokens: 8, tile_k: 256"),
-        (
-            "Fp8Block { scale: Ue8m0 per 128 } as F16, activations: Fp8 { per: 128 }",
-            "tile_tokens: 104",
-        ),
-        (
-            "Fp8Block { scale: Bf16 per Row } as Bf16, activations: Fp8 { per: Row }",
-            "tile_tokens: 24",
-        ),
-        ("Fp8 as F16, activations: Fp8 { per: Layer }", "tile_tokens: 72"),
-    ] {
-        let tiling = TILING
-            .replace("tile_tokens: 24", first_tile)
-            .replace("128, tile_tokens: 16", "128, tile_tokens: 48");
-        let spec = spec(&format!(
-            "weights: {fields}, epilogue: SwiGlu, bias: true, routing: Llama4, {tiling}"
-        ));
-        let hidden = if fields.contains("Ue8m0") { 256 } else { 336 };
-        let shape = sizes([hidden, 256, 3, 2]).local_experts(1..3).build().unwrap();
-        let mut layer = Layer::new(&spec, &shape, &[]);
-        let tiled = MAIN_LOOPS.map(|arch| (arch, 160, "_fp8"));
-        for (arch, tokens, kernel) in [(Arch::Sm90a, 2, "per_slot")].into_iter().chain(tiled) {
-            layer.arch = arch;
-            let batch = layer.batch(tokens.min(20)).resized(tokens);
-            check(&mut layer, &batch, [Route::TopK; 3], kernel);
-        }
-    }
-}
-
-#[test]
-fn the_bound_catches_mistakes_in_the_scales_of_w8a8() {
-    let spec =
-        spec(&format!("weights: Fp8Block as Bf16, activations: Fp8, epilogue: SwiGlu, {TILING}"));
-    let mut layer = Layer::new(&spec, &sizes([256, 256, 2, 1]).build().unwrap(), &[]);
-    let batch = layer.batch(9);
-    for (kernel, right, wrong) in [
-        ("gate_up", "row_scales[i / 2]", "row_scales[0]"),
-        ("gate_up", "+ 1 + first_unit / GROUP_UNITS", "+ 1"),
-        ("down", "token_scales[i % 2]", "token_scales[0]"),
-        ("intermediate", "= own.scale;\n      if (", "= own.scale * 1.02f;\n      if ("),
-    ] {
-        let source = mistaken(kernel, right, wrong);
-        let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
-        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
     }
 }

@@ -52,6 +52,13 @@ DEVICE void prefetch_to_l2(const u8* source, u32 bytes) {
   (void)(range[0] + range[bytes - 1]);
 }
 
+constexpr u32 LINE_BYTES = 128;
+
+DEVICE void discard_line(const void* line) {
+  if (u64(line) % LINE_BYTES != 0) model::fail("%p does not start a line", line);
+  __builtin_memset(const_cast<void*>(line), 0xFF, LINE_BYTES);
+}
+
 DEVICE void load_matrices_transposed(Pair (&matrices)[4], SharedAddress row) {
   struct Lane {
     u32 *matrices, row;
