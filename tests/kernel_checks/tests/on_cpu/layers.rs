@@ -37,6 +37,8 @@ fn check_shipped_variants(arch: Arch, tiled: &[(usize, &str)]) {
         let spec = variant.spec();
         let definition = Definition::of(&spec);
         let groups = definition.routing().map(|routing| routing.groups);
+        // Its loops have tiles of their own.
+        let tile = if definition.may_multiply_fp8_codes() { "_w8_fp8" } else { tile };
         let (routes, shape, tile) = match (definition.kind(), groups) {
             (Kind::Linear, _) => ([Route::None; 3], [288, 1160, 1, 1], "linear"),
             (_, Some(Some(_))) => (FROM_LOGITS, [288, 160, 16, 4], tile),
