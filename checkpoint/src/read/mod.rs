@@ -132,9 +132,11 @@ impl Checkpoint {
                     let stored = |role| Some(part_storage(samples(role)?, role, like));
                     outline.declare(stored, token_table.is_some())
                 };
+                let (mut text, mut spec) = declare(&definition)?;
                 // The activations follow from the formats, which only a first declaration has.
-                let (_, plain) = declare(&definition)?;
-                let (text, spec) = declare(&asked_for(Definition::of(&plain)))?;
+                if options.activations.is_some() {
+                    (text, spec) = declare(&asked_for(Definition::of(&spec)))?;
+                }
                 (Some(text), spec)
             }
         };
