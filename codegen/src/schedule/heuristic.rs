@@ -112,6 +112,11 @@ pub(super) fn prefers(
     }
     let one_wave = kernels.iter().all(|(_, slot)| slot.blocks(tokens) <= target.sm_count);
     if !problem.is_routed {
+        // Clusters spread a batch better, but cannot share a launch as a router or a shared expert does.
+        let runs_alone = problem.gate_up.is_last && !problem.gate_up.writes_f32;
+        if runs_alone && kernels.first.tokens > 1 && target.facts().has_clusters {
+            return false;
+        }
         let repeated = kernels.iter().map(|(gemm, slot)| {
             problem.matrix(gemm).expert_bytes() * u64::from(tokens.div_ceil(slot.tokens) - 1)
         });
