@@ -1,7 +1,7 @@
 """Takes a released model from its name to generated text, as it is and quantized.
 
 For each format it prints the KL divergence from transformers in FP32, with scales searched and
-with plain rounding. It fails if the search is worse.
+with plain rounding, and then with 8-bit activations. It fails if the search is worse.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ FORMATS = {
     "MxInt4": None,
     "Bell": Path(__file__).parents[1] / "examples/formats/bell.moe",
 }
+#: Weights that are also tried with each of these activations.
+WITH_ACTIVATIONS = ("Fp8Block", "MxFp8", "MxFp4", "NvFp4", "MxInt4")
+ACTIVATIONS = ("bf16", "fp8", "mxfp8")
 QUESTION = "Why is the sky blue?"
 TEXT = (
     "A lock lets a boat climb a hill. It is a chamber with a gate at each end, built where a canal "
@@ -78,6 +82,14 @@ def quantize(weights: str, declaration: Path | None, output: Path) -> None:
     subprocess.run([*command, "--output", str(output)], check=True)
 
 
+def print_table(columns: Sequence[str], rows: Mapping[str, Sequence[Tensor]]) -> None:
+    # The first token has no context, and can outweigh a difference between all the others.
+    print("\nMean KL divergence from transformers in FP32, and the same without the first token")
+    print(f"{'':12}" + "".join(f"{column:>18}" for column in columns))
+    for label, row in rows.items():
+        print(f"{label:12}" + "".join(f"{it.mean():11.4f}{it[1:].mean():7.4f}" for it in row))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -102,12 +114,19 @@ def main() -> None:
         )
         results[weights] = searched, plain
 
-    # The first token has no context, and can outweigh a difference between all the others.
-    for start, scope in enumerate(["", ", leaving out the first"]):
-        print(f"\nMean KL divergence from transformers in FP32, over {len(released)} tokens{scope}")
-        print(f"{'':12}{'searched':>10}{'plain':>10}")
-        for label, row in {"As released": (released,), **results}.items():
-            print(f"{label:12}" + "".join(f"{it[start:].mean():10.4f}" for it in row))
+    print_table(["searched", "plain"], {"As released": (released,), **results})
+
+    by_activations = {}
+    for weights in WITH_ACTIVATIONS:
+        with tempfile.TemporaryDirectory() as parent:
+            folder = Path(parent) / weights
+            quantize(weights, None, folder)
+            by_activations[weights] = [
+                judge.divergence(from_pretrained(folder, device_map=device, activations=it))
+                for it in ACTIVATIONS
+            ]
+    print_table(ACTIVATIONS, by_activations)
+
     worse = [it for it, (searched, plain) in results.items() if not searched.mean() <= plain.mean()]
     if worse:
         sys.exit(f"searching for scales did worse than plain rounding in {', '.join(worse)}")

@@ -83,8 +83,8 @@ struct Call {
   OutputMode output_mode;
   u32 ids_are_wide, given_ids_are_wide;
 
-  // Never true. A parameter's first use misses the constant cache, which costs nothing before a dependency wait.
-  DEVICE bool is_absent() const { return (u32(u64(packed)) ^ u32(u64(weights)) ^ u32(u64(intermediate)) ^ ids_are_wide) & opaque_zero(); }
+  // Always false. A parameter's first use misses the constant cache, which costs nothing before a dependency wait.
+  DEVICE bool fetch_parameters() const { return (u32(u64(packed)) ^ u32(u64(weights)) ^ u32(u64(intermediate)) ^ ids_are_wide) & opaque_zero(); }
 
   DEVICE u32 slots() const { return tokens * C::TOP_K; }
 

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use crate::{
     problem::{PackedMatrix, Problem},
-    spec::{Definition, Gemm, Projection, Routing},
+    spec::{Definition, Fp8Weights, Gemm, Projection, Routing},
     units::{Arena, SLAB_ROWS, UNIT_COLUMNS},
 };
 
@@ -137,7 +137,7 @@ fn bias_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
 }
 
 fn row_factor_bytes(definition: &Definition, matrix: &PackedMatrix) -> u64 {
-    if definition.may_use_fp8() { u64::from(matrix.slabs * SLAB_ROWS) * 2 } else { 0 }
+    if definition.has(Fp8Weights::Lifted) { u64::from(matrix.slabs * SLAB_ROWS) * 2 } else { 0 }
 }
 
 /// What one expert's matrix keeps apart from its units; `Groups` in `pack/scales.cuh`.

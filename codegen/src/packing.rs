@@ -13,7 +13,7 @@ use crate::{
     main_loop::Operands,
     problem::Problem,
     schedule::GEMMS,
-    spec::{Definition, Element, Gemm, Kind, Precision, Projection},
+    spec::{Definition, Element, Fp8Weights, Gemm, Kind, Precision, Projection},
     units::{SLAB_ROWS, STRIP_ROWS},
 };
 
@@ -92,7 +92,8 @@ impl Packing {
         let emitter = emit::Emitter::new(definition, shape);
         let input_scales = definition.has_input_scales().then(|| emitter.pack_input_scales());
         // No layer has both.
-        let second = input_scales.or_else(|| definition.may_use_fp8().then(|| emitter.lift_rows()));
+        let second = input_scales
+            .or_else(|| definition.has(Fp8Weights::Lifted).then(|| emitter.lift_rows()));
         Self {
             spec: definition.clone().into(),
             shape: shape.clone(),
@@ -196,7 +197,7 @@ impl Packing {
             launches.push(launch(PackStep::CopyParameter, [tensors; 2], index, 1));
         }
         let (first_expert, experts) = (experts.start as u32, experts.len() as u32);
-        if definition.may_use_fp8() {
+        if definition.has(Fp8Weights::Lifted) {
             let slabs = u64::from(self.problem.gate_up.slabs + self.problem.down.slabs);
             let blocks = (u64::from(experts) * slabs).min(MOST_BLOCKS) as u32;
             let arguments = Arguments::new(&LiftArguments { packed, first_expert, experts });

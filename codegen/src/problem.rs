@@ -4,7 +4,7 @@ use crate::{
     Shape, Target, borrowed,
     cast::{Cast, Footprint},
     main_loop::{MainLoop, Operands},
-    spec::{ActivationFormat, Definition, Fp8Span, Gemm},
+    spec::{ActivationFormat, Definition, Fp8Span, Fp8Weights, Gemm},
     units::{SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
 };
 
@@ -95,9 +95,12 @@ pub(crate) struct Problem {
 impl Problem {
     pub fn new(definition: &Definition, shape: &Shape) -> Self {
         // Codes that are multiplied as they are come in whole groups of 128 columns.
-        let granule = if definition.may_multiply_fp8_codes() { 2 } else { 1 };
-        let [hidden_units, intermediate_units] = [shape.hidden(), shape.intermediate()]
-            .map(|columns| (columns as u32).div_ceil(UNIT_COLUMNS).next_multiple_of(granule));
+        let units = |columns: usize, gemm| {
+            let in_groups = definition.has(Fp8Weights::Codes) && definition.gemms().contains(&gemm);
+            (columns as u32).div_ceil(UNIT_COLUMNS).next_multiple_of(1 + u32::from(in_groups))
+        };
+        let hidden_units = units(shape.hidden(), Gemm::GateUp);
+        let intermediate_units = units(shape.intermediate(), Gemm::Down);
         let is_routed = definition.is_routed();
         let matrix = |gemm, gated, output_units: u32, units| {
             let is_last = definition.gemms().last() == Some(&gemm);

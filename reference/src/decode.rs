@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use nibble_moe_spec::{DType, ScaleType};
 
-use crate::loops::quantum;
+use crate::loops::{leading_bit, quantum};
 
 /// The nearest value of BF16, F16 or F32.
 pub fn round_to(dtype: DType, value: f32) -> f32 {
@@ -60,7 +60,7 @@ impl Grid {
     /// A power of two that divides every weight with this scale: that of the exact products, or
     /// the last place of the smallest once it is rounded.
     pub fn quantum(&self, scale: f64, bits: u32) -> f64 {
-        let binade = f64::from_bits((self.smallest * scale.abs()).to_bits() >> 52 << 52);
+        let binade = leading_bit(self.smallest * scale.abs());
         (self.quantum * quantum(scale)).max(binade / f64::from(1u32 << (bits - 1)))
     }
 }

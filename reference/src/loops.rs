@@ -83,6 +83,24 @@ linkable!(
         }
     }
 
+    /// Rounds each value times the factor to so many bits, with ties to even. Below E4M3's least
+    /// normal number the steps grow no finer.
+    pub fn round_in_e4m3_range(values: &mut [f64], factor: f64, bits: u32) {
+        let past_its_last_bit = 1.5 * (1u64 << (f64::MANTISSA_DIGITS - bits)) as f64;
+        for value in values {
+            let shift = leading_bit((*value * factor).abs().max(1.0 / 64.0)) * past_its_last_bit;
+            *value = *value * factor + shift - shift;
+        }
+    }
+
+    pub fn leading_bit(magnitude: f64) -> f64 {
+        f64::from_bits(magnitude.to_bits() >> 52 << 52)
+    }
+
+    pub fn scale(values: &mut [f64], factor: f64) {
+        values.iter_mut().for_each(|value| *value *= factor);
+    }
+
     /// How far from each weight an F16 kernel's may be, and whether that is ever more than zero.
     ///
     /// A kernel lifts the `largest` scale to the top of the type's range. A scale 2^12 below that, or

@@ -1,8 +1,8 @@
 //! What follows from a definition's quantized activations.
 
 use crate::{
-    ActivationFormat, Activations, BlockFormat, BlockScale, Body, Definition, Element, Format,
-    Fp8Span, Gemm, GlobalScale, Kind, Precision, Quantization, Role, ScaleType, Shared,
+    Activations, BlockFormat, Body, Definition, Format, Gemm, GlobalScale, Kind, Quantization,
+    Role, Shared,
 };
 
 impl Definition {
@@ -14,33 +14,6 @@ impl Definition {
     pub fn quantized_input(&self) -> Option<BlockFormat> {
         let own = self.activations().filter(|it| self.is_routed() && !it.per_expert);
         self.dispatch().or(own.and_then(|it| it.format.blocks()))
-    }
-
-    /// Whether Hopper multiplies it in FP8, provided that each row's scales lie close together.
-    pub fn may_use_fp8(&self) -> bool {
-        let is_mxfp4 = |format: Format| {
-            format.element == Element::E2m1
-                && format.block_columns().is_some_and(|columns| columns % 32 == 0)
-                && format.scale.is_some_and(|it| it.of_type == ScaleType::Ue8m0 && !it.act_order)
-        };
-        self.activations().is_some_and(|it| it.format == ActivationFormat::MXFP8)
-            && self.is_routed()
-            && self.precision == Precision::Bf16
-            && self.gemms().iter().all(|&gemm| is_mxfp4(self.matrix(gemm).format))
-    }
-
-    /// Whether a card with FP8 multiplies its codes as they are, and scales each sum of 128 products.
-    pub fn may_multiply_fp8_codes(&self) -> bool {
-        let suits = |format: Format| {
-            let spans_groups =
-                |it: BlockScale| it.per.extent(Fp8Span::GROUP)[1].is_multiple_of(Fp8Span::GROUP);
-            format.element == Element::E4m3
-                && !format.has_group_index()
-                && format.scale.is_none_or(spans_groups)
-        };
-        self.activation_mode() == Activations::Fp8
-            && self.is_routed()
-            && self.gemms().iter().all(|&gemm| suits(self.matrix(gemm).format))
     }
 
     pub fn has_input_scales(&self) -> bool {

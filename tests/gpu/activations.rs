@@ -17,7 +17,7 @@ use crate::{
 const MAX_TOKENS: usize = 450;
 
 /// With odd widths, MXFP8's last blocks are partial.
-const LAYERS: [(&str, &str, [usize; 4]); 8] = [
+const LAYERS: [(&str, &str, [usize; 4]); 11] = [
     (
         "w8a8_ungated",
         "weights: Fp8Block as F16, epilogue: Relu2, activations: Fp8 { per: 128 }",
@@ -42,6 +42,21 @@ const LAYERS: [(&str, &str, [usize; 4]); 8] = [
         "w4a8",
         "weights: MxFp4 as Bf16, bias: true, epilogue: SwiGlu, activations: MxFp8",
         [2880, 352, 12, 4],
+    ),
+    (
+        "w4a8_nvfp4",
+        "weights: NvFp4 as Bf16, epilogue: Relu2, activations: Fp8 { per: Row }",
+        [2688, 464, 12, 4],
+    ),
+    (
+        "w4a8_int4",
+        "weights: MxInt4 as Bf16, epilogue: SwiGlu, activations: MxFp8",
+        [1056, 288, 12, 4],
+    ),
+    (
+        "w8a8_mxfp8",
+        "weights: MxFp8 as Bf16, epilogue: SwiGlu, activations: MxFp8",
+        [1056, 288, 12, 4],
     ),
     (
         "w4a8_f16",
@@ -89,6 +104,15 @@ pub fn tests() -> Vec<Test> {
             }";
         let shape = shape([256, 96, 8, 2]).to_builder().latent(128).build()?;
         verified(nibble_moe::parse(text)?.layers()[0].clone(), &shape, 40, device)
+    }));
+    tests.extend(["128", "Row"].map(|per| {
+        let text = format!(
+            "pub linear Tested {{ weights: Fp8Block as Bf16, activations: Fp8 {{ per: {per} }} }}"
+        );
+        Test::new(format!("activations::bound::linear_per_{per}"), move |device| {
+            let spec = nibble_moe::parse(&text)?.layers()[0].clone();
+            verified(spec, &Shape::linear(592, 1352)?, 4500, device)
+        })
     }));
     tests
 }

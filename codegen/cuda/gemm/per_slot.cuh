@@ -234,7 +234,7 @@ DEVICE void slot_gemm(const Arguments<C>& call, u32 own_block = blockIdx.x) {
     }
   };
 
-  if (C::IS_ROUTED && call.is_absent()) return;
+  if (C::IS_ROUTED && call.fetch_parameters()) return;
   C::before_loading_weights();
   const LoadedId id = call.id_of(slot);
   if constexpr (C::IS_FIRST && C::IS_ROUTED) load_input();

@@ -23,9 +23,7 @@ struct WeightGroup {
 #pragma unroll
       for (u32 word = 0; word < 4 * UNIT_SLICES; ++word) codes[slab][unit * UNIT_SLICES + word / 4][word % 4] = fragment.codes[word];
 #pragma unroll
-      for (u32 half = 0; unit == 0 && half < 2; ++half) {
-        row_scales[slab][half] = C::SCALE_FOR_CODES * (C::SCALE_WORDS > 0 ? __uint_as_float(fragment.scales[C::SCALE_WORDS > 0 ? half : 0]) : 1.0f);
-      }
+      for (u32 half = 0; unit == 0 && half < 2; ++half) row_scales[slab][half] = C::scale_of_codes(fragment.scales, half);
     }
   }
 

@@ -87,7 +87,8 @@ struct OwnUnits {
   }
 
   DEVICE void cast(const Fragment& fragment, u32 unit, u32 slice, Pair (&a)[4]) const {
-    if constexpr (C::IS_FP8) return cast_to_fp8(fragment, slice, a);
+    if constexpr (C::IS_FP8 && C::ROUNDS_WEIGHTS) return fragment.round_to_fp8(slice, a);
+    if constexpr (C::IS_FP8 && C::LIFTS_ROWS) return cast_to_fp8(fragment, slice, a);
     fragment.cast(slice, a);
     if (is_spare(unit)) a[0] = a[1] = a[2] = a[3] = 0;
   }

@@ -3,28 +3,30 @@
 #include "gemm/constants.cuh"
 #include "gemm/share.cuh"
 
-// Lane l holds the factors of tokens l, l + 32, ...: what weights their sums, or the gate of a
+// Lane l holds the factors of tokens l, l + 32, ...: what weights their sums, and the gate of a
 // dense expert's result.
 template <class C, int WIDTH>
 struct TokenFactors {
   static constexpr bool WEIGHTS_SUMS = C::HAS_ROW_SCALES || (C::WEIGHTS_INPUT && C::IS_FIRST);
   static constexpr bool GATES_RESULTS = !C::IS_ROUTED && !C::IS_FIRST;
 
-  float own[ceil_div(WIDTH, 32)];
+  using Held = float[ceil_div(WIDTH, 32)];
+  Held weights, gates;
 
   DEVICE TokenFactors(const Call<C>& call, const Tile& tile) {
 #pragma unroll
     for (u32 i = 0; i < ceil_div(WIDTH, 32); ++i) {
       const u32 row = tile.first_row() + min(32 * i + lane_index(), tile.count() - 1);
-      own[i] = WEIGHTS_SUMS ? weight_of(call, row) : GATES_RESULTS ? call.gate_of(row) : 1.0f;
-      if (C::IS_FP8 && !C::PROMOTES_SUMS) own[i] *= FP8_WEIGHT_SHORTFALL;
+      weights[i] = WEIGHTS_SUMS ? weight_of(call, row) * (C::IS_FP8 && C::LIFTS_ROWS ? FP8_WEIGHT_SHORTFALL : 1.0f) : 1.0f;
+      gates[i] = GATES_RESULTS ? call.gate_of(row) : 1.0f;
     }
   }
 
-  DEVICE float of(u32 first, u32 column) const { return __shfl_sync(ALL_LANES, own[first / 32], first % 32 + lane_index() % 4 * 2 + column); }
+  DEVICE static float of(const Held& held, u32 first, u32 column) { return __shfl_sync(ALL_LANES, held[first / 32], first % 32 + lane_index() % 4 * 2 + column); }
 
   DEVICE static float weight_of(const Call<C>& call, u32 row) {
     if constexpr (!C::LOOKS_UP_FP8_SCALES) return load_produced(call.weight_of_row + row);
+    if constexpr (!C::IS_ROUTED) return call.fp8_scale_of(row);
     const float weight = C::WEIGHTS_INPUT ? load_produced(call.weight_of_row + row) : 1.0f;
     // The limit is the gather's.
     return weight * call.fp8_scale_of(min(load_produced(call.token_of_row + row), call.tokens - 1));
@@ -64,8 +66,8 @@ class TileValues {
   DEVICE void evaluate(float (&values)[C::MATRICES][2], const Sums<C, WIDTH>& sums, const TokenFactors<C, WIDTH>& factors, u32 first) const {
 #pragma unroll
     for (u32 column = 0; column < 2; ++column) {
-      const float input_weight = factors.WEIGHTS_SUMS ? factors.of(first, column) : 1.0f;
-      const float gate = factors.GATES_RESULTS ? factors.of(first, column) : 1.0f;
+      const float input_weight = factors.WEIGHTS_SUMS ? factors.of(factors.weights, first, column) : 1.0f;
+      const float gate = factors.GATES_RESULTS ? factors.of(factors.gates, first, column) : 1.0f;
 #pragma unroll
       for (u32 i = 0; i < C::MATRICES; ++i) {
         const u32 slab = i / C::RESULTS_PER_PAIR;

@@ -1,5 +1,6 @@
 // Rewrites the host's tensors into the packed layout, once.
 #pragma once
+#include "cast/small_floats.cuh"
 #include "pack/scales.cuh"
 
 // The inverse of `load_set`.
@@ -16,34 +17,57 @@ DEVICE void store_set(u8* sets, u32 set, const u32* words) {
   }
 }
 
+// This lane's pair `i` of a slice's codes, in the lowest bits.
+template <class Matrix>
+DEVICE u32 own_codes(const HostMatrix<Matrix>& matrix, u32 row, u32 column, u32 i) {
+  const u32 bit = (8 * i + lane_index() % 4 * 2) * Matrix::CODE_BITS;
+  return u32(matrix.slice(row, column)[bit / 64] >> bit % 64);
+}
+
+// The largest scale of any E4M3 weight but zero in a unit's group of 128 columns. The whole warp must take part.
+template <class Matrix>
+DEVICE float scale_of_group(const HostMatrix<Matrix>& matrix, u32 row, u32 unit) {
+  float largest = 0.0f;
+#pragma unroll
+  for (u32 slice = 0; slice < 2 * SLICES_PER_UNIT; ++slice) {
+    const u32 column = min(unit / 2 * 2 * UNIT_COLUMNS + slice * 16, Matrix::COLUMNS - 16);
+    const bool has_weights = (own_codes(matrix, row, column, 0) | own_codes(matrix, row, column, 1)) & 0x7F7F;
+    largest = fmaxf(largest, has_weights ? matrix.block(row, column / Matrix::SPAN_COLUMNS).scale : 0.0f);
+  }
+  for (u32 flip = 1; flip < 4; flip *= 2) largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
+  return largest;
+}
+
 // Adds this lane's part of one row to its fragment. Padding gets code 0 and adds no scale: its
 // weights are finite, and meet zero activations or give results that are dropped.
 template <class Matrix>
 DEVICE void pack_row(const Lift<Matrix>& lift, u32 row, u32 unit, Fragment<Matrix>& fragment) {
   constexpr u32 BITS = Matrix::CODE_BITS, CODE_MASK = (1 << BITS) - 1, SIGNS = 0x00010001u << (BITS - 1);
   const HostMatrix<Matrix>& matrix = lift.matrix;
+  const u32 read_row = min(row, Matrix::ROWS - 1);
+  const float of_group = Matrix::REGROUPS ? scale_of_group(matrix, read_row, unit) : 0.0f;
   bool all_finite = true, any_too_small = false;
 #pragma unroll
   for (u32 slice = 0; slice < SLICES_PER_UNIT; ++slice) {
     const u32 column = unit * UNIT_COLUMNS + slice * 16;
     const bool is_padding = row >= Matrix::ROWS || column >= Matrix::COLUMNS;
     // Padding loads too, since behind branches each load would wait for the one before it.
-    const u32 read_row = min(row, Matrix::ROWS - 1), read_column = min(column, Matrix::COLUMNS - 16);
+    const u32 read_column = min(column, Matrix::COLUMNS - 16);
     const HostBlock stored = Matrix::HAS_GROUP_INDEX ? HostBlock{} : matrix.block(read_row, read_column / Matrix::SPAN_COLUMNS);
     const HostBlock block = is_padding ? HostBlock{} : stored;
 
     bool has_weights = false;
 #pragma unroll
     for (u32 i = 0; i < 2; ++i) {
-      const u32 bit = (8 * i + lane_index() % 4 * 2) * BITS;
-      const u32 two_codes = u32(matrix.slice(read_row, read_column)[bit / 64] >> bit % 64) & (is_padding ? 0 : ~0u);
+      const u32 two_codes = own_codes(matrix, read_row, read_column, i) & (is_padding ? 0 : ~0u);
       u32 pair = 0;
 #pragma unroll
       for (u32 j = 0; j < 2; ++j) {
         const u32 code = two_codes >> j * BITS & CODE_MASK;
         all_finite &= Matrix::is_finite(code);
         has_weights |= !Matrix::is_zero(code, block.zero_point);
-        pair |= code << 16 * j;
+        const bool is_moved = Matrix::REGROUPS && block.scale < of_group;
+        pair |= (is_moved ? E4m3::encode(E4m3::decode(code) * (block.scale / of_group)) : code) << 16 * j;
       }
       // A scale that is stored as a byte has no sign, and may have no zero.
       if (Matrix::CODES_TAKE_SCALE_SIGNS) pair = block.scale == 0.0f ? 0 : block.scale < 0.0f ? pair ^ SIGNS : pair;
@@ -51,7 +75,7 @@ DEVICE void pack_row(const Lift<Matrix>& lift, u32 row, u32 unit, Fragment<Matri
     }
 
     any_too_small |= has_weights && lift.is_too_small(block.scale);
-    Matrix::put_scale(fragment.scales, slice, matrix.half, lift.applied_to(block.scale));
+    Matrix::put_scale(fragment.scales, slice, matrix.half, lift.applied_to(Matrix::REGROUPS ? of_group : block.scale));
     if constexpr (Matrix::HAS_ZERO_POINTS && !Matrix::HAS_GROUP_INDEX) {
       Matrix::put_zero_point(fragment.scales, slice, matrix.half, block.zero_point);
     }

@@ -1,5 +1,6 @@
 // Reads the packed weights; `codegen/src/layout.rs` describes their layout.
 #pragma once
+#include "cast/rounded.cuh"
 #include "ptx/memory.cuh"
 
 constexpr u32 SLAB_ROWS = 64;
@@ -77,5 +78,19 @@ struct Fragment {
     load_set<STRIP_SCALE_SETS<Matrix>, Matrix::SCALE_WORDS>(scales, strip_scales, lane_index() / 4);
   }
 
-  DEVICE void cast(int slice, Pair (&a)[4]) const { Matrix::cast(codes + slice * SLICE_WORDS, scales, slice, a); }
+  DEVICE void cast(int slice, Pair (&a)[4]) const {
+    Matrix::cast(codes + slice * SLICE_WORDS, scales, slice, a);
+#pragma unroll
+    for (int i = 0; Matrix::ROUNDS_WEIGHTS && i < 4; ++i) a[i] = rounded_values<typename Matrix::Value>(a[i]);
+  }
+
+  // The operand of an FP8 MMA, which takes two slices.
+  DEVICE void round_to_fp8(int block, u32 (&a)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      bf16x2 weights[4];
+      Matrix::cast(codes + (2 * block + i) * SLICE_WORDS, scales, 2 * block + i, weights);
+      a[2 * i] = rounded_codes(weights[0], weights[2]), a[2 * i + 1] = rounded_codes(weights[1], weights[3]);
+    }
+  }
 };

@@ -54,7 +54,12 @@ struct Lift {
 
   DEVICE u32 largest_field() const { return largest_fields<Matrix>(matrix.call, matrix.expert())[matrix.projection()]; }
 
-  DEVICE float applied_to(float scale) const { return scalbnf(scale, Matrix::stored_exponent(matrix.half) - largest_exponent); }
+  DEVICE float applied_to(float scale) const {
+    const int lift = Matrix::stored_exponent(matrix.half) - largest_exponent, shortfall = Matrix::element_shortfall(matrix.half);
+    if constexpr (!Matrix::ROUNDS_WEIGHTS) return scalbnf(scale, lift);
+    // With no finer steps than its weights have, its product with an integer's offset is exact.
+    return scalbnf(low_half(round_to_bf16x2(scalbnf(scale, lift - shortfall), 0.0f)), shortfall);
+  }
 
   // Far enough below the largest scale, products would underflow. In BF16 that may happen only to
   // weights too small to matter.

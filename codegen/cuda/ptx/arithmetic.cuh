@@ -77,11 +77,14 @@ DEVICE u16 round_to_e4m3x2(float low, float high) {
   return pair;
 }
 
-// From sm_90 on.
 DEVICE u32 max_u16x2(u32 a, u32 b) {
+#if __CUDA_ARCH__ < 900
+  return max(a & 0xFFFF, b & 0xFFFF) | max(a & 0xFFFF0000, b & 0xFFFF0000);
+#else
   u32 greatest;
   asm("max.u16x2 %0, %1, %2;" : "=r"(greatest) : "r"(a), "r"(b));
   return greatest;
+#endif
 }
 
 DEVICE float f16_to_float(u16 bits) {

@@ -47,7 +47,8 @@ class Fp8Results : public StagedResults<C> {
 #pragma unroll
       for (u32 i = 0; i < 2; ++i) {
         u32 codes[4];
-        interleave_codes(own, values[2 * i], values[2 * i + 1], codes);
+#pragma unroll
+        for (u32 j = 0; j < 4; ++j) codes[j] = interleaved(four_codes(own, values[2 * i], j / 2 * 4), four_codes(own, values[2 * i + 1], j / 2 * 4), j % 2);
         store_if(exists, reinterpret_cast<u32*>(row + 16 * swizzled_chunk<ROW_BYTES>(panel % 2 * 2 + i, token)), codes);
       }
       if constexpr (Quantizer::SPANS_GROUPS) store_if(exists && panel == 0, reinterpret_cast<float*>(row + u64(tile.experts_rows) * ROW_BYTES), own.scale);
@@ -60,13 +61,6 @@ class Fp8Results : public StagedResults<C> {
   DEVICE static float largest_in_group(u32 magnitudes) {
     magnitudes = max_u16x2(magnitudes, __shfl_xor_sync(ALL_LANES, magnitudes, 8));
     magnitudes = max_u16x2(magnitudes, __shfl_xor_sync(ALL_LANES, magnitudes, 16));
-    return C::Value::low_value(max(magnitudes & 0xFFFF, magnitudes >> 16));
-  }
-
-  // In the order of `cast/fp8.cuh`: 0, 8, 1, 9, ...
-  DEVICE static void interleave_codes(const Quantizer& own, const ValueChunk<C>& front, const ValueChunk<C>& back, u32 (&codes)[4]) {
-    auto pair = [&](u32 i) { return u32(round_to_e4m3x2(own.scaled(front[i]), own.scaled(back[i]))); };
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) codes[i] = pair(2 * i) | pair(2 * i + 1) << 16;
+    return C::Value::low_value(larger_half(magnitudes));
   }
 };

@@ -18,12 +18,15 @@ pub(crate) use moves::{Gather, Move};
 pub(crate) use scaling::{ScaleBits, Scaling};
 
 pub(crate) use crate::spec::FloatType;
-use crate::spec::{Definition, Format, Gemm, Precision, Span};
+use crate::spec::{BlockScale, Definition, Format, Fp8Weights, Gemm, Precision, ScaleType, Span};
 
 /// In BF16, a block with weights may have a scale this many binades below its matrix's largest…
 pub(crate) const SCALE_SPREAD_LIMIT: i32 = 100;
 /// …or any scale below two to this power, which may then lose precision or become zero.
 pub(crate) const NEGLIGIBLE_SCALE_EXPONENT: i32 = -60;
+
+/// It gives a BF16 the exponent field of its E4M3.
+const SHORTFALL_AHEAD_OF_ROUNDING: i32 = 120;
 
 /// The columns of one MMA.
 const SLICE_COLUMNS: usize = 16;
@@ -40,8 +43,9 @@ pub(crate) struct Cast {
     pub slices_per_scale: u32,
     /// Whether a strip's eight pairs of rows share one copy of their scale words.
     pub rows_share_scales: bool,
-    /// Whether the codes lie as a main loop in FP8 needs them, at some cost to this cast.
-    pub serves_fp8: bool,
+    /// What a main loop in FP8 makes of the same bytes. Unless it rounds the results of this cast,
+    /// the codes lie as it needs them, at some cost to this cast.
+    pub fp8: Option<Fp8Weights>,
 }
 
 /// What a cast asks of memory and of registers, which is all that schedules know of it.
@@ -82,24 +86,53 @@ impl Cast {
             top_exponent,
             slices_per_scale: 1 << span_slices.trailing_zeros().min(most_slices.ilog2()),
             rows_share_scales: matches!(span, Span::Tile(..)) || scaling == Scaling::Indexed,
-            serves_fp8: false,
+            fp8: None,
         }
     }
 
     pub fn in_layer(definition: &Definition, gemm: Gemm) -> Self {
-        let cast = Self::of(definition.matrix(gemm).format, definition.precision);
-        if definition.may_multiply_fp8_codes() {
-            // The FP8 loop reads the scales in FP32. Only those that rows share have room for both forms.
-            let scaling = match cast.scaling {
-                Scaling::Constant => Scaling::Constant,
-                Scaling::Paired { .. } if cast.rows_share_scales => {
-                    Scaling::Paired { keeps_wide: true }
-                }
-                _ => Scaling::Wide,
-            };
-            return Self { serves_fp8: true, scaling, slices_per_scale: SLICES_PER_UNIT, ..cast };
+        let (format, fp8) = (definition.matrix(gemm).format, definition.fp8_weights());
+        let cast = Self { fp8, ..Self::of(format, definition.precision) };
+        match fp8 {
+            Some(Fp8Weights::Codes) => cast.with_plain_scales(),
+            Some(Fp8Weights::Rounded) => Self::ahead_of_rounding(format),
+            Some(Fp8Weights::Lifted) | None => cast,
         }
-        Self { serves_fp8: definition.may_use_fp8(), ..cast }
+    }
+
+    /// The FP8 loop reads a scale as a BF16 or an FP32. Only those that rows share have room for a pair too.
+    fn with_plain_scales(self) -> Self {
+        let scaling = match self.scaling {
+            Scaling::Constant => Scaling::Constant,
+            Scaling::Packed(_) if self.precision == Precision::Bf16 => {
+                Scaling::Packed(ScaleBits::Whole)
+            }
+            Scaling::Paired { .. } if self.rows_share_scales => {
+                Scaling::Paired { keeps_wide: true }
+            }
+            _ => Scaling::Wide,
+        };
+        Self { scaling, slices_per_scale: SLICES_PER_UNIT, ..self }
+    }
+
+    /// To BF16 whatever the layer's precision, and as small as `cast/rounded.cuh` needs the weights.
+    fn ahead_of_rounding(mut format: Format) -> Self {
+        if let Some(BlockScale { of_type: wide @ (ScaleType::F16 | ScaleType::F32), .. }) =
+            &mut format.scale
+        {
+            *wide = ScaleType::Bf16;
+        }
+        let cast = Self::of(format, Precision::Bf16);
+        let top_exponent =
+            format.rounded_scale_exponent() + cast.shortfalls()[0] - SHORTFALL_AHEAD_OF_ROUNDING;
+        let scaling = cast.scaling.lifted_to(top_exponent);
+        Self { fp8: Some(Fp8Weights::Rounded), scaling, top_exponent, ..cast }
+    }
+
+    /// The power of two that a product is too small by, besides its lift, when it is multiplied.
+    pub fn final_shortfall(self) -> i32 {
+        let is_undone = self.fp8 == Some(Fp8Weights::Rounded);
+        self.shortfalls()[0] - if is_undone { SHORTFALL_AHEAD_OF_ROUNDING } else { 0 }
     }
 
     pub fn footprint(self) -> Footprint {

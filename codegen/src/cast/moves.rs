@@ -3,7 +3,7 @@
 use std::array;
 
 use super::{Cast, Elements, FloatType};
-use crate::spec::Precision;
+use crate::spec::{Fp8Weights, Precision};
 
 const BOTH_HALVES: u32 = 0x0001_0001;
 
@@ -21,13 +21,13 @@ pub(crate) struct Gather {
     pub moves: Vec<Move>,
 }
 
-pub(super) fn gathers(Cast { elements, precision, serves_fp8, .. }: Cast) -> [Gather; 4] {
-    if serves_fp8 && elements == Elements::Float(FloatType::E4M3) {
+pub(super) fn gathers(Cast { elements, precision, fp8, .. }: Cast) -> [Gather; 4] {
+    if fp8 == Some(Fp8Weights::Codes) {
         return array::from_fn(|register| e4m3_in_bytes(register as u32, FloatType::of(precision)));
     }
     let registers_per_word = 16 / elements.bits();
     let of_a_word: Vec<Vec<Move>> = match elements {
-        _ if serves_fp8 => e2m1_in_nibbles(),
+        _ if fp8 == Some(Fp8Weights::Lifted) => e2m1_in_nibbles(),
         Elements::Integer { bits, .. } => integers(bits),
         Elements::Float(FloatType::E2M1) if precision == Precision::Bf16 => e2m1_as_bf16(),
         Elements::Float(float) => floats(float, FloatType::of(precision)),

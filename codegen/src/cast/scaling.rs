@@ -30,7 +30,7 @@ pub(crate) enum Scaling {
 /// Which bits of a lifted 16-bit scale are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ScaleBits {
-    /// Eight, from `lowest` up. The others are those of `fixed`, so the sign goes into the codes.
+    /// Eight, from `lowest` up, of what the scale has beyond `fixed`. The sign goes into the codes.
     Byte { lowest: u32, fixed: u32 },
     /// All sixteen.
     Whole,
@@ -73,6 +73,17 @@ impl Scaling {
             _ => Self::Packed(ScaleBits::Whole),
         };
         (scaling, top)
+    }
+
+    /// The same for a matrix whose largest scale has this exponent.
+    pub(super) fn lifted_to(self, top: i32) -> Self {
+        match self {
+            Self::Packed(ScaleBits::Byte { lowest, fixed: 1.. }) => {
+                let fixed = FloatType::BF16.power_of_two(top + 1 - MINIFLOAT_BINADES);
+                Self::Packed(ScaleBits::Byte { lowest, fixed })
+            }
+            other => other,
+        }
     }
 
     pub fn bits_per_scale(self) -> u32 {

@@ -167,17 +167,15 @@ impl CallEmitter<'_> {
         let by_groups = definition
             .activations()
             .is_some_and(|it| it.format == ActivationFormat::Fp8(Fp8Span::Group));
-        out.constant("bool", "PROMOTES_SUMS", promotes);
         out.constant("bool", "HAS_GROUP_SCALES", promotes && by_groups);
         if promotes {
-            let exponent = Cast::in_layer(definition, gemm).exponent_for_codes();
-            out.constant("float", "SCALE_FOR_CODES", format_args!("0x1p{exponent}f"));
             out.constant("int", "TOKENS_AT_ONCE", tiled.tokens_at_once());
             out.constant("bool", "SLABS_SHARE_SCALES", self.slabs_share_scales(gemm));
         }
         let by_rows = tiled.has_row_scales(&self.layer.problem);
         out.constant("bool", "HAS_ROW_SCALES", by_rows);
-        let looks_up = gemm == Gemm::GateUp && by_rows && tiled.is_quantized_in_sort();
+        let is_unlisted = !matrix.is_routed || tiled.is_quantized_in_sort();
+        let looks_up = gemm == Gemm::GateUp && by_rows && is_unlisted;
         out.constant("bool", "LOOKS_UP_FP8_SCALES", looks_up);
         out.constant("bool", "BARRIERS_CAN_SUSPEND", self.target.facts().has_bulk_copies);
         out.lines(format_args!("using TileWidths = Widths<{}>;", widths.iter().join(", ")));

@@ -11,7 +11,7 @@ use crate::{
     cast::{Cast, Footprint},
     layout::{PROJECTIONS, PackedLayout, halves},
     problem::Problem,
-    spec::{ActivationFormat, BlockFormat, Definition, Epilogue, Gemm},
+    spec::{ActivationFormat, BlockFormat, Definition, Epilogue, Fp8Weights, Gemm},
     units::{SLAB_ROWS, STRIP_ROWS},
 };
 
@@ -96,7 +96,8 @@ fn layer(out: &mut Writer, definition: &Definition, shape: &Shape, problem: &Pro
     out.constant("u32", "IDENTITY_EXPERTS", definition.identity_ids().len());
     out.constant("float", "RESULT_SCALE", expr::float(definition.scale()));
     out.constant("bool", "HAS_BIAS", definition.has_bias());
-    out.constant("bool", "LIFTS_ROWS", definition.may_use_fp8());
+    out.constant("bool", "LIFTS_ROWS", definition.has(Fp8Weights::Lifted));
+    out.constant("bool", "ROUNDS_WEIGHTS", definition.has(Fp8Weights::Rounded));
     out.constant("bool", "WEIGHTS_INPUT", definition.weights_its_input());
     out.constant("bool", "BORROWS_WEIGHTS", definition.borrows_weights());
     out.constant("bool", "PACKS_ROUTE", definition.packs_route());
@@ -147,9 +148,9 @@ fn matrix(
     layout: &PackedLayout,
     gemm: Gemm,
 ) {
-    let packed = problem.matrix(gemm);
+    let (packed, cast) = (problem.matrix(gemm), Cast::in_layer(definition, gemm));
     out.include("cast/scaling.cuh");
-    out.structure(format_args!("{gemm:?} : Layer, Scaling<Layer::Value>"), |out| {
+    out.structure(format_args!("{gemm:?} : Layer, Scaling<{:?}>", cast.precision), |out| {
         out.constant("bool", "IS_FIRST", gemm == Gemm::GateUp);
         out.constant("bool", "IS_LAST", packed.is_last);
         out.constant("bool", "GATED", packed.gated);
@@ -165,7 +166,7 @@ fn matrix(
         out.constant("u32", "STRIP_SCALE_BYTES", strip_scale_bytes);
         out.constant("u32", "UNIT_SCALES_AT", SLAB_ROWS / STRIP_ROWS * strip_code_bytes);
         out.constant("u32", "UNIT_BYTES", packed.unit_bytes());
-        cast::forward(out, Cast::in_layer(definition, gemm));
+        cast::forward(out, cast);
     });
 }
 

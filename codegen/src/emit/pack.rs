@@ -10,7 +10,7 @@ use crate::{
         Scaling,
     },
     layout::halves,
-    spec::{Gemm, GlobalScale, Matrix, Precision, Source, Span},
+    spec::{Fp8Weights, Gemm, GlobalScale, Matrix, Precision, Source, Span},
 };
 
 const THREADS: u32 = 128;
@@ -61,6 +61,8 @@ impl Emitter<'_> {
             codes(out, cast);
             out.blank();
             scales(out, matrix, sources[0]);
+            let regroups = definition.has(Fp8Weights::Codes) && !matrix.format.spans_groups();
+            out.constant("bool", "REGROUPS", regroups);
             out.constant("u64", "GROUPS_AT", self.layout.groups[gemm as usize]);
             out.blank();
             lift(out, cast, definition.is_block_scaled());
@@ -144,6 +146,7 @@ fn scales(out: &mut Writer, matrix: &Matrix, source: Source) {
 fn lift(out: &mut Writer, cast: Cast, is_block_scaled: bool) {
     let least_largest = match cast.scaling {
         Scaling::Constant => 0,
+        _ if cast.fp8 == Some(Fp8Weights::Rounded) => 1 - FP32_BIAS,
         // Fixed bits assume the lift of the type's largest value, whatever the matrix holds.
         Scaling::Packed(ScaleBits::Byte { fixed: 1.., .. }) => FloatType::E4M3.largest_exponent(),
         // So does the kernel that takes the scales back out.
@@ -159,7 +162,8 @@ fn lift(out: &mut Writer, cast: Cast, is_block_scaled: bool) {
     out.constant("u32", "LEAST_LARGEST_FIELD", least_largest + FP32_BIAS);
     out.constant("int", "SCALE_SPREAD_LIMIT", SCALE_SPREAD_LIMIT);
     out.constant("int", "NEGLIGIBLE_SCALE_EXPONENT", NEGLIGIBLE_SCALE_EXPONENT);
-    out.constant("int", "SHORTFALL", cast.shortfalls()[0]);
+    out.constant("int", "SHORTFALL", cast.final_shortfall());
     out.constant("int", "TOP_EXPONENT", cast.top_exponent);
     by_half(out, "int stored_exponent", cast.stored_exponents());
+    by_half(out, "int element_shortfall", cast.shortfalls());
 }

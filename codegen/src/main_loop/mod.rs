@@ -9,7 +9,7 @@ pub(crate) use tiles::{
 
 use crate::{
     arch::Facts,
-    spec::{Adder, Definition},
+    spec::{Adder, Definition, Fp8Weights},
 };
 
 /// What the tensor cores multiply.
@@ -28,11 +28,11 @@ pub enum Operands {
 impl Operands {
     /// What a definition asks for. It gets 16-bit values where no main loop has these.
     pub fn of(definition: &Definition) -> Self {
-        match (definition.is_block_scaled(), definition.may_use_fp8()) {
-            (true, _) => Self::BlockScaled,
-            (_, true) => Self::Fp8,
-            _ if definition.may_multiply_fp8_codes() => Self::Fp8Codes,
-            _ => Self::Values,
+        match definition.fp8_weights() {
+            Some(Fp8Weights::Codes) => Self::Fp8Codes,
+            Some(Fp8Weights::Lifted | Fp8Weights::Rounded) => Self::Fp8,
+            None if definition.is_block_scaled() => Self::BlockScaled,
+            None => Self::Values,
         }
     }
 
@@ -65,7 +65,7 @@ pub struct MainLoop {
     pub(crate) tiles: &'static [(u32, Regime)],
     /// What a GEMM with no routing chooses from.
     pub(crate) dense_tiles: &'static [DenseTile],
-    /// The share of an H100's peak that it multiplies at, on that card.
+    /// The share of an H100's 16-bit peak that it multiplies at, on that card.
     pub(crate) efficiency: f32,
     /// The loop that knobs describe, and that runs where this one's form of a tile does not fit.
     pub fallback: Option<&'static Self>,
@@ -181,6 +181,8 @@ const PROMOTING_FP8_WGMMA: MainLoop = MainLoop {
     device_type: "PromotingWgmmaLoop",
     header: "gemm/sm90_promoting_mainloop.cuh",
     tiles: tiles::ON_PROMOTING_WGMMA,
+    dense_tiles: tiles::DENSE_ON_PROMOTING_WGMMA,
+    efficiency: 1.35,
     resources: Resources { promotes_sums: true, most_slices_per_group: 4, ..FP8_WGMMA.resources },
     ..FP8_WGMMA
 };
@@ -193,6 +195,7 @@ const PROMOTING_FP8_MMA_SYNC: MainLoop = MainLoop {
     device_type: "PromotingMmaLoop",
     header: "gemm/sm89_promoting_mainloop.cuh",
     tiles: tiles::ON_PROMOTING_MMA_SYNC,
+    dense_tiles: tiles::DENSE_ON_PROMOTING_MMA_SYNC,
     fallback: Some(&MMA_SYNC),
     resources: Resources {
         operand_bytes: 1,

@@ -108,3 +108,12 @@ pub(super) const DENSE_ON_MMA_SYNC: &[DenseTile] = &[
     dense([128, 8, 1], [128, 64], &[16, 32, 64]),
     dense([256, 8, 1], [64, 64], &[64]),
 ];
+pub(super) const DENSE_ON_PROMOTING_WGMMA: &[DenseTile] = &[
+    dense([64, 8, 2], [128; 2], &[16, 32, 64]),
+    dense([64, 4, 1], [128; 2], &[16, 32, 64, 128]),
+    dense([128, 8, 1], [128; 2], &[16, 32]),
+    dense([128, 8, 1], [64; 2], &[64, 96, 128]),
+    dense([256, 8, 1], [64; 2], &[96]),
+];
+pub(super) const DENSE_ON_PROMOTING_MMA_SYNC: &[DenseTile] =
+    &[dense([64, 8, 2], [128; 2], &[16, 32]), dense([128, 8, 1], [64; 2], &[16, 32])];

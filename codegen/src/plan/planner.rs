@@ -7,11 +7,11 @@ use itertools::iproduct;
 use super::{Band, Plan, emitting};
 use crate::{
     arch::Target,
-    main_loop::Operands,
+    main_loop::{MainLoop, Operands},
     problem::Problem,
     program::{CallAddresses, OwnSort, Program, Request, Scheduled},
     schedule::Chooser,
-    spec::{Buffer, Definition, Error, Part, Shape, Tile},
+    spec::{Buffer, Definition, Error, Fp8Weights, Part, Shape, Tile},
 };
 
 /// The most tokens in one call.
@@ -73,10 +73,10 @@ impl Planner {
         plan.check_limits().map(|()| plan)
     }
 
-    /// Whether some call would multiply in FP8 if the weights fit.
+    /// Whether [`Self::fits_fp8`] matters.
     pub fn prefers_fp8(&self) -> bool {
-        let mut problems = self.parts.iter().map(|it| Problem::new(&it.definition, &it.shape));
-        problems.any(|problem| problem.main_loop(self.target).operands == Operands::Fp8)
+        let has_loop = MainLoop::best(Operands::Fp8, self.target.facts()).operands.is_fp8();
+        has_loop && self.parts.iter().any(|it| it.definition.has(Fp8Weights::Lifted))
     }
 
     /// One for each answer that packing can give to [`Self::fits_fp8`], where that matters.
@@ -103,7 +103,7 @@ impl Planner {
 
     fn problems(&self) -> Vec<Problem> {
         let problem = |part: &Part| match Problem::new(&part.definition, &part.shape) {
-            it if it.operands == Operands::Fp8 && !self.fits_fp8 => {
+            it if part.definition.has(Fp8Weights::Lifted) && !self.fits_fp8 => {
                 Problem { operands: Operands::Values, ..it }
             }
             it => it,

@@ -41,6 +41,15 @@ impl Plan {
         })
     }
 
+    /// The least token count at which given tiles keep routed experts from multiplying in FP8.
+    pub fn first_to_miss_fp8(&self) -> Option<u32> {
+        let part = self.problems.iter().position(|it| it.is_routed)?;
+        let misses =
+            |band: &Band| band.schedule.misses_fp8(&self.problems[part], self.planner.target);
+        let index = self.bands[part].iter().position(misses)?;
+        Some(index.checked_sub(1).map_or(0, |it| self.bands[part][it].most_tokens) + 1)
+    }
+
     /// Each range of token counts in which no part changes its schedule.
     pub fn explain(&self) -> impl Iterator<Item = BandReport<'_>> {
         self.programs.chunk_by(|a, b| a.tokens == b.tokens).map(|programs| {

@@ -103,8 +103,12 @@ impl Port {
         }
     }
 
-    fn needs_routing(self) -> bool {
-        matches!(self, Ids | RoutingWeights | Tiles | RowTokens | RowFactors | SlotPlaces)
+    pub fn exists_in(self, problem: &Problem) -> bool {
+        match self {
+            Ids | RoutingWeights | Tiles | RowTokens | SlotPlaces => problem.is_routed,
+            RowFactors => problem.is_routed || problem.operands.is_fp8(),
+            _ => true,
+        }
     }
 }
 
@@ -120,7 +124,7 @@ impl Op {
     /// `operand` is where the first GEMM finds its input.
     pub fn phases(self, problem: &Problem, operand: Port) -> Vec<Phase> {
         let phase = |name, reads: &[Port], writes: &[Port]| {
-            let exists = |port: &Port| problem.is_routed || !port.needs_routing();
+            let exists = |port: &Port| port.exists_in(problem);
             let source = |port| match port {
                 PackedWeights if problem.gate_up.is_borrowed => BorrowedWeights,
                 other => other,

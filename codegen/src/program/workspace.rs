@@ -37,17 +37,18 @@ impl Extent {
     }
 
     fn of_scratch(port: Port, problem: &Problem) -> Self {
-        let slots = if problem.is_routed { u64::from(problem.top_k) } else { 0 };
-        let down = &problem.down;
+        let (slots, down) = (u64::from(problem.top_k), &problem.down);
         let per_token = match port {
+            _ if !port.exists_in(problem) => 0,
             // Two lists, with 16 bytes for the length, for each expert and for every 8 slots.
-            Port::Tiles if problem.is_routed => {
+            Port::Tiles => {
                 return Self::of(32 + 32 * u64::from(problem.local_experts), 4 * slots);
             }
             Port::SlotPlaces => 8 * slots,
             Port::QuantizedInput => 2 * u64::from(problem.input_rows * problem.hidden),
             Port::Intermediate if down.slabs == 0 => 0,
             Port::Intermediate => 2 * u64::from(problem.top_k * down.units * UNIT_COLUMNS),
+            Port::Partials if !problem.is_routed => 0,
             Port::Partials => {
                 // A warpgroup stores up to two slabs as one panel.
                 let channels = u64::from(down.slabs.next_multiple_of(2) * SLAB_ROWS);

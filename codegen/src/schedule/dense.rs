@@ -33,7 +33,7 @@ pub(super) fn choose(problem: &Problem, gemm: Gemm, tokens: u32, target: Target)
     let (matrix, options) = (problem.matrix(gemm), options(problem, gemm, target));
     let from_own_band = BANDS.iter().skip(limits().filter(|&limit| limit < tokens).count());
     let chosen = from_own_band.rev().fold(None, |above: Option<Tiled>, &tokens| {
-        let time = |tiled: &Tiled| tiled.microseconds(matrix, tokens, target);
+        let time = |tiled: &Tiled| microseconds(tiled, problem, gemm, tokens, target);
         let timed = options.iter().filter(|it| it.suits(matrix, tokens, target));
         let (best, least) = timed.map(|it| (*it, time(it))).min_by(|a, b| a.1.total_cmp(&b.1))?;
         // In a much wider tile the activations' room is wasted, which the estimate does not see.
@@ -51,8 +51,15 @@ pub(super) fn ranked(problem: &Problem, gemm: Gemm, tokens: u32, target: Target)
     }
     let options = options(problem, gemm, target).into_iter();
     let suitable = options.filter(|it| it.suits(matrix, tokens, target));
-    let timed = suitable.map(|it| (it, it.microseconds(matrix, tokens, target)));
+    let timed = suitable.map(|it| (it, microseconds(&it, problem, gemm, tokens, target)));
     timed.sorted_by(|a, b| a.1.total_cmp(&b.1)).map(|(tiled, _)| tiled).collect()
+}
+
+/// In FP8, if the layer and the tile allow that.
+fn microseconds(tiled: &Tiled, problem: &Problem, gemm: Gemm, tokens: u32, target: Target) -> f32 {
+    let (matrix, best) = (problem.matrix(gemm), problem.main_loop(target));
+    let in_fp8 = best.fallback.and_then(|_| tiled.on(best, matrix, target));
+    in_fp8.unwrap_or(*tiled).microseconds(matrix, tokens, target)
 }
 
 pub(super) fn reason(tiled: &Tiled) -> &'static str {
@@ -71,7 +78,7 @@ fn options(problem: &Problem, gemm: Gemm, target: Target) -> Vec<Tiled> {
     let main_loop = best.fallback.unwrap_or(best);
     let may_split = !problem.is_batch_invariant;
     let has_wide_codes = matrix.footprint.strip_code_bytes > Footprint::LEAST.strip_code_bytes;
-    let tiles = main_loop.dense_tiles.iter().filter(|tile| {
+    let tiles = best.dense_tiles.iter().filter(|tile| {
         (may_split || tile.split_k == 1)
             && tile.rows <= (matrix.slabs * SLAB_ROWS).max(2 * SLAB_ROWS)
     });

@@ -74,8 +74,9 @@ impl Tiled {
         let units = steps * (self.tile_k / UNIT_COLUMNS) as f32;
         let slabs = (self.tile_rows / SLAB_ROWS) as f32;
 
+        let resources = &self.main_loop.resources;
         let cast_clocks = match self.math_warps as f32 * per_sm.min(load) {
-            _ if self.reads_weights_in_place(matrix) => 0.0,
+            _ if self.reads_weights_in_place(matrix) || resources.promotes_sums => 0.0,
             ..=4.0 => LONE_CAST_CLOCKS,
             _ => CAST_CLOCKS,
         };
@@ -84,7 +85,7 @@ impl Tiled {
         let token_bytes = 2 * matrix.units * UNIT_COLUMNS + result_bytes * matrix.slabs * SLAB_ROWS;
         let from_memory = matrix.expert_bytes() as f32 + tokens as f32 * token_bytes as f32;
         let weight_bytes = slabs * matrix.unit_bytes() as f32;
-        let unit_bytes = weight_bytes + filled * (2 * UNIT_COLUMNS) as f32;
+        let unit_bytes = weight_bytes + filled * (resources.operand_bytes * UNIT_COLUMNS) as f32;
         let limits = [
             load * units * slabs * clocks / CLOCKS_PER_MICROSECOND,
             from_memory / MEMORY_RATE / target.sm_count as f32,

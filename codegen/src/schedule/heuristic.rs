@@ -114,7 +114,8 @@ pub(super) fn prefers(
     if !problem.is_routed {
         // Clusters spread a batch better, but cannot share a launch as a router or a shared expert does.
         let runs_alone = problem.gate_up.is_last && !problem.gate_up.writes_f32;
-        if runs_alone && kernels.first.tokens > 1 && target.facts().has_clusters {
+        let is_one_launch = runs_alone && !problem.quantizes;
+        if is_one_launch && kernels.first.tokens > 1 && target.facts().has_clusters {
             return false;
         }
         let repeated = kernels.iter().map(|(gemm, slot)| {

@@ -49,6 +49,11 @@ impl Schedule {
         }
     }
 
+    /// Whether the layer has a main loop in FP8 that these tiles do not fit.
+    pub fn misses_fp8(&self, problem: &Problem, target: Target) -> bool {
+        self.on_best_loop(problem, target).is_none()
+    }
+
     /// The same on the layer's best main loop, unless its tiles do not fit that.
     pub fn on_best_loop(&self, problem: &Problem, target: Target) -> Option<Self> {
         let best = problem.main_loop(target);
@@ -127,7 +132,9 @@ impl Chooser<'_> {
     /// Why each GEMM has the geometry that was chosen for this many tokens.
     pub fn reasons(&self, schedule: &Schedule, tokens: u32) -> [&'static str; 2] {
         let [declared, tuned] = self.given(tokens);
+        let misses_fp8 = self.problem.is_routed && schedule.misses_fp8(self.problem, self.target);
         GEMMS.map(|gemm| match schedule {
+            _ if misses_fp8 => "given, and in 16 bits: a tile is too large for FP8, or splits K",
             _ if declared[gemm as usize].is_some() => "declared",
             _ if tuned[gemm as usize].is_some() => "from the tuning file",
             Schedule::ByRows => "",
@@ -189,7 +196,7 @@ impl Chooser<'_> {
 
     /// FP8 rounds differently, so a batch-invariant layer uses it at every size or at none.
     fn check_operands(&self, schedule: Schedule) -> Result<Schedule, String> {
-        if schedule.on_best_loop(self.problem, self.target).is_none() {
+        if schedule.misses_fp8(self.problem, self.target) {
             return Err("the tile does not fit in FP8, which `batch_invariant` needs at every \
                         size; lower `tile_tokens` or `tile_rows`"
                 .into());

@@ -261,7 +261,8 @@ impl Tiled {
         }
         let warpgroups = self.math_warps / 4;
         // The gather keeps a token in a register for every 12 of the tile.
-        let gathers = matrix.is_routed.then(|| self.tile_tokens.div_ceil(12));
+        let may_gather = matrix.is_routed || self.main_loop.operands.is_fp8();
+        let gathers = may_gather.then(|| self.tile_tokens.div_ceil(12));
         let least_for_loaders = (gathers.unwrap_or(8) + 24).next_multiple_of(8);
         let pool = at_start * (warpgroups + 1);
         let math = ((pool - least_for_loaders) / warpgroups / 8 * 8).min(MOST_REGISTERS);

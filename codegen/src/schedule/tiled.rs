@@ -219,7 +219,8 @@ impl Tiled {
 
     /// Whether a tensor map loads the input, and not the gather.
     pub fn maps_input(&self, matrix: &PackedMatrix) -> bool {
-        self.main_loop.uses_bulk_copies && !matrix.is_routed && matrix.gemm == Gemm::GateUp
+        let has_boxes = self.main_loop.uses_bulk_copies && !self.main_loop.operands.is_fp8();
+        has_boxes && !matrix.is_routed && matrix.gemm == Gemm::GateUp
     }
 
     pub fn maps_output(&self) -> bool {

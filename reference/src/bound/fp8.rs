@@ -1,115 +1,143 @@
-//! The error of a product on Hopper's FP8 wgmma.
+//! The error of a product of E4M3 codes, whose scales apply in FP32: to each sum of 128 products in
+//! a main loop that promotes its sums, and otherwise to the whole row's.
 //!
-//! Each step of 32 columns truncates its products and its accumulator 13 bits below the leading bit
-//! of the largest, and then its result to as many.
+//! Neither side is then rounded to the layer's precision. These kernels never split K, so the steps
+//! come in order.
 
-use nibble_moe_spec::Adder;
+use std::ops::Range;
 
-use super::{interval::Interval, rows::Rows};
-use crate::loops::quantum;
+use nibble_moe_spec::{ActivationFormat, Adder, Fp8Span, UnaryOp};
 
-/// A row's scale is at most its largest value over this.
+use super::{
+    Fp8Loop,
+    fp8_step::{Accumulator, LEAST_NORMAL_CODE, Value},
+    interval::{Interval, SMALLEST_NORMAL, ULP},
+};
+use crate::{
+    evaluate::{
+        Expert, Number,
+        rounding::{fp8_scale, nearest_e4m3},
+    },
+    loops::leading_bit,
+};
+
+/// A row of MXFP8 has a power of two for a scale, which is at most its largest value over this.
 const LEAST_TOP_CODE: f64 = 224.0;
-pub(super) const LEAST_NORMAL_CODE: f64 = 1.0 / 64.0;
 /// MXFP8's rounding and the row's are each at most half of this from the value before either.
 pub(super) const LEAST_CODE: f64 = 1.0 / 512.0;
+/// In ulps: of a code times its scale, of the two scales' product, and of the last factors.
+const SCALING_ERROR: usize = 4;
 
-/// Rows of ranges, as they are under one scale for each row.
-pub struct Fp8Activations {
+/// Rows of ranges of codes times their scales, by token and group.
+pub struct Fp8Activations(Vec<Vec<Group>>);
+
+/// The columns whose products the tensor cores add.
+struct Group {
+    scale: f64,
     adder: Adder,
-    width: usize,
-    /// By token and step, the values that may be other than zero.
+    /// By step, the codes that may be other than zero.
     steps: Vec<Vec<Value>>,
 }
 
-pub(super) struct Value {
-    pub column: usize,
-    pub middle: f64,
-    pub radius: f64,
-    /// The tensor core aligns by exponents, and gives a subnormal that of the least normal.
-    pub apparent: f64,
+/// The greatest scale that some values may have been quantized under.
+#[derive(Clone, Copy)]
+enum Scale {
+    PowerOfTwo(f64),
+    Sure(f32),
+    AtMost(f32),
 }
 
-fn leading_bit(magnitude: f64) -> f64 {
-    f64::from_bits(magnitude.to_bits() >> 52 << 52)
-}
-
-/// A sum as the tensor core holds it.
-pub(super) struct Accumulator {
-    pub middle: f64,
-    pub radius: f64,
-    /// A power of two that divides it, or 0.
-    quantum: f64,
-}
-
-impl Accumulator {
-    pub const ZERO: Self = Self { middle: 0.0, radius: 0.0, quantum: f64::INFINITY };
-
-    fn magnitude(&self) -> f64 {
-        self.middle.abs() + self.radius
-    }
-
-    fn truncate(&mut self, last_bit: f64) {
-        if self.quantum < last_bit {
-            self.radius += last_bit;
+impl Scale {
+    fn of(values: &[Interval], format: ActivationFormat) -> Self {
+        let sizes = values.iter().map(|value| value.unary(UnaryOp::Abs));
+        let (low, high) =
+            sizes.fold((0.0, 0.0), |(low, high), it| (it.low.max(low), it.high.max(high)));
+        match format {
+            ActivationFormat::Blocks(_) => {
+                Self::PowerOfTwo(leading_bit(f64::from(high) / LEAST_TOP_CODE))
+            }
+            ActivationFormat::STATIC_FP8 => Self::Sure(1.0),
+            _ if low == high => Self::Sure(fp8_scale(high)),
+            _ => Self::AtMost(fp8_scale(high)),
         }
     }
 
-    /// One step. A weight below `least_normal` is aligned as that is.
-    pub fn add(&mut self, values: &[Value], weights: &[f64], least_normal: f64, adder: Adder) {
-        let size = |weight: f64| if weight == 0.0 { 0.0 } else { weight.abs().max(least_normal) };
-        let apparent = values.iter().map(|it| it.apparent * size(weights[it.column]));
-        let last_bit = leading_bit(apparent.fold(self.magnitude(), f64::max)) * adder.last_bit();
-        self.truncate(last_bit);
-        for value in values.iter().filter(|it| weights[it.column] != 0.0) {
-            let weight = weights[value.column];
-            let (term, radius) = (value.middle * weight, value.radius * weight.abs());
-            let (lost, quantum) = match radius {
-                0.0 => ((term / last_bit).fract().abs() * last_bit, quantum(term)),
-                _ => (last_bit.min(term.abs() + radius), 0.0),
-            };
-            self.middle += term;
-            self.radius += radius + lost;
-            self.quantum = self.quantum.min(quantum);
+    fn value(self) -> f64 {
+        match self {
+            Self::PowerOfTwo(scale) => scale,
+            Self::Sure(scale) | Self::AtMost(scale) => scale.into(),
         }
-        self.truncate(leading_bit(self.magnitude()) * adder.last_bit());
+    }
+
+    /// The middle and the radius of a value's code.
+    fn code_of(self, value: Interval) -> (f64, f64) {
+        let (middle, radius) = value.middle_and_radius();
+        let (middle, radius) = (middle / self.value(), radius / self.value());
+        match self {
+            Self::PowerOfTwo(_) if middle.abs() - radius > LEAST_NORMAL_CODE => (middle, radius),
+            Self::PowerOfTwo(_) => (middle, radius + LEAST_CODE),
+            Self::Sure(scale) if value.is_point() => (nearest_e4m3(value.low / scale).into(), 0.0),
+            _ => (middle, radius + SMALLEST_NORMAL),
+        }
+    }
+}
+
+impl Group {
+    fn new(row: &[Interval], columns: Range<usize>, scale: Scale, adder: Adder) -> Self {
+        let code = |column: usize| {
+            let (middle, radius) = scale.code_of(row[column]);
+            Value { column, middle, radius, apparent: LEAST_NORMAL_CODE.max(middle.abs() + radius) }
+        };
+        let step = |first: usize| {
+            let own = first..columns.end.min(first + adder.products_per_step);
+            Vec::from_iter(own.filter(|&column| row[column].magnitude() != 0.0).map(code))
+        };
+        let steps = columns.clone().step_by(adder.products_per_step).map(step);
+        // Under a lesser scale, a code may lie in the next binade.
+        let fraction_bits = adder.fraction_bits - u32::from(matches!(scale, Scale::AtMost(_)));
+        Self {
+            scale: scale.value(),
+            adder: Adder { fraction_bits, ..adder },
+            steps: steps.filter(|step| !step.is_empty()).collect(),
+        }
     }
 }
 
 impl Fp8Activations {
-    pub(super) fn new(values: &[Interval], width: usize, adder: Adder) -> Self {
-        let mut steps = Vec::new();
-        for row in values.chunks_exact(width) {
-            let largest = row.iter().map(|value| value.magnitude()).fold(0.0, f64::max);
-            let scale = leading_bit(largest / LEAST_TOP_CODE);
-            let normal = scale * LEAST_NORMAL_CODE;
-            let value = |column: usize| {
-                let (middle, radius) = row[column].middle_and_radius();
-                let lost = if middle.abs() - radius <= normal { scale * LEAST_CODE } else { 0.0 };
-                let apparent = normal.max(middle.abs() + radius + lost);
-                Value { column, middle, radius: radius + lost, apparent }
+    pub(super) fn new(values: &[Interval], width: usize, main_loop: Fp8Loop) -> Self {
+        let Fp8Loop { adder, format, promotes_sums } = main_loop;
+        let by_groups = format == ActivationFormat::Fp8(Fp8Span::Group);
+        let [extent, added] =
+            [by_groups, promotes_sums].map(|it| if it { Fp8Span::GROUP } else { width });
+        let token = |row: &[Interval]| {
+            let scales = Vec::from_iter(row.chunks(extent).map(|values| Scale::of(values, format)));
+            let group = |first: usize| {
+                Group::new(row, first..width.min(first + added), scales[first / extent], adder)
             };
-            steps.extend((0..width).step_by(adder.products_per_step).map(|first| {
-                let columns = first..width.min(first + adder.products_per_step);
-                columns.filter(|&column| row[column].magnitude() != 0.0).map(value).collect()
-            }));
-        }
-        Self { adder, width, steps }
+            (0..width).step_by(added).map(group).collect()
+        };
+        Self(values.chunks_exact(width).map(token).collect())
     }
 
-    /// As `[tokens, rows]`. These kernels never split K, so the steps come in order.
-    pub(super) fn multiply(&self, rows: &Rows) -> Vec<Interval> {
-        let tokens = self.steps.chunks(self.width.div_ceil(self.adder.products_per_step));
-        let pairs =
-            tokens.flat_map(|steps| rows.weights.chunks(self.width).map(move |w| (steps, w)));
-        let product = |(steps, weights): (&[Vec<Value>], &[f64])| {
-            let mut sum = Accumulator::ZERO;
-            steps
-                .iter()
-                .filter(|step| !step.is_empty())
-                .for_each(|step| sum.add(step, weights, 0.0, self.adder));
-            Interval::around(sum.middle - sum.radius, sum.middle + sum.radius)
-        };
-        pairs.map(product).collect()
+    /// As `[tokens, rows]`.
+    pub(super) fn multiply(&self, matrix: &Expert, rows: Range<usize>) -> Vec<Interval> {
+        let rows = Vec::from_iter(rows.map(|row| matrix.fp8_row(row)));
+        let pairs = self.0.iter().flat_map(|groups| rows.iter().map(move |row| (groups, row)));
+        pairs.map(|(groups, row)| product(groups, &row.codes, &row.scales)).collect()
     }
+}
+
+/// With one row's codes, and the scale of each group.
+fn product(groups: &[Group], codes: &[f64], scales: &[f64]) -> Interval {
+    let (mut middle, mut radius) = (0.0, 0.0);
+    let roundings = (groups.len() + SCALING_ERROR) as f64 * ULP;
+    for (group, row_scale) in groups.iter().zip(scales) {
+        let (mut sum, scale) = (Accumulator::ZERO, group.scale * row_scale);
+        group.steps.iter().for_each(|step| sum.add(step, codes, group.adder));
+        let size: f64 =
+            group.steps.iter().flatten().map(|it| it.apparent * codes[it.column].abs()).sum();
+        middle += scale * sum.middle;
+        radius += scale.abs() * (sum.radius + roundings * size);
+    }
+    Interval::around(middle - radius, middle + radius)
 }

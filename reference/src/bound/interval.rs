@@ -12,7 +12,6 @@ use super::{
     Adders,
     accumulate::{Activations, SPLIT_ERROR, Total},
     fp8::{Fp8Activations, LEAST_CODE},
-    promoted::PromotedActivations,
     rows::Rows,
 };
 use crate::evaluate::{
@@ -119,9 +118,8 @@ impl From<f32> for Interval {
 }
 
 pub enum Operand {
-    /// For the 16-bit MMA, and for FP8 if a kernel may use that.
-    Rounded(Activations, Option<Fp8Activations>),
-    Codes(PromotedActivations),
+    Values(Activations),
+    Codes(Fp8Activations),
 }
 
 impl Number for Interval {
@@ -205,7 +203,7 @@ impl Number for Interval {
     }
 
     fn reads_codes(adders: Adders) -> bool {
-        adders.promoting.is_some()
+        adders.fp8.is_some_and(|it| it.format.blocks().is_none())
     }
 
     fn bias(value: f32) -> Self {
@@ -226,22 +224,16 @@ impl Number for Interval {
         precision: Precision,
         adders: Adders,
     ) -> Self::Operand {
-        if let Some((adder, span)) = adders.promoting {
-            return Operand::Codes(PromotedActivations::new(values, width, adder, span));
+        match adders.fp8 {
+            Some(main_loop) => Operand::Codes(Fp8Activations::new(values, width, main_loop)),
+            None => Operand::Values(Activations::new(values, width, precision, adders.wide)),
         }
-        let narrow = adders.fp8.map(|adder| Fp8Activations::new(values, width, adder));
-        Operand::Rounded(Activations::new(values, width, precision, adders.wide), narrow)
     }
 
     fn multiply(operand: &Operand, matrix: &Expert, rows: Range<usize>) -> Vec<Self> {
-        let (wide, narrow) = match operand {
-            Operand::Rounded(wide, narrow) => (wide, narrow),
-            Operand::Codes(codes) => return codes.multiply(matrix, rows),
-        };
-        let rows = Rows::of(matrix, rows);
-        let in_fp8 = narrow.as_ref().map(|narrow| narrow.multiply(&rows)).unwrap_or_default();
-        let mut sums = wide.multiply(rows);
-        sums.iter_mut().zip(in_fp8).for_each(|(sum, other)| *sum = sum.either(other));
-        sums
+        match operand {
+            Operand::Values(values) => values.multiply(Rows::of(matrix, rows)),
+            Operand::Codes(codes) => codes.multiply(matrix, rows),
+        }
     }
 }

@@ -7,15 +7,15 @@
 
 mod accumulate;
 mod fp8;
+mod fp8_step;
 mod interval;
-mod promoted;
 mod routing;
 mod rows;
 
 pub use interval::Interval;
 pub use routing::{check_choice, check_weights};
 
-use nibble_moe_spec::{Adder, Fp8Span};
+use nibble_moe_spec::{ActivationFormat, Adder};
 
 use crate::{
     evaluate::{CpuLayer, Inputs, Number},
@@ -28,18 +28,25 @@ pub struct Adders {
     /// For 16-bit products.
     pub wide: Adder,
     /// If a kernel may multiply in FP8 instead.
-    pub fp8: Option<Adder>,
-    /// If it may multiply the codes of both sides instead, whose activations have these scales.
-    pub promoting: Option<(Adder, Fp8Span)>,
+    pub fp8: Option<Fp8Loop>,
+}
+
+/// How a kernel multiplies in FP8.
+#[derive(Debug, Clone, Copy)]
+pub struct Fp8Loop {
+    pub adder: Adder,
+    /// Of the activations.
+    pub format: ActivationFormat,
+    /// Whether it adds each sum of 128 products in FP32.
+    pub promotes_sums: bool,
 }
 
 /// The range of each element of the output.
 pub fn ranges(layer: &CpuLayer, inputs: &Inputs, adders: Adders) -> Vec<Interval> {
     threads::run(|| {
-        let mut ranges: Vec<Interval> =
-            layer.evaluate(inputs, Adders { promoting: None, ..adders });
+        let mut ranges: Vec<Interval> = layer.evaluate(inputs, Adders { fp8: None, ..adders });
         // Its operands differ by a rounding, which one evaluation of both would carry into every code.
-        if adders.promoting.is_some() {
+        if adders.fp8.is_some() {
             let others = layer.evaluate(inputs, adders);
             ranges.iter_mut().zip(others).for_each(|(range, other)| *range = range.either(other));
         }

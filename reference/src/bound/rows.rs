@@ -27,7 +27,10 @@ impl Rows {
             }
             let scales = matrix.scales(row);
             let of_blocks = scales.iter().map(|&it| stored.grid.quantum(it.into(), stored.bits()));
-            quanta.push(of_blocks.fold(f64::INFINITY, f64::min));
+            quanta.push(match matrix.is_rounded_to_fp8() {
+                true => loops::least_quantum(own),
+                false => of_blocks.fold(f64::INFINITY, f64::min),
+            });
             if stored.precision == Precision::F16 {
                 let (scales, largest) = (matrix.by_column(&scales), matrix.largest_scale().into());
                 let (top, mut of_row) = (stored.grid.largest * largest, vec![0.0; width]);

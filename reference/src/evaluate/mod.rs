@@ -2,6 +2,7 @@
 
 mod experts;
 mod faults;
+mod fp8_weights;
 mod input_scales;
 mod matrix;
 mod norm;

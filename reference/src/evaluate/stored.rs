@@ -3,7 +3,9 @@
 use std::{ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
-use nibble_moe_spec::{Definition, Element, FloatType, GlobalScale, Precision, Projection, Shape};
+use nibble_moe_spec::{
+    Definition, Element, FloatType, Fp8Weights, GlobalScale, Precision, Projection, Shape,
+};
 
 use crate::{
     decode::{self, Grid},
@@ -15,6 +17,7 @@ use crate::{
 pub(crate) struct Stored {
     pub places: Places,
     pub precision: Precision,
+    pub(super) fp8_weights: Option<Fp8Weights>,
     pub grid: Grid,
     /// The value of each code of a weight, of a scale unless it is FP32, and of a zero point.
     pub elements: Vec<f32>,
@@ -57,6 +60,7 @@ impl Stored {
         Self {
             places,
             precision: definition.precision,
+            fp8_weights: definition.fp8_weights(),
             grid: Grid::of(&elements),
             elements,
             scale_values: scale.map_or(Vec::new(), |it| Element::Float(it).values().collect()),
@@ -139,15 +143,28 @@ impl Expert<'_> {
         let width = self.of.places.source.columns;
         let mut weights = vec![0.0; rows.len() * width];
         for (row, weights) in rows.zip(weights.chunks_mut(width)) {
-            let [mut zeros, mut scales] = [self.zero_points(row), self.scales(row)];
-            let mut span = self.of.places.span[1];
-            if !self.group_index.is_empty() {
-                (zeros, scales, span) = (self.by_column(&zeros), self.by_column(&scales), 1);
+            match self.is_rounded_to_fp8() {
+                true => self.fp8_row(row).write_weights(weights),
+                false => self.products(row, self.scales(row), self.of.bits(), weights),
             }
-            let elements = self.look_up(row, &self.of.elements);
-            loops::dequantize([&elements, &zeros, &scales], span, self.of.bits(), weights);
         }
         weights
+    }
+
+    /// A row's elements times these scales of its blocks, rounded to so many bits.
+    pub(super) fn products(
+        &self,
+        row: usize,
+        mut scales: Vec<f32>,
+        bits: u32,
+        weights: &mut [f64],
+    ) {
+        let (mut zeros, mut span) = (self.zero_points(row), self.of.places.span[1]);
+        if !self.group_index.is_empty() {
+            (zeros, scales, span) = (self.by_column(&zeros), self.by_column(&scales), 1);
+        }
+        let elements = self.look_up(row, &self.of.elements);
+        loops::dequantize([&elements, &zeros, &scales], span, bits, weights);
     }
 
     /// Its weights in FP32, global scale included, as an exporter would dequantize them.

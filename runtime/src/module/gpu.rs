@@ -68,6 +68,12 @@ pub(super) fn build(
         (plan, functions) = loader.load(Planner { fits_fp8: false, ..planner }.plan()?, &[])?;
         loader.warn(format!("`{name}` multiplies in 16 bits, since {TOO_WIDE_FOR_FP8}"));
     }
+    if let Some(tokens) = plan.first_to_miss_fp8() {
+        loader.warn(format!(
+            "{tokens} tokens are multiplied in 16 bits, since their tile is too large for FP8 or \
+             splits K; change it, or leave it out"
+        ));
+    }
     let weights = packers.into_iter().zip(packed).map(|(packer, (memory, fits_fp8))| {
         let (in_fp8, packer) = (prefers_fp8 && fits_fp8, Arc::new(packer));
         Arc::new(Weights { memory, in_fp8, packer, _original: None })

@@ -65,7 +65,9 @@ impl Batch {
             if definition.gemms().len() > 1 {
                 let finer = match definition.activation_mode() {
                     Activations::NvFp4 => NVFP4_QUANTA,
-                    mode if mode == Activations::Fp8 || definition.may_use_fp8() => FP8_QUANTA,
+                    mode if mode == Activations::Fp8 || definition.fp8_weights().is_some() => {
+                        FP8_QUANTA
+                    }
                     _ => 1.0,
                 };
                 sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));

@@ -7,10 +7,10 @@ use bytemuck::cast_slice;
 use half::slice::HalfFloatSliceExt;
 use nibble_moe_codegen::{
     Arch, Facts, MainLoop, Operands, Shape, Spec,
-    spec::{ActivationFormat, Definition, Projection},
+    spec::{Definition, Projection},
 };
 use nibble_moe_reference::{
-    bound::{self, Adders, Interval},
+    bound::{self, Adders, Fp8Loop, Interval},
     evaluate::{CpuLayer, Inputs},
     threads,
 };
@@ -153,12 +153,12 @@ impl Oracle {
 /// Those of an architecture's main loop and of its fallback, on the card that really runs them.
 fn adders(definition: &Definition, arch: Arch, card: (u32, u32)) -> Adders {
     let best = MainLoop::best(Operands::of(definition), Facts::of(arch));
-    let fp8 = (best.operands == Operands::Fp8).then(|| (best.adder)(card));
-    let promoting = match (best.operands, definition.activations().map(|it| it.format)) {
-        (Operands::Fp8Codes, Some(ActivationFormat::Fp8(span))) => Some(((best.adder)(card), span)),
-        _ => None,
-    };
-    Adders { wide: (best.fallback.unwrap_or(best).adder)(card), fp8, promoting }
+    let fp8 = definition.activations().filter(|_| best.operands.is_fp8()).map(|it| Fp8Loop {
+        adder: (best.adder)(card),
+        format: it.format,
+        promotes_sums: best.operands == Operands::Fp8Codes,
+    });
+    Adders { wide: (best.fallback.unwrap_or(best).adder)(card), fp8 }
 }
 
 /// One expert's matrix as `[rows, columns]` FP32 values: each element times the FP32 product of its

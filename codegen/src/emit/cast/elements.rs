@@ -3,7 +3,7 @@
 use super::{Writer, hex, pair, rotated, run_of};
 use crate::{
     cast::{Cast, Elements, FloatType, Gather, Move, Scaling},
-    spec::Precision,
+    spec::{Fp8Weights, Precision},
 };
 
 /// The moves that `Cast::gathers` lists for it, in two instructions fewer.
@@ -110,7 +110,8 @@ fn floats(out: &mut Writer, cast: Cast, float: FloatType) {
         if cast.precision == Precision::F16 { "an F16" } else { "a BF16" },
         -cast.shortfalls()[0]
     ));
-    if (float, cast.precision) == (FloatType::E2M1, Precision::Bf16) && !cast.serves_fp8 {
+    let is_in_nibbles = cast.fp8 == Some(Fp8Weights::Lifted);
+    if (float, cast.precision) == (FloatType::E2M1, Precision::Bf16) && !is_in_nibbles {
         out.lines(E2M1_AS_BF16);
     } else {
         registers(out, cast, |_| 0);

@@ -69,18 +69,19 @@ fn undone(Move { rotation, mask }: Move) -> String {
 
 fn put_scale(out: &mut Writer, cast: Cast) {
     let run = run_of(cast.slices_per_scale);
-    let in_half = |rounding| format!("{rounding}(lifted, 0.0f) << 16 * half");
+    let rounded = format!("{:?}::round_pair(lifted, 0.0f)", cast.precision);
     let wide = format!("words[{run} * 2 + half] |= __float_as_uint(lifted);");
     let statements = match cast.scaling {
         Scaling::Constant | Scaling::Indexed => String::new(),
-        Scaling::Packed(ScaleBits::Byte { lowest, .. }) => format!(
-            "{} |= rotate_left({} & {}, {run} % 2 * 24);",
+        Scaling::Packed(ScaleBits::Byte { lowest, fixed }) => format!(
+            "{} |= rotate_left((({rounded} - {fixed:#X}) & {:#X}) << 16 * half, {run} % 2 * 24);",
             scale_word(cast),
-            in_half("Value::round_pair"),
-            hex(twice(0xFF << lowest))
+            0xFF << lowest
         ),
-        Scaling::Packed(_) => format!("{} |= {};", scale_word(cast), in_half("Value::round_pair")),
-        Scaling::Split => format!("{} |= {};", scale_word(cast), in_half("round_to_f16x2")),
+        Scaling::Packed(_) => format!("{} |= {rounded} << 16 * half;", scale_word(cast)),
+        Scaling::Split => {
+            format!("{} |= round_to_f16x2(lifted, 0.0f) << 16 * half;", scale_word(cast))
+        }
         Scaling::Paired { keeps_wide } => {
             out.include("pack/paired_scale.cuh");
             let [heads, tails] = paired_words(cast);

@@ -9,7 +9,10 @@ pub(super) use block_scaled::block_scaled;
 pub(super) use inverse::inverse;
 
 use super::writer::Writer;
-use crate::cast::{Cast, Move};
+use crate::{
+    cast::{Cast, Move},
+    spec::Fp8Weights,
+};
 
 /// The sizes of a fragment, and `cast`, as members of a matrix.
 pub(super) fn forward(out: &mut Writer, cast: Cast) {
@@ -27,6 +30,12 @@ pub(super) fn forward(out: &mut Writer, cast: Cast) {
             scaling::write(out, cast);
         },
     );
+    if cast.fp8 == Some(Fp8Weights::Codes) {
+        out.blank();
+        out.function("static DEVICE float scale_of_codes(const u32* words, u32 half)", |out| {
+            out.lines(format_args!("return {};", scaling::of_codes(cast)));
+        });
+    }
 }
 
 /// The same 16 bits in both halves of a word.

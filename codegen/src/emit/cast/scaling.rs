@@ -72,6 +72,9 @@ pub(super) fn unpack(out: &mut Writer, cast: Cast, bits: ScaleBits) {
     let stored = format!("{second} % 2 ? rotate_left({word}, 8) : {word}");
     let scales = match fixed {
         0 => format!("({stored}) & {mask}"),
+        _ if fixed & 0xFF << lowest != 0 => {
+            format!("(({stored}) & {mask}) + {}", hex(twice(fixed)))
+        }
         _ => format!("mask_and_set({stored}, {mask}, {})", hex(twice(fixed))),
     };
     out.lines(format_args!(
@@ -79,6 +82,18 @@ pub(super) fn unpack(out: &mut Writer, cast: Cast, bits: ScaleBits) {
          const Pair scales = {scales};",
         lowest + 7
     ));
+}
+
+/// What multiplies a sum of the codes of row g + 8 * half, as they are.
+pub(super) fn of_codes(cast: Cast) -> String {
+    let factor = format!("0x1p{}f", cast.exponent_for_codes());
+    match cast.scaling {
+        Scaling::Constant => factor,
+        Scaling::Packed(_) => {
+            format!("{factor} * (half ? high_half(words[0]) : low_half(words[0]))")
+        }
+        _ => format!("{factor} * __uint_as_float(words[half])"),
+    }
 }
 
 fn multiply(out: &mut Writer, cast: Cast) {

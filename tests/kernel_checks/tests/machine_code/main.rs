@@ -110,6 +110,27 @@ fn quantizers_have_no_faults() {
     assert!(found.is_empty(), "{}", found.join("\n"));
 }
 
+/// No shipped variant rounds its weights to FP8, has them in MXFP8, or multiplies a linear's codes.
+#[test]
+fn other_fp8_kernels_have_no_faults() {
+    let experts = Shape::builder().hidden(2688).intermediate(1856).experts(128).top_k(6);
+    let (experts, linear) = (experts.build().unwrap(), Shape::linear(7168, 1536).unwrap());
+    for (fields, is_routed, arch) in [
+        ("NvFp4 as Bf16, activations: Fp8 { per: Row }, epilogue: Relu2", true, Arch::Sm90a),
+        ("MxFp8 as Bf16, activations: MxFp8, epilogue: SwiGlu", true, Arch::Sm89),
+        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", false, Arch::Sm90a),
+    ] {
+        let (kind, shape) = if is_routed { ("layer", &experts) } else { ("linear", &linear) };
+        let text = format!("pub {kind} Tested {{ weights: {fields} }}");
+        let emitted = nibble_moe_dsl::parse(&text).unwrap().layers()[0].emit(shape, arch).unwrap();
+        let kernels =
+            Vec::from_iter(kernels_of(&emitted).iter().filter(|it| it.name.contains("fp8")));
+        assert!(kernels.iter().any(|it| it.source.contains("TILE_TOKENS")), "{fields}");
+        let found: Vec<_> = kernels.par_iter().flat_map(|kernel| faults(kernel, arch)).collect();
+        assert!(found.is_empty(), "{fields}: {}", found.join("\n"));
+    }
+}
+
 /// FlashInfer's call, on Kimi-K2's experts. Its cast takes more registers than any packed one of 4 bits.
 #[test]
 fn borrowed_weights_have_no_faults() {

@@ -16,6 +16,7 @@ use crate::{
     memory::{Access, Memory, POISON},
     sizes, spec,
     values::bytes_of,
+    w4a8::W4A8,
 };
 
 pub const TILING: &str = "tiling: [
@@ -33,7 +34,7 @@ pub fn mistaken(kernel: &str, right: &str, wrong: &str) -> impl Fn(&Kernel) -> S
 }
 
 /// Checks both chains. The first token goes to no local expert, and holds NaN.
-fn check_chains(layer: &mut Layer, archs: &[Arch]) {
+pub fn check_chains(layer: &mut Layer, archs: &[Arch]) {
     let tiled = archs.iter().map(|&arch| (arch, 45, "quantizing_sort"));
     for (arch, tokens, kernel) in [(archs[0], 3, "per_slot")].into_iter().chain(tiled) {
         layer.arch = arch;
@@ -143,91 +144,12 @@ fn a_linear_quantizes_its_input() {
 #[test]
 fn the_sort_quantizes_the_longest_rows() {
     for (fields, kernel) in
-        [("weights: NvFp4 as Bf16, activations: MxFp8", "sort"), (W4A8, "sort_fp8")]
+        [("weights: NvFp4 as F16, activations: MxFp8", "sort"), (W4A8, "sort_fp8")]
     {
         let spec = spec(&format!("{fields}, epilogue: Relu2, {TILING}"));
         let mut layer = Layer::new(&spec, &sizes([65568, 32, 1, 1]).build().unwrap(), &[]);
         let names = layer.check(&layer.batch(4), Route::TopK, SEEDS[0]).unwrap();
         assert_eq!(names[0], format!("nibble_quantizing_{kernel}"));
-    }
-}
-
-const W4A8: &str = "weights: MxFp4 as Bf16, bias: true, activations: MxFp8";
-
-/// Odd counts of units that end in half a unit, and an input that is too long to hold in registers.
-#[test]
-fn w4a8_multiplies_in_fp8_on_hopper_alone() {
-    for (rest, widths, input) in [
-        ("epilogue: SwiGlu, routing: Llama4", [288, 160], None),
-        ("epilogue: Relu2, output: F32", [4128, 64], Some(ScaleLayout::Swizzled8x4)),
-    ] {
-        let layer_with = |tile_tokens| {
-            let tiling = TILING.replace("Down, tile_rows: 128", "Down, tile_rows: 256");
-            let spec = spec(&format!("{W4A8}, {rest}, {}", tiling.replace("24", tile_tokens)));
-            let shape = sizes([widths[0], widths[1], 3, 2]).build().unwrap();
-            let mut layer = Layer::new(&spec, &shape, &[]);
-            layer.quantized_input = input;
-            layer
-        };
-        for (tile_tokens, kernel) in [("24", "quantizing_sort_fp8"), ("72", "quantize_input_fp8")] {
-            let mut layer = layer_with(tile_tokens);
-            let mut batch = layer.batch(45);
-            batch.ids[..2].fill(-1);
-            check(&mut layer, &batch, [Route::TopK; 3], kernel);
-        }
-        check_chains(&mut layer_with("24"), &MAIN_LOOPS[1..]);
-    }
-}
-
-/// Rows far apart in size are no obstacle, and nor is any scale on a block of zeros.
-#[test]
-fn scales_too_far_apart_within_a_row_take_the_16_bit_path() {
-    let (spec, shape) =
-        (spec(&format!("{W4A8}, epilogue: SwiGlu, {TILING}")), sizes([64, 96, 3, 2]));
-    let shape = shape.build().unwrap();
-    for (spread, in_fp8) in [(11, true), (12, false)] {
-        let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
-        let mut edit = |name: &str, edit: &dyn Fn(usize, u8) -> u8| {
-            let old = tensors.get_mut(name).unwrap();
-            let bytes = Vec::from_iter((0..).zip(bytes_of(old)).map(|(at, it)| edit(at, it)));
-            *old = Tensor::from_bytes(old.dtype(), old.shape(), bytes).unwrap();
-        };
-        let top = |row: usize| 140 - (row % 40) as u8;
-        edit("down.scale", &|at, _| {
-            [top(at / 3), top(at / 3) - spread, 60 + at as u8 % 100][at % 3]
-        });
-        // In every other row the first block is nearly empty, so that errors in the second show.
-        edit("down.weight", &|at, old| match at % 48 {
-            0 => 0x11,
-            1..16 if at / 48 % 2 == 0 => 0,
-            1..32 => old,
-            _ => 0x80,
-        });
-        let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
-        for seed in SEEDS {
-            let names = layer.check(&layer.batch(20), Route::TopK, seed).unwrap();
-            assert_eq!(names.iter().any(|name| name.ends_with("_fp8")), in_fp8, "{names:?}");
-        }
-    }
-}
-
-#[test]
-fn mistakes_on_the_fp8_path_are_caught() {
-    let spec = spec(&format!("{W4A8}, epilogue: SwiGlu, {TILING}"));
-    let mut layer = Layer::new(&spec, &sizes([1056, 288, 3, 2]).build().unwrap(), &[]);
-    let batch = layer.batch(20);
-    layer.check(&batch, Route::TopK, SEEDS[0]).unwrap();
-    for (kernel, right, wrong) in [
-        ("down", "0x14100C08", "0x13100C08"),
-        ("down", "SHORTFALL = 0x1p-6f", "SHORTFALL = 0x1.08p-6f"),
-        ("gate_up", "0x4443 - block", "0x4442 + block"),
-        ("gate_up", "load_produced(call.token_of_row + row), call.tokens", "row, call.tokens"),
-        ("sort", "sync_threads<THREADS>(1 + team);", ""),
-        ("fp8_intermediate", "of_odd, 0x5140", "of_odd, 0x1504"),
-    ] {
-        let source = mistaken(kernel, right, wrong);
-        let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
-        assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
     }
 }
 
@@ -319,6 +241,7 @@ fn mistakes_in_the_quantizers_are_caught() {
     ] {
         let source = mistaken(kernel, right, wrong);
         layer.arch = arch;
+        layer.check(&layer.batch(tokens), Route::TopK, SEEDS[0]).unwrap();
         let outcome = layer.check_sources(&layer.batch(tokens), Route::TopK, SEEDS[0], &source);
         assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{arch}: {wrong}");
     }

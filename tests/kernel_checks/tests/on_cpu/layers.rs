@@ -2,7 +2,7 @@
 
 use nibble_moe_codegen::{
     Arch, DType,
-    spec::{Definition, Kind, Knobs, Scheduler, Tile},
+    spec::{Definition, Fp8Weights, Kind, Knobs, Scheduler, Tile},
 };
 use nibble_moe_kernels_generated::VARIANTS;
 use nibble_moe_tools::verify::Batch;
@@ -38,7 +38,7 @@ fn check_shipped_variants(arch: Arch, tiled: &[(usize, &str)]) {
         let definition = Definition::of(&spec);
         let groups = definition.routing().map(|routing| routing.groups);
         // Its loops have tiles of their own.
-        let tile = if definition.may_multiply_fp8_codes() { "_w8_fp8" } else { tile };
+        let tile = if definition.has(Fp8Weights::Codes) { "_w8_fp8" } else { tile };
         let (routes, shape, tile) = match (definition.kind(), groups) {
             (Kind::Linear, _) => ([Route::None; 3], [288, 1160, 1, 1], "linear"),
             (_, Some(Some(_))) => (FROM_LOGITS, [288, 160, 16, 4], tile),

@@ -32,6 +32,7 @@ mod random;
 mod together;
 #[path = "../../../support/values.rs"]
 mod values;
+mod w4a8;
 mod w8a8;
 
 use nibble_moe_codegen::{Arch, Shape, ShapeBuilder, Spec};

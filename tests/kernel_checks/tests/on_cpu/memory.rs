@@ -96,15 +96,15 @@ impl Memory {
         let mut command = Command::new(program);
         command.current_dir(&folder).arg(seed.to_string());
         command.args([blocks, kernel.threads, kernel.shared_bytes].map(|n| n.to_string()));
-        // All that such a kernel touches is settled, which running its group backwards shows.
-        command.arg(if kernel.runs_beside { 0 } else { SETTLED_OFFSET }.to_string());
+        // All that one beside another touches is settled, which running its group backwards shows.
+        let starts_early = kernel.waits && !kernel.runs_beside;
+        command.arg(if starts_early { SETTLED_OFFSET } else { 0 }.to_string());
         command.arg(save("parameter".into(), parameter));
         for (index, buffer) in self.buffers.iter_mut().enumerate() {
             let address = first_page(index);
             let mode = if buffer.access == Access::Write { "w" } else { "r" };
-            let settled = if kernel.waits { &buffer.settled } else { &buffer.pages };
             command.args([&save(index.to_string(), &buffer.pages), &address.to_string(), mode]);
-            command.arg(save(format!("{index}.settled"), settled));
+            command.arg(save(format!("{index}.settled"), &buffer.settled));
             command.args([&(address + SETTLED_OFFSET).to_string(), "r"]);
             if !kernel.runs_beside {
                 buffer.settled.clone_from(&buffer.pages);

@@ -1,13 +1,19 @@
 //! FP8 weights under FP8 activations, whose codes are multiplied as they are.
 
-use nibble_moe_codegen::Arch;
+use nibble_moe_codegen::{
+    Arch, Shape, Spec,
+    spec::{Body, Definition},
+};
+use nibble_moe_tools::verify::{Kind, synthetic_tensors};
 
 use crate::{
     MAIN_LOOPS, SEEDS,
     activations::{TILING, mistaken},
-    layer::{Layer, Route},
+    declared,
+    layer::{Layer, Output, Route},
     layers::check,
     sizes, spec,
+    w4a8::edit,
 };
 
 /// The first GEMM's rows end within a group, its stages hold two groups, and the first is short. One
@@ -54,7 +60,7 @@ fn the_bound_catches_mistakes_in_the_scales_of_w8a8() {
         ("gate_up", "row_scale(slab, i % 4 / 2)", "row_scale(slab, 0)"),
         ("gate_up", "+ 1 + first_unit / GROUP_UNITS", "+ 1"),
         ("down", "token_scales[i % 2]", "token_scales[0]"),
-        ("intermediate", "= own.scale;\n      if (", "= own.scale * 1.02f;\n      if ("),
+        ("intermediate", "(first + i) = own.scale;", "(first + i) = own.scale * 1.02f;"),
     ] {
         let source = mistaken(kernel, right, wrong);
         let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
@@ -129,5 +135,59 @@ fn mistakes_in_quantizing_results_are_caught() {
         let source = mistaken("gate_up", right, wrong);
         let outcome = layer.check_sources(&batch, Route::TopK, SEEDS[0], &source);
         assert!(outcome.is_err_and(|report| report.contains("wrong output")), "{wrong}");
+    }
+}
+
+/// Blocks of a group lie up to 2^20 apart, and the one with the largest scale may hold only zeros.
+#[test]
+fn mxfp8_weights_take_one_scale_for_each_group() {
+    let spec = spec(&format!(
+        "weights: MxFp8 as Bf16, activations: MxFp8, epilogue: SwiGlu, bias: true, {TILING}"
+    ));
+    let shape = sizes([288, 160, 3, 2]).build().unwrap();
+    let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
+    let is_empty = |block: usize| block.is_multiple_of(7);
+    let scale = |at, old: u8| if is_empty(at) { 150 } else { old - (at * at % 21) as u8 };
+    edit(&mut tensors, "down.scale", scale);
+    edit(&mut tensors, "down.weight", |at, old| if is_empty(at / 32) { old & 0x80 } else { old });
+    let mut layer = Layer::of_tensors(&spec, &shape, &[], &tensors);
+    let tiled = MAIN_LOOPS.map(|arch| (arch, 20, "_w8_fp8"));
+    for (arch, tokens, kernel) in [(Arch::Sm90a, 2, "per_slot")].into_iter().chain(tiled) {
+        layer.arch = arch;
+        let batch = layer.batch(tokens);
+        check(&mut layer, &batch, [Route::TopK; 3], kernel);
+    }
+}
+
+/// The linear's last slab is partial and has no partner. The expert's results are scaled and gated.
+#[test]
+fn linears_and_shared_experts_multiply_in_fp8() {
+    for (fields, rows) in [
+        ("Fp8Block as Bf16, activations: Fp8 { per: 128 }", 256),
+        ("Fp8Block { scale: F32 per Row } as F16, activations: Fp8 { per: Row }", 128),
+    ] {
+        let fields = format!(
+            "weights: {fields}, bias: true, tiling: [Tile {{ tile_rows: {rows}, tile_tokens: 48 }}]"
+        );
+        let linear = declared(&format!("pub linear Tested {{ {fields} }}"));
+        let routed = Definition::of(&spec(&format!("{fields}, epilogue: SwiGlu"))).clone();
+        let body = Body::Dense { mlp: routed.mlp().unwrap().clone(), scale: 0.3 };
+        for (spec, shape, route) in [
+            (linear, Shape::linear(336, 136).unwrap(), Route::None),
+            (
+                Spec::from(Definition { body, ..routed }),
+                sizes([208, 192, 1, 1]).build().unwrap(),
+                Route::Gate,
+            ),
+        ] {
+            let mut layer = Layer::new(&spec, &shape, &[]);
+            for (arch, output) in
+                MAIN_LOOPS.into_iter().zip([Output::Accumulate, Output::Overwrite])
+            {
+                (layer.arch, layer.output) = (arch, output);
+                let batch = layer.batch(20).resized(70);
+                check(&mut layer, &batch, [route; 3], "_w8_fp8");
+            }
+        }
     }
 }
