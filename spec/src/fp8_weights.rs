@@ -28,19 +28,19 @@ impl Definition {
             formats.all(|format| !format.has_group_index() && suits(&format))
         };
         let is_bf16 = self.precision == Precision::Bf16;
-        let has_row_scales = match self.activations()?.format {
-            ActivationFormat::MXFP8 if is_bf16 => true,
-            ActivationFormat::Fp8(span) => span == Fp8Span::Row,
+        let (is_mxfp8, by_rows) = match self.activations()?.format {
+            ActivationFormat::MXFP8 if is_bf16 => (true, false),
+            ActivationFormat::Fp8(span) => (false, span == Fp8Span::Row),
             ActivationFormat::Blocks(_) => return None,
         };
         if all(|it| it.element == Element::E4m3 && (it.spans_groups() || it.has_powers_of_two())) {
             Some(Fp8Weights::Codes)
-        } else if !(has_row_scales && self.is_routed()) {
+        } else if !self.is_routed() {
             None
-        } else if is_bf16 && all(Format::is_mxfp4) {
+        } else if (is_mxfp8 || by_rows) && is_bf16 && all(Format::is_mxfp4) {
             Some(Fp8Weights::Lifted)
         } else {
-            all(Format::gains_by_rounding).then_some(Fp8Weights::Rounded)
+            (by_rows && all(Format::gains_by_rounding)).then_some(Fp8Weights::Rounded)
         }
     }
 

@@ -50,7 +50,7 @@ const LAYERS: [(&str, &str, [usize; 4]); 11] = [
     ),
     (
         "w4a8_int4",
-        "weights: MxInt4 as Bf16, epilogue: SwiGlu, activations: MxFp8",
+        "weights: MxInt4 as Bf16, epilogue: SwiGlu, activations: Fp8 { per: Row }",
         [1056, 288, 12, 4],
     ),
     (

@@ -144,7 +144,7 @@ fn a_linear_quantizes_its_input() {
 #[test]
 fn the_sort_quantizes_the_longest_rows() {
     for (fields, kernel) in
-        [("weights: NvFp4 as F16, activations: MxFp8", "sort"), (W4A8, "sort_fp8")]
+        [("weights: NvFp4 as Bf16, activations: MxFp8", "sort"), (W4A8, "sort_fp8")]
     {
         let spec = spec(&format!("{fields}, epilogue: Relu2, {TILING}"));
         let mut layer = Layer::new(&spec, &sizes([65568, 32, 1, 1]).build().unwrap(), &[]);

@@ -113,16 +113,17 @@ fn other_weights_are_rounded_alike_on_every_main_loop() {
     let of_16_bits: Scale =
         |at, old| [old, (0x3C - at / 24 % 10) as u8 | (at as u8 & 4) << 5][at % 2];
     let of_e4m3: Scale = |at, _| [(at / 4 % 0x50) as u8, 0x80 | (at % 0x50) as u8][at / 320 % 2];
-    let row = "activations: Fp8 { per: Row }";
-    for (weights, activations, scale) in [
-        ("MxInt4 as Bf16", row, of_16_bits),
-        ("NvFp4 as Bf16", "activations: MxFp8", of_e4m3),
-        ("MxInt4 { element: Uint4, scale: F16 per 64 } as F16", row, |at, old| {
+    for (weights, scale) in [
+        ("MxInt4 as Bf16", of_16_bits),
+        ("NvFp4 as Bf16", of_e4m3),
+        ("MxInt4 { element: Uint4, scale: F16 per 64 } as F16", |at, old| {
             [old, 0x2C - (at / 2 % 45) as u8][at % 2]
         }),
-        ("MxFp4 as F16", row, |at, _| 124 - (at / 2 % 20) as u8),
+        ("MxFp4 as F16", |at, _| 124 - (at / 2 % 20) as u8),
     ] {
-        let spec = spec(&format!("weights: {weights}, {activations}, epilogue: SwiGlu, {TILING}"));
+        let spec = spec(&format!(
+            "weights: {weights}, activations: Fp8 {{ per: Row }}, epilogue: SwiGlu, {TILING}"
+        ));
         let shape = sizes([320, 64, 3, 1]).build().unwrap();
         let mut tensors = synthetic_tensors(&spec, &shape, Kind::Varied, 1).unwrap();
         edit(&mut tensors, "down.scale", scale);
