@@ -27,7 +27,7 @@ pub(crate) const BLOCK_UNITS: u32 = 4;
 pub(crate) const TILE_SIZES: [u32; 3] = [64, 128, 256];
 /// A lane loads 18 words of a unit, but the first casts have spent some before the last arrive.
 pub(crate) const FOOTPRINT: Footprint =
-    Footprint { strip_scale_bytes: 64, fragment_registers: 14, ..Footprint::LEAST };
+    Footprint { strip_scale_bytes: 64, fragment_registers: 14, ..Footprint::FOUR_BITS };
 
 /// What a stage of so many rows and units takes. Scales come 16 bytes at a time, which are those of
 /// two units of two rows that are 32 apart.
@@ -69,7 +69,7 @@ fn can_borrow(definition: &Definition) -> bool {
         && definition.dispatch().is_none()
 }
 
-fn is_readable(Matrix { format, scales, storage, .. }: &Matrix) -> bool {
+fn is_readable(Matrix { format, scales, storage, rotation }: &Matrix) -> bool {
     let is_swizzled = iproduct!(0..256, 0..8).all(|(row, column)| {
         let tile = row / 128 * 2 + column / 4;
         let offset = tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4;
@@ -77,6 +77,7 @@ fn is_readable(Matrix { format, scales, storage, .. }: &Matrix) -> bool {
     });
     (format.element, format.scale, format.global) == (Element::Int4, Some(SCALE), None)
         && (*storage, scales.pad) == (STORAGE, [128, 4])
+        && rotation.is_none()
         && is_swizzled
 }
 

@@ -27,6 +27,7 @@ struct HostTensors {
     weights: u64,
     scales: u64,
     zero_points: u64,
+    offsets: u64,
     group_indices: u64,
     biases: u64,
     global_scales: u64,
@@ -228,6 +229,7 @@ impl Packing {
             weights: address("weight", true),
             scales: address("scale", format.scale.is_some()),
             zero_points: address("zero_point", format.element.has_zero_points()),
+            offsets: address("offset", format.element.offsets().is_some()),
             group_indices: address("group_index", format.has_group_index()),
             biases: address("bias", definition.has_bias()),
             ..Zeroable::zeroed()
@@ -281,10 +283,13 @@ impl Packing {
                 let groups = format.scale.map_or(1, |scale| scale.per.grid(1, place.columns)[1]);
                 ("group_index", format!("holds an index that is not 0 to {}", groups - 1))
             }
-            5 => ("zero_point", "holds a value above 15; give each its own byte".into()),
+            5 => {
+                let last = (1 << format.element.bits()) - 1;
+                ("zero_point", format!("holds a value above {last}; give each its own byte"))
+            }
             6 => ("global_scale", "is NaN, infinite or a zero divisor".into()),
             _ => (
-                "scale",
+                if fault == 7 { "offset" } else { "scale" },
                 "holds a NaN or an infinity; check the declared format and scale layout".into(),
             ),
         };

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Of the intermediate.
-const PANEL_COLUMNS: usize = 32;
+pub(crate) const PANEL_COLUMNS: u32 = 32;
 
 /// One GEMM's packed matrix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,8 +75,10 @@ pub(crate) struct Problem {
     pub top_k: u32,
     /// Whether both GEMMs' inputs are quantized.
     pub quantizes: bool,
-    /// Whether a tiled first GEMM can quantize its own results, in runs that a panel holds.
-    pub quantizes_in_tiles: bool,
+    /// By GEMM: the size of its input's rotation, or 0.
+    pub rotations: [u32; 2],
+    /// Whether a tiled first GEMM can convert its own results: no scale spans more than a panel.
+    pub converts_in_tiles: bool,
     /// Whether activations that are multiplied in FP8 have a scale for each token's whole row.
     pub scales_fp8_rows: bool,
     /// What the tensor cores multiply, where they can.
@@ -128,6 +130,9 @@ impl Problem {
         };
         let output_slabs = (shape.hidden() as u32).div_ceil(SLAB_ROWS);
         let gated = definition.epilogue().gated;
+        let rotations =
+            [Gemm::GateUp, Gemm::Down].map(|it| definition.rotation(it).unwrap_or(0) as u32);
+        let is_converted = definition.activations().is_some() || rotations[0] > 0;
         let if_routed = |count: usize| if is_routed { count as u32 } else { 1 };
         Self {
             gate_up: matrix(Gemm::GateUp, gated, intermediate_units, hidden_units),
@@ -138,10 +143,11 @@ impl Problem {
             local_experts: if_routed(shape.local_experts().len()),
             top_k: if_routed(shape.top_k()),
             quantizes: definition.activations().is_some(),
-            quantizes_in_tiles: is_routed
+            rotations,
+            converts_in_tiles: is_routed
                 && definition
                     .activations()
-                    .is_some_and(|it| it.format.extent(usize::MAX) <= PANEL_COLUMNS),
+                    .is_none_or(|it| it.format.extent(usize::MAX) <= PANEL_COLUMNS as usize),
             scales_fp8_rows: definition.activations().is_some_and(|it| {
                 !matches!(it.format, ActivationFormat::Fp8(Fp8Span::Group | Fp8Span::Layer))
             }),
@@ -152,9 +158,7 @@ impl Problem {
             adds_input: !definition.identity_ids().is_empty(),
             input_rows: match definition.has_input_scales_per_expert() {
                 true => shape.top_k() as u32,
-                false => {
-                    (definition.activations().is_some() || definition.dispatch().is_some()).into()
-                }
+                false => (is_converted || definition.dispatch().is_some()).into(),
             },
         }
     }
@@ -163,9 +167,14 @@ impl Problem {
         MainLoop::best(self.operands, target.facts())
     }
 
+    /// Whether a GEMM's input is rotated or quantized.
+    pub fn converts(&self, gemm: Gemm) -> bool {
+        self.quantizes || self.rotations[gemm as usize] > 0
+    }
+
     /// Whether quantized input takes a kernel that 16-bit input does not.
     pub fn only_decodes(&self) -> bool {
-        self.input_rows > 0 && !self.quantizes
+        self.input_rows > 0 && !self.converts(Gemm::GateUp)
     }
 
     pub fn has_gemms(&self) -> bool {
@@ -179,11 +188,11 @@ impl Problem {
         }
     }
 
-    /// Whether a GEMM casts packed 4-bit experts to 16 bits, which is the most work for each byte.
-    pub fn streams_4_bit_experts(&self, gemm: Gemm) -> bool {
+    /// Whether a GEMM casts packed experts of up to 4 bits to 16, which is the most work for each byte.
+    pub fn streams_narrow_experts(&self, gemm: Gemm) -> bool {
         let PackedMatrix { footprint, is_borrowed, .. } = self.matrix(gemm);
-        let is_4_bit = footprint.strip_code_bytes == Footprint::LEAST.strip_code_bytes;
-        self.is_routed && self.operands == Operands::Values && is_4_bit && !is_borrowed
+        let is_narrow = footprint.strip_code_bytes <= Footprint::FOUR_BITS.strip_code_bytes;
+        self.is_routed && self.operands == Operands::Values && is_narrow && !is_borrowed
     }
 
     /// The most token tiles that any routing of these slots can need.

@@ -95,7 +95,7 @@ fn measure(
             (false, _) => return Err(missing(name, "[rows, columns]")),
         };
     let element = matrix.format.element;
-    Ok([experts, rows, blocks * columns * (element.dtype().size() * 8 / element.bits())])
+    Ok([experts, rows, blocks * columns * element.dtype().size() * 8 / element.bits()])
 }
 
 fn find<'a>(tensors: &'a [(String, Tensor)], name: &str) -> Option<&'a Tensor> {

@@ -14,12 +14,19 @@ pub fn round_to(dtype: DType, value: f32) -> f32 {
     }
 }
 
-/// The bytes that hold these codes.
-pub fn bytes_of_codes(bits: usize, codes: &[u16]) -> Vec<u8> {
+/// The bytes that hold these codes. Those of other widths than 4, 8 and 16 come in eights.
+pub fn bytes_of_codes<Code: Copy + Into<u16>>(bits: usize, codes: &[Code]) -> Vec<u8> {
+    let word = |eight: &[Code; 8]| {
+        eight.iter().rev().fold(0, |word, &code| word << bits | u64::from(code.into()))
+    };
     match bits {
-        4 => codes.as_chunks().0.iter().map(|[low, high]| (low | high << 4) as u8).collect(),
-        8 => codes.iter().map(|&code| code as u8).collect(),
-        _ => codes.iter().flat_map(|code| code.to_le_bytes()).collect(),
+        4 => codes.as_chunks().0.iter().map(|&[a, b]| (a.into() | b.into() << 4) as u8).collect(),
+        8 => codes.iter().map(|&code| code.into() as u8).collect(),
+        16 => codes.iter().flat_map(|&code| code.into().to_le_bytes()).collect(),
+        _ => {
+            let words = codes.as_chunks().0.iter().map(word);
+            words.flat_map(|word| word.to_le_bytes().into_iter().take(bits)).collect()
+        }
     }
 }
 

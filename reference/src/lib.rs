@@ -14,6 +14,7 @@ pub mod host;
 mod loops;
 pub mod places;
 pub mod quantize;
+mod rotation;
 pub mod threads;
 
 use nibble_moe_spec::Error;

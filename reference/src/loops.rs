@@ -29,9 +29,19 @@ linkable!(
                 *pair = [table[usize::from(byte & 15)], table[usize::from(byte >> 4)]];
             }),
             256 => values.iter_mut().zip(bytes).for_each(|(it, &code)| *it = table[code as usize]),
-            _ => values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &code)| {
+            65536 => values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &code)| {
                 *value = table[usize::from(u16::from_le_bytes(code))];
             }),
+            codes => {
+                let bits = codes.trailing_zeros() as usize;
+                for (eight, bytes) in values.chunks_mut(8).zip(bytes.chunks(bits.max(1))) {
+                    let mut word =
+                        bytes.iter().rev().fold(0, |word, &it| word << 8 | u64::from(it));
+                    for value in eight {
+                        (*value, word) = (table[word as usize & (codes - 1)], word >> bits);
+                    }
+                }
+            }
         }
     }
 
@@ -63,22 +73,24 @@ linkable!(
         values.iter_mut().zip(groups).for_each(|(it, &group)| *it = of_blocks[group as usize]);
     }
 
-    /// A row's weights, from its elements and from the zero point, if any, and the scale of each run
-    /// of `span`. A weight is an FP32 product, rounded to so many bits whatever its exponent.
-    pub fn dequantize(factors: [&[f32]; 3], span: usize, bits: u32, weights: &mut [f64]) {
+    /// A row's weights, from its elements and from the zero point, the scale and the offset of each
+    /// run of `span`, where there are any. Each is rounded to both numbers of bits in turn, whatever
+    /// its exponent.
+    pub fn dequantize(factors: [&[f32]; 4], span: usize, bits: [u32; 2], weights: &mut [f64]) {
         let to_even = |value: f64, bits: u32| {
             let (raw, dropped) = (value.to_bits(), f64::MANTISSA_DIGITS - bits);
             let below_half = u64::MAX >> (65 - dropped);
             let carried = raw.wrapping_add(below_half).wrapping_add(raw >> dropped & 1);
             f64::from_bits(carried >> dropped << dropped)
         };
-        let [elements, zeros, scales] = factors;
+        let [elements, zeros, scales, offsets] = factors;
         for (index, (own, block)) in weights.chunks_mut(span).zip(elements.chunks(span)).enumerate()
         {
             let (zero, scale) = (*zeros.get(index).unwrap_or(&0.0), f64::from(scales[index]));
+            let offset = f64::from(*offsets.get(index).unwrap_or(&-0.0));
             for (weight, element) in own.iter_mut().zip(block) {
-                let product = to_even(f64::from(element - zero) * scale, f32::MANTISSA_DIGITS);
-                *weight = to_even(product, bits);
+                let exact = f64::from(element - zero) * scale + offset;
+                *weight = to_even(to_even(exact, bits[0]), bits[1]);
             }
         }
     }

@@ -53,15 +53,21 @@ pub struct Linear {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Matrix {
     pub format: Format,
-    /// Where each scale lies, and each zero point.
+    /// Where each scale lies, and each zero point or offset.
     pub scales: Layout,
     pub storage: Storage,
+    /// The product's input is first multiplied, in runs of this many values, by Sylvester's Hadamard
+    /// matrix over the root of its size. That is done in FP32, pairing the nearest values first, and
+    /// rounded to the layer's precision. The weights must have been rotated alike.
+    pub rotation: Option<usize>,
 }
 
 impl Matrix {
+    pub const ROTATIONS: [usize; 5] = [16, 32, 64, 128, 256];
+
     /// With its weights and its scales row by row, as checkpoints store them.
     pub fn row_major(format: Format) -> Self {
-        Self { format, scales: Layout::linear(), storage: Storage::default() }
+        Self { format, scales: Layout::linear(), storage: Storage::default(), rotation: None }
     }
 }
 

@@ -45,6 +45,8 @@ pub struct FloatType {
 
 impl FloatType {
     pub const E2M1: Self = Self::new(2, 1, 0x7, DType::U8);
+    pub const E2M3: Self = Self::new(2, 3, 0x1F, DType::U8);
+    pub const E3M2: Self = Self::new(3, 2, 0x1F, DType::U8);
     pub const E4M3: Self = Self::new(4, 3, 0x7E, DType::F8E4M3);
     pub const E5M2: Self = Self::new(5, 2, 0x7B, DType::F8E5M2);
     pub const UE8M0: Self = Self::new(8, 0, 0xFE, DType::F8E8M0);

@@ -9,7 +9,7 @@ use crate::{DType, Element, FloatType, words};
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Format {
     pub element: Element,
-    /// Never for a 16-bit element, and always for one with zero points.
+    /// Never for a 16-bit element, and always for one with zero points or offsets.
     pub scale: Option<BlockScale>,
     /// One more FP32 scale per expert and matrix, if any.
     pub global: Option<GlobalScale>,

@@ -72,9 +72,10 @@ impl Format {
         self.element == Element::E2m1 && has_blocks && self.has_powers_of_two()
     }
 
-    /// Wider elements would lose more than their own error, and a table's cast is too slow.
+    /// Wider elements would lose more than their own error, a table's cast is too slow, and offsets
+    /// can take a weight to any size.
     fn gains_by_rounding(&self) -> bool {
-        let is_table = matches!(self.element, Element::Table(_));
-        self.element.bits() <= 4 && !is_table && self.scale.is_some()
+        let is_plain = !matches!(self.element, Element::Table(_) | Element::Affine { .. });
+        self.element.bits() <= 4 && is_plain && self.scale.is_some()
     }
 }

@@ -43,7 +43,7 @@ pub use arch::Arch;
 pub use block::{Block, Role, Shared};
 pub use definition::{Body, Definition, Kind};
 pub use dtype::DType;
-pub use element::Element;
+pub use element::{Element, Table};
 pub use error::{Error, ErrorKind};
 pub use experts::{Epilogue, Experts, GateUpOrder, Linear, Matrix, Mlp};
 pub use expr::{BinaryOp, Binding, Comparison, Condition, Expr, Function, UnaryOp};

@@ -1,4 +1,4 @@
-//! What follows from a definition's quantized activations.
+//! What follows from a definition's quantized or rotated activations.
 
 use crate::{
     Activations, BlockFormat, Body, Definition, Format, Gemm, GlobalScale, Kind, Quantization,
@@ -10,9 +10,15 @@ impl Definition {
         self.activations().is_some_and(|it| it.block_scaled)
     }
 
+    /// The size of the rotation of a product's input, if it has both.
+    pub fn rotation(&self, gemm: Gemm) -> Option<usize> {
+        self.gemms().contains(&gemm).then(|| self.matrix(gemm).rotation)?
+    }
+
     /// The format in which the layer takes input that is already quantized, if there is one.
     pub fn quantized_input(&self) -> Option<BlockFormat> {
-        let own = self.activations().filter(|it| self.is_routed() && !it.per_expert);
+        let is_as_given = self.is_routed() && self.rotation(Gemm::GateUp).is_none();
+        let own = self.activations().filter(|it| is_as_given && !it.per_expert);
         self.dispatch().or(own.and_then(|it| it.format.blocks()))
     }
 

@@ -40,6 +40,13 @@ fn sizes(Part { definition, shape, .. }: &Part) -> Result<(), Error> {
                 format!("`{name}` is {columns}, but {reason}; use a multiple of {granule}");
             return Err(Error::shape(problem));
         }
+        if let Some(size) = matrix.rotation.filter(|&size| !columns.is_multiple_of(size)) {
+            return Err(Error::shape(format!(
+                "`{name}` is {columns}, but `{}` declares `rotation: Hadamard {{ size: {size} }}` \
+                 for it; use a size that divides it",
+                definition.name()
+            )));
+        }
         let row_bytes = columns * matrix.format.element.bits() / 8;
         if let Some(problem) = matrix.storage.misfit(source.tensor_rows, row_bytes) {
             return Err(Error::shape(format!(

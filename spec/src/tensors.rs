@@ -193,6 +193,9 @@ impl Definition {
             if format.element.has_zero_points() {
                 tensors.push(or(part("zero_point", DType::U8, &padded), &flat));
             }
+            if let Some(offsets) = format.element.offsets() {
+                tensors.push(or(part("offset", offsets.dtype(), &padded), &flat));
+            }
             if scale.act_order {
                 tensors.push(part("group_index", DType::I32, &[source.columns]));
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use nibble_moe_spec::{Element, GlobalScale, Span};
+use nibble_moe_spec::{Element, GlobalScale, Span, Table};
 
 use super::{
     fp8::scale_name,
@@ -22,9 +22,9 @@ use crate::{
 pub(super) const SCHEME: &str = "bits group_size sym data_type";
 pub(super) const KEYS: &str = "packing_format backend extra_config fmt weight_block_size";
 /// MXINT4 is a sign and a magnitude, in quarters.
-const MXINT4: Element = Element::Table([
+const MXINT4: Element = Element::Table(Table::of_16([
     0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, -0.0, -0.25, -0.5, -0.75, -1.0, -1.25, -1.5, -1.75,
-]);
+]));
 
 /// For floats, their widths and what the narrowest is.
 type DataType = Option<(&'static [usize], Floats)>;

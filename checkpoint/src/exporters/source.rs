@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use crate::{
     Error, Result,
     files::{FLOATS, Module, Stored},
-    matrix::{Grid, Matrix, Packing, Recoding, Scales, WHOLE, Wanted},
+    matrix::{Grid, Matrix, Packing, Recoding, Scales, WHOLE, Wanted, integer_element},
 };
 
 pub(crate) const FP8: &[Dtype] = &[Dtype::F8_E4M3, Dtype::F8_E5M2];
@@ -138,14 +138,10 @@ impl<'a> Source<'a> {
     pub fn integers(&self, integers: Integers, weight: Grid, scales: Scales) -> Matrix {
         let symmetric = integers.symmetric || scales.zero_points.is_none();
         // Without zero points a cast is shorter, and loading checks that they all stand for zero.
-        let element = match integers.bits {
-            5.. => Element::Int8,
-            _ if symmetric => Element::Int4Offset8,
-            _ => Element::Uint4,
-        };
+        let element = integer_element(integers.bits, symmetric);
         let recoded = |grid: Grid| {
             let signed = integers.signed || grid.tensor.dtype == Dtype::I8;
-            Grid { recoding: Some(Recoding { signed, bits: element.bits() }), ..grid }
+            Grid { recoding: Some(Recoding { signed, to: element }), ..grid }
         };
         let scales = Scales { zero_points: scales.zero_points.map(recoded), symmetric, ..scales };
         let bare = Matrix::new(&self.module.name, element, recoded(weight), self.wanted);

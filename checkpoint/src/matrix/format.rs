@@ -44,12 +44,28 @@ impl Matrix {
         is_held.then_some(BlockScale { of_type: scales.of_type(), per, act_order })
     }
 
-    /// Makes symmetric 4-bit integers 8-bit ones.
-    fn widen_to_int8(&mut self) {
-        self.element = Element::Int8;
+    /// Makes its integers those of an element that holds them all.
+    fn recode(&mut self, element: Element) {
+        let element = match element {
+            // Its zero points are still checked to stand for zero.
+            Element::Uint { bits } if !self.element.has_zero_points() => {
+                Element::OffsetInt { bits }
+            }
+            other => other,
+        };
+        self.element = element;
         let zeros = self.scales.iter_mut().flat_map(|scales| &mut scales.zero_points);
         let recodings = zeros.chain([&mut self.weight]).flat_map(|grid| &mut grid.recoding);
-        recodings.for_each(|recoding| recoding.bits = 8);
+        recodings.for_each(|recoding| recoding.to = element);
+    }
+}
+
+/// The element for an exporter's integers. Most exporters store 4-bit ones with an offset.
+pub(crate) fn integer_element(bits: usize, symmetric: bool) -> Element {
+    match (bits.max(2) as u32, symmetric) {
+        (4, true) => Element::Int4Offset8,
+        (bits, true) => Element::Int { bits },
+        (bits, false) => Element::Uint { bits },
     }
 }
 
@@ -67,8 +83,8 @@ pub(crate) fn share_format<'a>(matrices: impl IntoIterator<Item = &'a mut Matrix
         first.plain_format()
     });
     for matrix in &mut matrices {
-        if (matrix.element, format.element) == (Element::Int4Offset8, Element::Int8) {
-            matrix.widen_to_int8();
+        if matrix.weight.recoding.is_some() && format.scale.is_some() {
+            matrix.recode(format.element);
         }
         matrix.shared_format = Some(format);
     }
@@ -87,12 +103,11 @@ fn common_format(matrices: &[&mut Matrix]) -> Option<Format> {
         block = greatest_common_divisor(block, scale.per.extent(width)[1]);
         element = match (element, own.element) {
             (one, other) if one == other => one,
-            (Element::Int4Offset8, wider) | (wider, Element::Int4Offset8) => match wider {
-                Element::Int8 if are_recoded => wider,
-                Element::Uint4 if has_zero_points => wider,
-                _ => return None,
-            },
-            _ => return None,
+            (one, other) => {
+                let symmetric = !one.has_zero_points() && !other.has_zero_points();
+                let widest = integer_element(one.bits().max(other.bits()), symmetric);
+                (are_recoded && (symmetric || has_zero_points)).then_some(widest)?
+            }
         };
     }
     let scale = BlockScale { of_type, per: Span::Columns(block), act_order: false };

@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 use itertools::Itertools;
+use nibble_moe_reference::decode::bytes_of_codes;
+use nibble_moe_spec::Element;
 use safetensors::Dtype;
 
 use crate::{Result, files::Stored};
@@ -34,13 +36,19 @@ pub(crate) enum Packing {
     Awq,
 }
 
-/// Turns integers of any width into those that kernels take.
+/// Turns stored integers into the codes of an element that is at least as wide.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Recoding {
     /// Whether they are stored in two's complement. Otherwise the middle code stands for zero.
     pub signed: bool,
-    /// 4 gives the value plus 8, and 8 gives two's complement.
-    pub bits: usize,
+    /// Unless that is in two's complement, its middle code stands for zero too.
+    pub to: Element,
+}
+
+impl Recoding {
+    fn code_of_zero(self) -> u8 {
+        if matches!(self.to, Element::Int { .. }) { 0 } else { 1 << (self.to.bits() - 1) }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -117,32 +125,33 @@ impl Grid {
         [self.rows, self.columns]
     }
 
-    /// These rows and columns, row-major, with the first of two nibbles in the low half of its byte.
+    /// These rows and columns, row-major, as a little-endian stream of bits.
     /// Consecutive whole rows of a row-major tensor are not copied, unless they are recoded.
     pub fn select(&self, rows: &[usize], columns: &[usize]) -> Bytes {
-        let bits = self.recoding.map_or(self.bits, |it| it.bits);
+        let bits = self.recoding.map_or(self.bits, |it| it.to.bits());
         let whole = (bits == self.bits).then(|| self.select_by_words(rows, columns)).flatten();
         // Between two's complement and an offset, only the top bit of each item differs.
-        let flip = match self.recoding {
-            Some(Recoding { signed: true, bits: 4 }) => 0x88,
-            Some(Recoding { signed: false, bits: 8 }) => 0x80,
-            _ => 0,
-        };
+        let flips = self.recoding.is_some_and(|it| it.signed != (it.code_of_zero() == 0));
         match (whole, bits) {
-            (Some(bytes), _) if flip == 0 => bytes,
-            (Some(bytes), _) => bytes.iter().map(|it| it ^ flip).collect(),
-            (None, 4) => {
-                let nibbles = self.items(rows, columns);
-                nibbles.as_chunks().0.iter().map(|[low, high]| low | high << 4).collect()
+            (Some(bytes), _) if flips => {
+                let (mut bytes, tops) =
+                    (bytes.to_vec(), bytes_of_codes(bits, &[1u8 << (bits - 1); 64]));
+                for run in bytes.chunks_mut(tops.len()) {
+                    run.iter_mut().zip(&tops).for_each(|(byte, top)| *byte ^= top);
+                }
+                bytes.into()
             }
-            (None, 8) => self.items(rows, columns).into(),
+            (Some(bytes), _) => bytes,
+            (None, ..=8) => bytes_of_codes(bits, &self.items(rows, columns)).into(),
             (None, _) => self.wide_items(rows, columns),
         }
     }
 
     /// The stored items, where they can be moved several at a time.
     fn select_by_words(&self, rows: &[usize], columns: &[usize]) -> Option<Bytes> {
-        let (row_bytes, per_word) = (columns.len() * self.bits / 8, 32 / self.bits);
+        // The fewest items that fill words.
+        let (row_bytes, per_word) =
+            (columns.len() * self.bits / 8, 32 >> self.bits.trailing_zeros());
         let whole_words = |run: &[usize]| {
             is_run(run) && run[0].is_multiple_of(per_word) && run.len().is_multiple_of(per_word)
         };
@@ -164,7 +173,7 @@ impl Grid {
             (Packing::Transposed, 16) => self.transpose::<2>(rows, columns),
             (Packing::Transposed, 32) => self.transpose::<4>(rows, columns),
             (Packing::TransposedWords, _) if whole_words(columns) => {
-                let words = columns.iter().step_by(per_word).map(|column| column / per_word);
+                let words = (columns[0] * self.bits / 32..).take(row_bytes / 4);
                 self.transpose::<4>(rows, &Vec::from_iter(words))
             }
             (Packing::TransposedBytes, 4) if whole_words(columns) => {
@@ -184,7 +193,9 @@ impl Grid {
     pub fn items(&self, rows: &[usize], columns: &[usize]) -> Vec<u8> {
         let middle = 1u8 << (self.bits - 1);
         let flip = if self.recoding.is_some_and(|it| it.signed) { middle } else { 0 };
-        let shift = self.recoding.map_or(0, |it| (8 * u8::from(it.bits == 4)).wrapping_sub(middle));
+        let shift = self.recoding.map_or(0, |it| it.code_of_zero().wrapping_sub(middle));
+        let wraps = self.recoding.filter(|it| it.code_of_zero() == 0);
+        let mask = wraps.map_or(u8::MAX, |it| u8::MAX >> (8 - it.to.bits()));
         let fills_bytes = self.bits == 8 || (self.bits == 4 && columns.len().is_multiple_of(2));
         let mut items: Vec<u8> =
             match fills_bytes.then(|| self.select_by_words(rows, columns)).flatten() {
@@ -192,7 +203,7 @@ impl Grid {
                 Some(bytes) => bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect(),
                 None => self.narrow_items(rows, columns),
             };
-        items.iter_mut().for_each(|item| *item = (*item ^ flip).wrapping_add(shift));
+        items.iter_mut().for_each(|item| *item = (*item ^ flip).wrapping_add(shift) & mask);
         items
     }
 
@@ -323,10 +334,13 @@ mod tests {
     fn each_fast_path_agrees_with_reading_item_by_item() {
         use Packing::*;
         let mut random = fastrand::Rng::with_seed(1);
-        let (rows, columns) = (88, 48);
+        let (rows, columns) = (88, 96);
         let packings =
             [RowMajor, Transposed].into_iter().flat_map(|it| [4, 8, 16, 32].map(|bits| (it, bits)));
         for (packing, bits) in packings.chain([
+            (RowMajor, 3),
+            (TransposedWords, 3),
+            (TransposedWords, 6),
             (TransposedWords, 4),
             (TransposedWords, 8),
             (TransposedBytes, 4),
@@ -348,11 +362,15 @@ mod tests {
                 grid.recoding = None;
                 assert_eq!(grid.items(rows, columns), grid.narrow_items(rows, columns));
                 for signed in [None, Some(false), Some(true)] {
-                    grid.recoding = signed.map(|signed| Recoding { signed, bits });
-                    let selected = grid.select(rows, columns);
-                    let nibbles = selected.iter().flat_map(|byte| [byte & 15, byte >> 4]);
-                    let selected = if bits == 4 { nibbles.collect() } else { selected.to_vec() };
-                    assert_eq!(selected, grid.items(rows, columns));
+                    let to =
+                        if bits == 4 { Element::Uint4 } else { Element::Int { bits: bits as u32 } };
+                    grid.recoding = signed.map(|signed| Recoding { signed, to });
+                    if bits.is_multiple_of(4) || columns.len().is_multiple_of(8) {
+                        assert_eq!(
+                            grid.select(rows, columns),
+                            bytes_of_codes(bits, &grid.items(rows, columns))
+                        );
+                    }
                 }
             }
         }

@@ -15,7 +15,7 @@ use crate::{
     Error, Result,
     files::{FLOATS, Stored, convert, narrow},
 };
-pub(crate) use format::share_format;
+pub(crate) use format::{integer_element, share_format};
 pub(crate) use grid::{Grid, Packing, Recoding, all};
 
 /// The span of a scale that serves a whole matrix.

@@ -8,11 +8,12 @@
 constexpr u32 UNIT_INDEX_BYTES = 2 * 64 * sizeof(u16);
 // A strip has an entry for each group and row, as [group][g][half].
 constexpr u32 GROUP_ENTRY_BYTES = 16 * sizeof(u32);
-// An entry is an FP32 scale. One that comes with a zero point has these bits to spare for it.
-constexpr u32 ZERO_POINT_BITS = 0xF;
 
-template <class Value, bool HAS_ZERO_POINTS>
+// An entry is an FP32 scale. One that comes with a zero point has its lowest bits to spare for it.
+template <class Value, u32 ZERO_POINT_BITS>
 struct GroupEntries {
+  static constexpr u32 ZERO_POINT_MASK = (1 << ZERO_POINT_BITS) - 1;
+
   u32 at[4][2];
 
   // `words` are the addresses of the unit's indices and of the strip's entries. Unless the matrix
@@ -33,12 +34,12 @@ struct GroupEntries {
     }
   }
 
-  // `minus_zeros` is minus what each row's registers hold for the code 0.
-  DEVICE void subtract_zero_points(Pair (&a)[4], Pair minus_zeros) const {
+  // `minus_zeros` is minus what each row's registers hold for the code 0, and codes of row g + 8 lie at `odd_place`.
+  DEVICE void subtract_zero_points(Pair (&a)[4], Pair minus_zeros, u32 odd_place) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 place = i % 2 * 4, points = permute_bytes(at[i][0], at[i][1], 0x5410) << place;
-      const Pair minus_points = mask_and_set(points, ZERO_POINT_BITS * 0x10001 << place, u16(minus_zeros >> i % 2 * 16) * 0x10001u);
+      const u32 place = i % 2 * odd_place, points = permute_bytes(at[i][0], at[i][1], 0x5410) << place;
+      const Pair minus_points = mask_and_set(points, ZERO_POINT_MASK * 0x10001 << place, u16(minus_zeros >> i % 2 * 16) * 0x10001u);
       a[i] = Scaling<Value>::add_pairs(a[i], minus_points);
     }
   }
@@ -46,7 +47,7 @@ struct GroupEntries {
   DEVICE WideSlice scales() const {
     WideSlice scales;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scales.at[i / 2][i % 2] = __uint_as_float(at[i / 2][i % 2] & ~(HAS_ZERO_POINTS ? ZERO_POINT_BITS : 0));
+    for (int i = 0; i < 8; ++i) scales.at[i / 2][i % 2] = __uint_as_float(at[i / 2][i % 2] & ~ZERO_POINT_MASK);
     return scales;
   }
 };

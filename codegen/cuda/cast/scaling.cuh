@@ -66,4 +66,10 @@ struct Scaling {
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = Value::round_pair(values.at[i][0] * scales.at[i][0], values.at[i][1] * scales.at[i][1]);
   }
+
+  DEVICE static void multiply_add_and_round(const WideSlice& values, const WideSlice& scales, const WideSlice& offsets, Pair (&a)[4]) {
+    auto weight = [&](int i, int j) { return fmaf(values.at[i][j], scales.at[i][j], offsets.at[i][j]); };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = Value::round_pair(weight(i, 0), weight(i, 1));
+  }
 };

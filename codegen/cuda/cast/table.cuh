@@ -1,24 +1,24 @@
-// Looks up the eight nibbles of a word in a table of 16 values. The whole warp must take part.
+// Looks up the eight nibbles of a word in a table of up to 16 values. The whole warp must take part.
 #pragma once
 #include "cast/scaling.cuh"
 
-template <class Value>
+template <class Value, int COUNT>
 class Table {
  public:
   // Left to the optimiser, this would be repeated for every slice, and nearly double the time to compile.
-  __device__ constexpr Table(const u16 (&entries)[16]) {
+  __device__ constexpr Table(const u16 (&entries)[COUNT]) {
     for (int i = 0; i < 16; ++i) {
-      low.halves[i / 8] |= u64(entries[i] & 0xFF) << i % 8 * 8;
-      high.halves[i / 8] |= u64(entries[i] >> 8) << i % 8 * 8;
+      low.halves[i / 8] |= u64(entries[i % COUNT] & 0xFF) << i % 8 * 8;
+      high.halves[i / 8] |= u64(entries[i % COUNT] >> 8) << i % 8 * 8;
     }
   }
 
-  // Byte permutes alone would saturate the integer pipe, and shuffles alone the path to shared
-  // memory, so each looks up half of the codes.
+  // For 16 values byte permutes alone would saturate the integer pipe, and shuffles alone the path to
+  // shared memory, so each looks up half of the codes.
   DEVICE void look_up(u32 codes, Pair (&a)[4]) const {
-    const u32 lows = low.permuted(codes), highs = high.permuted(codes), own = own_entry();
-    a[0] = permute_bytes(lows, highs, 0x5140);
-    a[1] = permute_bytes(lows, highs, 0x7362);
+    permute(codes, a[0], a[1]);
+    if constexpr (COUNT <= 8) return permute(codes >> 16, a[2], a[3]);
+    const u32 own = own_entry();
     a[2] = shuffled(own, codes, 4) + shuffled(own, codes, 5) * 0x10000;
     a[3] = shuffled(own, codes, 6) + shuffled(own, codes, 7) * 0x10000;
   }
@@ -40,7 +40,8 @@ class Table {
     // Those of the first four nibbles. A nibble's low bits choose within each half of the table, and
     // its top bit between the two.
     DEVICE u32 permuted(u32 codes) const {
-      auto among = [&](u64 eight) { return permute_bytes(u32(eight), u32(eight >> 32), codes & 0x7777); };
+      auto among = [&](u64 eight) { return permute_bytes(u32(eight), u32(eight >> 32), COUNT <= 8 ? codes : codes & 0x7777); };
+      if constexpr (COUNT <= 8) return among(halves[0]);
       return permute_bytes(among(halves[0]), among(halves[1]), mask_and_set(codes >> 1, 0x4444, 0x3210));
     }
 
@@ -49,6 +50,11 @@ class Table {
       return u32((threadIdx.x & 8 ? second : first) >> threadIdx.x % 8 * 8) & 0xFF;
     }
   } low = {}, high = {};
+
+  DEVICE void permute(u32 codes, Pair& first, Pair& second) const {
+    const u32 lows = low.permuted(codes), highs = high.permuted(codes);
+    first = permute_bytes(lows, highs, 0x5140), second = permute_bytes(lows, highs, 0x7362);
+  }
 
   // Entry `lane % 16`, worked out once, outside the main loop.
   DEVICE u32 own_entry() const { return low.own() | high.own() << 8; }

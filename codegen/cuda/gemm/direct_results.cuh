@@ -35,7 +35,7 @@ class DirectResults : protected TileValues<C> {
   DEVICE static void finish_kernel() {}
 
  protected:
-  using Base::call, Base::tile, Base::sync_warpgroup;
+  using Base::call, Base::tile, Base::row_group, Base::sync_warpgroup;
 
   DEVICE void read_back(u32 panel, u32 chunk, Chunk<Value>& values) const {
     panel += first_panel();

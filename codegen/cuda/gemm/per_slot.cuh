@@ -70,7 +70,7 @@ struct Split {
   static constexpr u32 STEP_UNITS = C::Weights::STEP_UNITS, STEPS = C::UNITS / STEP_UNITS;
   static constexpr u32 LEAST_STEPS = STEPS / C::SPLITS, MOST_STEPS = ceil_div(STEPS, C::SPLITS);
   // Once the weights have landed, the cast alone sets the pace, and a loop's upkeep would add a quarter to it.
-  static constexpr bool IS_UNROLLED = MOST_STEPS * STEP_UNITS * C::STRIPS * C::CODE_BITS <= 192;
+  static constexpr bool IS_UNROLLED = MOST_STEPS * STEP_UNITS * C::STRIPS * (C::CODE_BITS < 4 ? 4 : C::CODE_BITS) <= 192;
 
   SharedAddress ring;
   u32 first_step, steps;

@@ -26,7 +26,7 @@ class SlotWeights {
     const SharedAddress target = stage + lane_index() * 16;
 #pragma unroll
     for (u32 byte = 0; byte < SCALES_AT; byte += WARP_COPY_BYTES) {
-      if (exists) copy_16_async(target + byte, codes + byte);
+      if (exists && (byte + WARP_COPY_BYTES <= SCALES_AT || byte + lane_index() * 16 < SCALES_AT)) copy_16_async(target + byte, codes + byte);
     }
 #pragma unroll
     for (u32 byte = 0; byte < SCALE_BYTES; byte += WARP_COPY_BYTES) {

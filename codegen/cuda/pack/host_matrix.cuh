@@ -13,6 +13,7 @@ enum class PackFault : u32 {
   GroupOutOfRange,
   ZeroPointTooLarge,
   GlobalScaleNotFinite,
+  OffsetNotFinite,
   ScaleNotFinite,
 };
 
@@ -21,6 +22,7 @@ struct HostTensors {
   const u8* weights;
   const u8* scales;
   const u8* zero_points;
+  const u8* offsets;
   const u32* group_indices;
   const u16* biases;
   const float* global_scales;  // or the parameter to copy
@@ -40,6 +42,7 @@ struct PackCall {
 struct HostBlock {
   float scale;
   u32 zero_point;
+  float offset;
 };
 
 // One projection of one expert, as the host stores it.
@@ -67,15 +70,17 @@ struct HostMatrix {
 
   DEVICE HostBlock block(u32 row, u32 block) const {
     const u64 at = index * Matrix::SCALES_PER_EXPERT + Matrix::scale_offset(stored_row(row) / Matrix::SPAN_ROWS, block);
-    return {Matrix::decode_scale(tensors().scales, at), Matrix::HAS_ZERO_POINTS ? tensors().zero_points[at] : 0u};
+    HostBlock found = {Matrix::decode_scale(tensors().scales, at), Matrix::HAS_ZERO_POINTS ? tensors().zero_points[at] : 0u};
+    if constexpr (Matrix::HAS_OFFSETS) found.offset = Matrix::decode_offset(tensors().offsets, at);
+    return found;
   }
 
   // The 16 codes from `column` on, which no block of bytes divides.
-  DEVICE const u64* slice(u32 row, u32 column) const {
+  DEVICE const u16* slice(u32 row, u32 column) const {
     constexpr u64 EXPERT_BYTES = u64(Matrix::TENSOR_ROWS) * Matrix::COLUMNS * Matrix::CODE_BITS / 8;
     const u32 byte = column * Matrix::CODE_BITS / 8;
     const u64 block = u64(byte / Matrix::BLOCK_BYTES) * Matrix::TENSOR_ROWS + stored_row(row);
-    return reinterpret_cast<const u64*>(tensors().weights + index * EXPERT_BYTES + block * Matrix::BLOCK_BYTES + byte % Matrix::BLOCK_BYTES);
+    return reinterpret_cast<const u16*>(tensors().weights + index * EXPERT_BYTES + block * Matrix::BLOCK_BYTES + byte % Matrix::BLOCK_BYTES);
   }
 
   DEVICE u32 group(u32 column) const { return tensors().group_indices[u64(index) * Matrix::COLUMNS + column]; }

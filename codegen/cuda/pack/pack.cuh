@@ -20,8 +20,11 @@ DEVICE void store_set(u8* sets, u32 set, const u32* words) {
 // This lane's pair `i` of a slice's codes, in the lowest bits.
 template <class Matrix>
 DEVICE u32 own_codes(const HostMatrix<Matrix>& matrix, u32 row, u32 column, u32 i) {
-  const u32 bit = (8 * i + lane_index() % 4 * 2) * Matrix::CODE_BITS;
-  return u32(matrix.slice(row, column)[bit / 64] >> bit % 64);
+  constexpr u32 BITS = Matrix::CODE_BITS;
+  const u32 bit = (8 * i + lane_index() % 4 * 2) * BITS;
+  const u16* halves = matrix.slice(row, column);
+  const u32 next = 8 % BITS == 0 ? 0 : halves[(bit + 2 * BITS - 1) / 16];
+  return (next << 16 | halves[bit / 16]) >> bit % 16;
 }
 
 // The largest scale of any E4M3 weight but zero in a unit's group of 128 columns. The whole warp must take part.
@@ -71,11 +74,14 @@ DEVICE void pack_row(const Lift<Matrix>& lift, u32 row, u32 unit, Fragment<Matri
       }
       // A scale that is stored as a byte has no sign, and may have no zero.
       if (Matrix::CODES_TAKE_SCALE_SIGNS) pair = block.scale == 0.0f ? 0 : block.scale < 0.0f ? pair ^ SIGNS : pair;
-      Matrix::put_codes(fragment.codes + slice * Fragment<Matrix>::SLICE_WORDS, 2 * i + matrix.half, pair);
+      Matrix::put_codes(fragment.codes + fragment.first_word(slice), slice, 2 * i + matrix.half, pair);
     }
 
     any_too_small |= has_weights && lift.is_too_small(block.scale);
     Matrix::put_scale(fragment.scales, slice, matrix.half, lift.applied_to(Matrix::REGROUPS ? of_group : block.scale));
+    if constexpr (Matrix::HAS_OFFSETS) {
+      Matrix::put_scale(fragment.scales + Matrix::SCALE_WORDS / 2, slice, matrix.half, lift.applied_to_offset(block.offset));
+    }
     if constexpr (Matrix::HAS_ZERO_POINTS && !Matrix::HAS_GROUP_INDEX) {
       Matrix::put_zero_point(fragment.scales, slice, matrix.half, block.zero_point);
     }

@@ -59,12 +59,15 @@ DEVICE u32 block_of_word(u32 word) { return (word % 2 * 8 + word / 2) * BLOCK_BY
 // One lane's share of a strip's unit: four slices of 16 x 16 weights, and their scales.
 template <class Matrix>
 struct Fragment {
-  static constexpr int SLICE_WORDS = 8 * Matrix::CODE_BITS / 32, CODE_WORDS = SLICES_PER_UNIT * SLICE_WORDS;
+  static constexpr int CODE_WORDS = Matrix::CODE_BITS;
   static_assert(32 * CODE_WORDS * 4 == Matrix::STRIP_CODE_BYTES);
   static_assert(STRIP_SCALE_SETS<Matrix> * Matrix::SCALE_WORDS * 4 <= Matrix::STRIP_SCALE_BYTES);
 
   u32 codes[CODE_WORDS];
   u32 scales[Matrix::SCALE_WORDS > 0 ? Matrix::SCALE_WORDS : 1];  // an array cannot be empty
+
+  // Codes fill whole words only in a round of slices.
+  DEVICE static int first_word(int slice) { return slice / Matrix::ROUND_SLICES * Matrix::ROUND_SLICES * CODE_WORDS / SLICES_PER_UNIT; }
 
   // The whole warp must take part, in this and in the cast.
   DEVICE void load(SharedAddress strip_codes, SharedAddress strip_scales) {
@@ -79,7 +82,7 @@ struct Fragment {
   }
 
   DEVICE void cast(int slice, Pair (&a)[4]) const {
-    Matrix::cast(codes + slice * SLICE_WORDS, scales, slice, a);
+    Matrix::cast(codes + first_word(slice), scales, slice, a);
 #pragma unroll
     for (int i = 0; Matrix::ROUNDS_WEIGHTS && i < 4; ++i) a[i] = rounded_values<typename Matrix::Value>(a[i]);
   }
@@ -89,7 +92,7 @@ struct Fragment {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       bf16x2 weights[4];
-      Matrix::cast(codes + (2 * block + i) * SLICE_WORDS, scales, 2 * block + i, weights);
+      Matrix::cast(codes + first_word(2 * block + i), scales, 2 * block + i, weights);
       a[2 * i] = rounded_codes(weights[0], weights[2]), a[2 * i + 1] = rounded_codes(weights[1], weights[3]);
     }
   }

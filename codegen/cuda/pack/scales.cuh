@@ -34,8 +34,13 @@ DEVICE void scan_scales(const PackCall& call) {
       const HostBlock block = matrix.block(min(first_row + i / BLOCKS, Matrix::ROWS - 1), i % BLOCKS);
       largest = max(largest, exponent_field(block.scale));
       zero_points |= block.zero_point;
+      if constexpr (Matrix::HAS_OFFSETS) {
+        // An offset counts as the scale of weights that are as large.
+        largest = max(largest, max(exponent_field(block.offset), Matrix::CODE_BITS) - Matrix::CODE_BITS);
+        if (!isfinite(block.offset)) matrix.report(PackFault::OffsetNotFinite);
+      }
     }
-    if (zero_points > ZERO_POINT_BITS) matrix.report(PackFault::ZeroPointTooLarge);
+    if (zero_points >> Matrix::CODE_BITS) matrix.report(PackFault::ZeroPointTooLarge);
     largest = __reduce_max_sync(ALL_LANES, largest);
     if (lane_index() != 0) continue;
     if (largest == 0xFF) matrix.report(PackFault::ScaleNotFinite);
@@ -60,6 +65,8 @@ struct Lift {
     // With no finer steps than its weights have, its product with an integer's offset is exact.
     return scalbnf(low_half(round_to_bf16x2(scalbnf(scale, lift - shortfall), 0.0f)), shortfall);
   }
+
+  DEVICE float applied_to_offset(float offset) const { return scalbnf(offset, Matrix::TOP_EXPONENT - Matrix::SHORTFALL - largest_exponent); }
 
   // Far enough below the largest scale, products would underflow. In BF16 that may happen only to
   // weights too small to matter.
@@ -108,7 +115,7 @@ DEVICE void pack_groups(const Lift<Matrix>& lift, u32 pair, u32 unit, u32* words
     const HostBlock block = row < Matrix::ROWS ? matrix.block(row, group) : HostBlock{};
     if (lift.is_too_small(block.scale)) matrix.report(PackFault::ScaleTooSmall);
     u32 entry = __float_as_uint(lift.applied_to(block.scale));
-    if (Matrix::HAS_ZERO_POINTS) entry = (entry & ~ZERO_POINT_BITS) | block.zero_point;
+    if (Matrix::HAS_ZERO_POINTS) entry = entry >> Matrix::CODE_BITS << Matrix::CODE_BITS | block.zero_point;
     reinterpret_cast<u32*>(entries + group * GROUP_ENTRY_BYTES)[pair % 8 * 2 + matrix.half] = entry;
   }
 

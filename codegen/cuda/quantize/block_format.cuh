@@ -38,6 +38,12 @@ DEVICE u32 largest_in_lanes(const float (&values)[8]) {
   return largest;
 }
 
+// In the place of a quantizer, where a layer only rotates or decodes.
+struct Unquantized {
+  static constexpr bool SPANS_ROW = false;
+  DEVICE static void round(float (&)[8], float) {}
+};
+
 // One lane's 8 values, and the scale of their block.
 template <BlockFormat FORMAT>
 struct Quantized {

@@ -1,10 +1,11 @@
-// What the kernels that quantize a layer's activations share. They leave each code times its scale
+// What the kernels that rotate and quantize a layer's activations share. They leave each code times its scale
 // as a 16-bit value, which is what the GEMMs multiply, or with KEEPS_CODES what `gemm/sm120_mainloop.cuh`
 // reads. A calibrated scale is part of the GEMMs' multipliers.
 #pragma once
 #include "call.cuh"
 #include "cast/small_floats.cuh"
 #include "quantize/block_format.cuh"
+#include "quantize/hadamard.cuh"
 
 // `QuantizeArguments` in Rust mirrors it.
 template <class C>
@@ -93,24 +94,25 @@ DEVICE void unpack(const Chunk<Value>& chunk, float (&values)[8]) {
   for (u32 i = 0; i < 8; ++i) values[i] = chunk[i];
 }
 
-// The bits of the largest magnitude in chunks `thread`, `thread + threads`, ... of a row.
-template <u32 CHUNKS, class Load>
+// The bits of the largest magnitude in chunks `thread`, `thread + threads`, ... of a row, once
+// it is rotated. The whole warp must take part.
+template <u32 CHUNKS, u32 ROTATION, class Load>
 DEVICE u32 largest_in_chunks(Load load, u32 thread, u32 threads) {
   u32 largest = 0;
 #pragma unroll 4
-  for (u32 chunk = thread; chunk < CHUNKS; chunk += threads) {
+  for (u32 chunk = thread; chunk - (ROTATION ? lane_index() : 0) < CHUNKS; chunk += threads) {
     float values[8];
-    unpack(load(chunk), values);
+    unpack(rotated<ROTATION>(chunk < CHUNKS ? load(chunk) : decltype(load(0u)){}), values);
     largest = max(largest, largest_in_lanes<1>(values));
   }
   return largest;
 }
 
 // `outer` is G, or where the quantizer SPANS_ROW, the row's largest magnitude.
-template <class C>
+template <class C, u32 ROTATION = 0>
 DEVICE ValueChunk<C> quantize_chunk(const ValueChunk<C>& chunk, float outer) {
   float values[8];
-  unpack(chunk, values);
+  unpack(rotated<ROTATION>(chunk), values);
   if constexpr (C::KEEPS_CODES) return operand<C>(C::Quantizer::of(values, outer));
   C::Quantizer::round(values, outer);
   return ValueChunk<C>::of(values);

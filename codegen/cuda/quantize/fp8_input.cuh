@@ -22,8 +22,8 @@ struct Fp8Input {
     auto scale_target = [&](u32 pass) { return scales + 1 + (C::TEAM_THREADS * pass + Team<C>::thread()) / 16; };
     const float calibrated = encode_scale(call, 0, 0);
     // Rounding by block first gives the bits that the same input would, had the host quantized it.
-    const float scale = call.has_codes() ? quantize_row_to_fp8<C, C::HIDDEN, false>(calibrated, from_codes, target, scale_target)
-                                         : quantize_row_to_fp8<C, C::HIDDEN, true>(calibrated, from_values, target, scale_target);
+    const float scale = call.has_codes() ? quantize_row_to_fp8<C, C::HIDDEN, 0, false>(calibrated, from_codes, target, scale_target)
+                                         : quantize_row_to_fp8<C, C::HIDDEN, C::INPUT_ROTATION, true>(calibrated, from_values, target, scale_target);
     if (Team<C>::thread() == 0) scales[0] = scale;
   }
 };

@@ -19,6 +19,6 @@ DEVICE void fp8_intermediate(const Call<C>& call) {
   auto target = [&](u32 pass) { return reinterpret_cast<uint2*>(codes + u64(pass) * chunks_per_pass * 16); };
   u8* scales = row.start_in(lane / row.ROW_CHUNKS + 1);
   auto scale_target = [&](u32 pass) { return reinterpret_cast<float*>(scales + u64(pass) * chunks_per_pass * 16); };
-  const float scale = quantize_row_to_fp8<C, C::LastMatrix::UNITS * 64, false>(encode_scale(call, 0, 1), load, target, scale_target);
+  const float scale = quantize_row_to_fp8<C, C::LastMatrix::UNITS * 64, C::INTERMEDIATE_ROTATION, false>(encode_scale(call, 0, 1), load, target, scale_target);
   if (lane == 0) call.weight_of_row[row.tile.first_row() + row.in_tile] = scale;
 }

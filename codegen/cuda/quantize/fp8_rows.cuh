@@ -75,7 +75,7 @@ struct PowerOfTwoQuantizer {
 //
 // In each pass a thread has the chunk `TEAM_THREADS * pass + thread`, so that a warp's loads use whole
 // sectors. A warp's codes may be stored over any of its values of the same pass.
-template <class C, u32 WIDTH, bool ROUNDS_BY_BLOCK, class Load, class Target, class ScaleTarget>
+template <class C, u32 WIDTH, u32 ROTATION, bool ROUNDS_BY_BLOCK, class Load, class Target, class ScaleTarget>
 DEVICE float quantize_row_to_fp8(float encode_scale, Load load, Target target, ScaleTarget scale_target) {
   constexpr bool IS_MXFP8 = !C::Quantizer::HAS_FP32_SCALES, SPANS_ROW = IS_MXFP8 || C::Quantizer::SPANS_ROW;
   constexpr u32 CHUNKS = WIDTH / 8, PASSES = ceil_div(CHUNKS, C::TEAM_THREADS);
@@ -86,6 +86,8 @@ DEVICE float quantize_row_to_fp8(float encode_scale, Load load, Target target, S
   auto hold = [&](u32 first) {
 #pragma unroll
     for (u32 i = 0; i < HELD; ++i) held[i] = exists(first + i) ? load(first + i) : ValueChunk<C>{};
+#pragma unroll
+    for (ValueChunk<C>& values : held) values = rotated<ROTATION>(values);
     if constexpr (IS_MXFP8 && ROUNDS_BY_BLOCK) {
 #pragma unroll
       for (Chunk<Bf16>& values : held) values = rounded_by_block(values);

@@ -1,4 +1,4 @@
-// A team quantizes a row, or decodes it.
+// A team rotates and quantizes a row, or decodes it.
 #pragma once
 #include "quantize/chunk.cuh"
 #include "quantize/teams.cuh"
@@ -27,15 +27,15 @@ DEVICE void convert_row(Load load, Convert convert, Target target) {
 }
 
 // What `quantize_chunk` needs to know of a row. The whole team must take part.
-template <class C, u32 WIDTH, class Load>
+template <class C, u32 WIDTH, u32 ROTATION, class Load>
 DEVICE float outer_scale(float encode_scale, Load load) {
   if constexpr (!C::Quantizer::SPANS_ROW) return encode_scale;
-  return __uint_as_float(Team<C>::largest(largest_in_chunks<WIDTH / 8>(load, Team<C>::thread(), C::TEAM_THREADS)));
+  return __uint_as_float(Team<C>::largest(largest_in_chunks<WIDTH / 8, ROTATION>(load, Team<C>::thread(), C::TEAM_THREADS)));
 }
 
-template <class C, u32 WIDTH, class Source, class Target>
+template <class C, u32 WIDTH, u32 ROTATION, class Source, class Target>
 DEVICE void quantize_row(float encode_scale, Source source, Target target) {
   auto load = [&](u32 chunk) { return load_chunk(source(chunk)); };
-  const float outer = outer_scale<C, WIDTH>(encode_scale, load);
-  convert_row<C, WIDTH>(load, [&](const ValueChunk<C>& values) { return quantize_chunk<C>(values, outer); }, target);
+  const float outer = outer_scale<C, WIDTH, ROTATION>(encode_scale, load);
+  convert_row<C, WIDTH>(load, [&](const ValueChunk<C>& values) { return quantize_chunk<C, ROTATION>(values, outer); }, target);
 }

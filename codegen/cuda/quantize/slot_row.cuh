@@ -1,4 +1,4 @@
-// The activations of a per-slot GEMM that quantizes them in shared memory. Every block repeats that,
+// The activations of a per-slot GEMM that rotates or quantizes them in shared memory. Every block repeats that,
 // which saves a launch.
 #pragma once
 #include "gemm/per_slot.cuh"
@@ -7,6 +7,7 @@
 template <class C>
 class QuantizedRow {
   static constexpr u32 CHUNKS = (C::IS_FIRST ? C::HIDDEN : C::INTERMEDIATE) / 8, PADDED_CHUNKS = C::SLOT_BYTES / 16;
+  static constexpr u32 ROTATION = C::IS_FIRST ? C::INPUT_ROTATION : C::INTERMEDIATE_ROTATION;
 
  public:
   DEVICE QuantizedRow(const Call<C>& call, u32 expert) : scale(encode_scale(call, expert, !C::IS_FIRST)) {}
@@ -26,7 +27,7 @@ class QuantizedRow {
         return values;
       };
       const float outer = outer_scale(i, copiers, load);
-      fill(rows + i * C::SLOT_STRIDE, copiers, load, [&](const ValueChunk<C>& values) { return quantize_chunk<C>(values, outer); });
+      fill(rows + i * C::SLOT_STRIDE, copiers, load, [&](const ValueChunk<C>& values) { return quantize_chunk<C, ROTATION>(values, outer); });
     }
   }
 
@@ -44,7 +45,7 @@ class QuantizedRow {
   DEVICE float outer_scale(u32 index, Copiers copiers, Load load) const {
     if constexpr (!C::Quantizer::SPANS_ROW) return scale;
     const u32 warp = threadIdx.x / 32, other = min(lane_index(), WARPS<C> - 1);
-    const u32 own = copiers.has_row ? largest_in_chunks<CHUNKS>(load, copiers.thread, copiers.threads) : 0;
+    const u32 own = copiers.has_row ? largest_in_chunks<CHUNKS, ROTATION>(load, copiers.thread, copiers.threads) : 0;
     const u32 in_warp = __reduce_max_sync(ALL_LANES, own);
     if (lane_index() == 0) store_shared(sums_of<C>(warp, index, 0), in_warp);
     __syncthreads();

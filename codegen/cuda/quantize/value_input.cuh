@@ -22,10 +22,10 @@ struct ValueInput {
     auto target = [&](u32 chunk) { return values + 8 * chunk; };
     if (call.has_codes()) {
       auto load = [&](u32 chunk) { return load_given(call, token, chunk); };
-      const float outer = outer_scale<C, C::HIDDEN>(scale, [&](u32 chunk) { return decoded<C>(load(chunk)); });
+      const float outer = outer_scale<C, C::HIDDEN, 0>(scale, [&](u32 chunk) { return decoded<C>(load(chunk)); });
       return convert_row<C, C::HIDDEN>(load, [&](const Given<C>& given) { return quantize_given<C>(given, outer); }, target);
     }
     const auto* source = call.input_row(token);
-    quantize_row<C, C::HIDDEN>(scale, [&](u32 chunk) { return source + 8 * chunk; }, target);
+    quantize_row<C, C::HIDDEN, C::INPUT_ROTATION>(scale, [&](u32 chunk) { return source + 8 * chunk; }, target);
   }
 };

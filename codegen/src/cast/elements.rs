@@ -9,8 +9,8 @@ pub(crate) enum Elements {
     Integer { bits: u32, flip: u32, zero: Option<u32> },
     /// Its fields are moved to the low ends of the precision's, so subnormals stay subnormals.
     Float(FloatType),
-    /// Values of the precision, divided by 2^`shortfall`.
-    Table { entries: [u16; 16], shortfall: i32 },
+    /// Values of the precision, divided by 2^`shortfall`. Fewer than 16 are repeated.
+    Table { bits: u32, entries: [u16; 16], shortfall: i32 },
     /// The packer converts it from this type.
     Plain(FloatType),
 }
@@ -24,29 +24,29 @@ impl Elements {
             }
             Element::OffsetInt { bits } => Self::Integer { bits, flip: 0, zero: Some(half(bits)) },
             Element::Uint { bits } => Self::Integer { bits, flip: 0, zero: None },
+            Element::Affine { bits, .. } => Self::Integer { bits, flip: 0, zero: Some(0) },
             Element::Float(float) if float.bits() == 16 => Self::Plain(float),
             Element::Float(float) => Self::Float(float),
-            Element::Table(values) => Self::table(values, precision),
+            Element::Table(values) => Self::table(&values, precision),
         }
     }
 
     /// Brings the largest entry to between 1 and 2, unless that could cost F16 entries their bits.
-    fn table(values: [f32; 16], precision: Precision) -> Self {
-        let rounded = values.map(|value| precision.encode(value));
+    fn table(values: &[f32], precision: Precision) -> Self {
+        let rounded = std::array::from_fn(|code| precision.encode(values[code % values.len()]));
         let shortfall = match precision {
             Precision::Bf16 => largest_exponent(rounded, precision),
             Precision::F16 => largest_exponent(rounded, precision).min(0),
         };
         let entries = rounded
             .map(|bits| precision.encode((widen(bits, precision) * 2f64.powi(-shortfall)) as f32));
-        Self::Table { entries, shortfall }
+        Self::Table { bits: values.len().ilog2(), entries, shortfall }
     }
 
     pub fn bits(self) -> u32 {
         match self {
-            Self::Integer { bits, .. } => bits,
+            Self::Integer { bits, .. } | Self::Table { bits, .. } => bits,
             Self::Float(float) | Self::Plain(float) => float.bits(),
-            Self::Table { entries, .. } => entries.len().ilog2(),
         }
     }
 
@@ -59,10 +59,10 @@ impl Elements {
         }
     }
 
-    /// The bit at which an integer of row g, and one of row g + 8, lies in its half word. Nibbles
-    /// use both halves of a byte, which saves every other shift.
+    /// The bit at which an integer of row g, and one of row g + 8, lies in its half word. Two that
+    /// fit a byte lie side by side, which saves every other shift.
     pub fn integer_places(bits: u32) -> [u32; 2] {
-        [0, 8 - bits]
+        [0, if bits <= 4 { bits } else { 0 }]
     }
 
     /// The bits that are set around an integer at this place, so that the half word is linear in

@@ -46,7 +46,9 @@ fn growth(format: Format, precision: Precision) -> Option<String> {
     // Rows are long enough that a scale for each does not count.
     let [rows, columns] = scale.per.extent(usize::MAX).map(|side| side as f64);
     let per_weight = |bits: u32| f64::from(bits) / (rows * columns);
-    let block_bits = scale.of_type.float().bits() + if cast.has_zero_points() { 8 } else { 0 };
+    let offset_bits = format.element.offsets().map_or(0, |it| it.float().bits());
+    let block_bits =
+        scale.of_type.float().bits() + offset_bits + 8 * u32::from(cast.has_zero_points());
     let declared = format.element.bits() as f64 + per_weight(block_bits);
 
     let footprint = cast.footprint();
@@ -65,6 +67,9 @@ fn reasons(cast: Cast, scale: BlockScale) -> Vec<String> {
     let mut reasons = Vec::new();
     if bits > own_bits {
         reasons.push(format!("its {} scales are widened to {bits} bits", scale.of_type));
+    }
+    if cast.has_offsets && bits == own_bits && cast.scaling == Scaling::Wide {
+        reasons.push(format!("its offsets take {bits} bits, as its scales do"));
     }
     if scale.act_order {
         reasons.push("for `act_order` the weights carry the addresses of their scales".into());

@@ -41,6 +41,8 @@ pub(crate) struct Cast {
     pub top_exponent: i32,
     /// Slices of 16 columns that share a stored scale: 1, 2 or 4.
     pub slices_per_scale: u32,
+    /// Whether each scale has an offset, which is lifted and stored as it is.
+    pub has_offsets: bool,
     /// Whether a strip's eight pairs of rows share one copy of their scale words.
     pub rows_share_scales: bool,
     /// What a main loop in FP8 makes of the same bytes. Unless it rounds the results of this cast,
@@ -51,7 +53,7 @@ pub(crate) struct Cast {
 /// What a cast asks of memory and of registers, which is all that schedules know of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Footprint {
-    /// The codes of 16 rows and 64 columns: a multiple of 512.
+    /// The codes of 16 rows and 64 columns: a multiple of 128.
     pub strip_code_bytes: u32,
     /// Their scales: a multiple of 16, or none.
     pub strip_scale_bytes: u32,
@@ -63,18 +65,27 @@ pub(crate) struct Footprint {
 
 impl Footprint {
     /// No format needs less of anything.
-    pub const LEAST: Self = Self {
-        strip_code_bytes: 512,
-        strip_scale_bytes: 0,
-        fragment_registers: 4,
-        working_registers: 0,
-    };
+    pub const LEAST: Self = Self::of_bits(2);
+    /// What the default tiles were chosen for.
+    pub const FOUR_BITS: Self = Self::of_bits(4);
+
+    const fn of_bits(bits: u32) -> Self {
+        Self {
+            strip_code_bytes: 128 * bits,
+            strip_scale_bytes: 0,
+            fragment_registers: bits,
+            working_registers: 0,
+        }
+    }
 }
 
 impl Cast {
     pub fn of(format: Format, precision: Precision) -> Self {
         let elements = Elements::of(format.element, precision);
-        let (scaling, top_exponent) = Scaling::of(format.scale, elements, precision);
+        let (scaling, top_exponent) = match format.scale.zip(format.element.offsets()) {
+            Some((scale, offsets)) => Scaling::with_offsets(scale, offsets, elements, precision),
+            None => Scaling::of(format.scale, elements, precision),
+        };
         let span = format.scale.map_or(Span::Row, |scale| scale.per);
         let span_slices = span.extent(SLICES_PER_UNIT as usize * SLICE_COLUMNS)[1] / SLICE_COLUMNS;
         // A lane loads at least one word of scales per unit, so longer blocks repeat theirs.
@@ -85,6 +96,7 @@ impl Cast {
             scaling,
             top_exponent,
             slices_per_scale: 1 << span_slices.trailing_zeros().min(most_slices.ilog2()),
+            has_offsets: format.element.offsets().is_some(),
             rows_share_scales: matches!(span, Span::Tile(..)) || scaling == Scaling::Indexed,
             fp8: None,
         }
@@ -150,7 +162,7 @@ impl Cast {
             Scaling::Indexed => 32,
         };
         Footprint {
-            strip_code_bytes: 32 * 4 * code_words,
+            strip_code_bytes: Footprint::of_bits(code_words).strip_code_bytes,
             strip_scale_bytes: (copies * 4 * words).next_multiple_of(16),
             // What is worked out from a lone word of scales is held beside it.
             fragment_registers: code_words + words + u32::from(words == 1),
@@ -162,13 +174,22 @@ impl Cast {
     pub fn scale_words(self) -> u32 {
         match self.scaling {
             Scaling::Indexed => 4,
-            _ => self.zero_point_word() + u32::from(self.has_zero_points()),
+            _ if self.has_offsets => 2 * self.words_of_scales(),
+            _ if self.has_zero_points() => {
+                self.words_of_scales() + SLICES_PER_UNIT.div_ceil(self.slices_per_zero_point_word())
+            }
+            _ => self.words_of_scales(),
         }
     }
 
-    /// Zero points follow the scales, in one word.
-    pub fn zero_point_word(self) -> u32 {
+    /// Zero points or offsets follow these.
+    pub fn words_of_scales(self) -> u32 {
         SLICES_PER_UNIT / self.slices_per_scale * 2 * self.scaling.bits_per_scale() / 32
+    }
+
+    /// A word holds four pairs of zero points of up to 4 bits, or two wider ones.
+    pub fn slices_per_zero_point_word(self) -> u32 {
+        self.slices_per_scale * if self.elements.bits() <= 4 { 4 } else { 2 }
     }
 
     /// Where a unit's paired scales start.
@@ -183,7 +204,7 @@ impl Cast {
     /// Whether one FMA both scales an integer and takes off its offset. The offset must be a power
     /// of two, for its product with the scale to be exact.
     pub fn fuses_offset(self) -> bool {
-        matches!(self.elements, Elements::Integer { zero: Some(_), .. })
+        matches!(self.elements, Elements::Integer { zero: Some(1..), .. })
             && matches!(self.scaling, Scaling::Constant | Scaling::Packed(_))
             && self.precision == Precision::Bf16
     }
@@ -212,10 +233,5 @@ impl Cast {
     pub fn exponent_for_codes(self) -> i32 {
         let lift = if self.scaling == Scaling::Constant { self.top_exponent } else { 0 };
         lift - self.shortfalls()[0]
-    }
-
-    /// Where each of the MMA's four registers takes its bits from.
-    pub fn gathers(self) -> [Gather; 4] {
-        moves::gathers(self)
     }
 }

@@ -75,6 +75,18 @@ impl Scaling {
         (scaling, top)
     }
 
+    /// The same for scales with offsets. A sum may be twice as large as a product.
+    pub(super) fn with_offsets(
+        scale: BlockScale,
+        offsets: ScaleType,
+        elements: Elements,
+        precision: Precision,
+    ) -> (Self, i32) {
+        let is_exact = [scale.of_type, offsets].map(ScaleType::dtype) == [precision.dtype(); 2];
+        let top = Self::of(Some(scale), elements, precision).1 - 1;
+        (if is_exact { Self::Packed(ScaleBits::Whole) } else { Self::Wide }, top)
+    }
+
     /// The same for a matrix whose largest scale has this exponent.
     pub(super) fn lifted_to(self, top: i32) -> Self {
         match self {

@@ -15,7 +15,7 @@ use crate::{
     cast::Cast,
     layout::halves,
     main_loop::Operands,
-    problem::{PackedMatrix, Problem},
+    problem::PackedMatrix,
     program::OwnSort,
     schedule::{BOX_TOKENS, Slot, Tiled},
     spec::{ActivationFormat, BlockScale, Fp8Span, Gemm, Span},
@@ -29,7 +29,8 @@ impl CallEmitter<'_> {
     pub fn slot_gemm(&self, gemm: Gemm, slot: &Slot) -> Source {
         let (Slot { tile_rows, stages, blocks_per_token, memory, .. }, warps) =
             (*slot, slot.warps());
-        let Problem { quantizes, input_rows, .. } = self.layer.problem;
+        let (converts, input_rows) =
+            (self.layer.problem.converts(gemm), self.layer.problem.input_rows);
         let purpose = "a GEMM for the smallest batches";
         let entry = Entry {
             name: format!(
@@ -40,7 +41,7 @@ impl CallEmitter<'_> {
             ),
             base: &format!("{gemm:?}"),
             shared_bytes: slot.shared_bytes,
-            parameter_type: &match quantizes && gemm == Gemm::GateUp {
+            parameter_type: &match converts && gemm == Gemm::GateUp {
                 true => "QuantizeCall<SlotGemm<Config>>".into(),
                 false => self.call_with_weights("SlotGemm"),
             },
@@ -54,7 +55,7 @@ impl CallEmitter<'_> {
             out.constant("u32", "BLOCKS_PER_TOKEN", blocks_per_token);
             out.constant("u32", "TOKENS", slot.tokens);
             out.constant("u32", "PREFETCH_BYTES", slot.prefetch_bytes);
-            if quantizes {
+            if converts {
                 out.constant("u32", "INPUT_ROWS", input_rows);
                 out.constant("bool", "KEEPS_CODES", false);
             }
@@ -71,7 +72,7 @@ impl CallEmitter<'_> {
                 true => out.part("Weights", "BorrowedSlotWeights<C>", BORROWED_WEIGHTS),
                 false => out.part("Weights", "SlotWeights<C>", "gemm/slot_weights.cuh"),
             }
-            match quantizes {
+            match converts {
                 true => out.part("Row", "QuantizedRow<C>", "quantize/slot_row.cuh"),
                 false => out.part("Row", "PlainRow<C>", "gemm/per_slot.cuh"),
             }
@@ -227,10 +228,10 @@ impl CallEmitter<'_> {
         } else {
             ("DirectResults<C>", "gemm/direct_results.cuh")
         };
-        let quantizes = gemm == Gemm::GateUp && tiled.quantizes_results(&self.layer.problem);
-        if quantizes && tiled.main_loop.operands.is_fp8() {
+        let converts = gemm == Gemm::GateUp && tiled.converts_results(&self.layer.problem);
+        if converts && tiled.main_loop.operands.is_fp8() {
             out.part("Results", "Fp8Results<C>", "quantize/sm90_fp8_results.cuh");
-        } else if quantizes {
+        } else if converts {
             out.include(header);
             out.part("Results", &format!("QuantizedResults<C, {stored}>"), "quantize/results.cuh");
             out.constant("bool", "KEEPS_CODES", false);

@@ -33,7 +33,7 @@ impl<'a> Emitter<'a> {
             gemms.iter().for_each(|gemm| out.lines(format_args!("struct {gemm:?};")));
             out.structure("Layer", |out| {
                 layer(out, definition, shape, &problem);
-                activations(out, definition);
+                activations(out, definition, &problem);
                 packed(out, definition, &layout);
                 if let (Some(first), Some(last)) = (gemms.first(), gemms.last()) {
                     out.lines(format_args!(
@@ -103,24 +103,27 @@ fn layer(out: &mut Writer, definition: &Definition, shape: &Shape, problem: &Pro
     out.constant("bool", "PACKS_ROUTE", definition.packs_route());
 }
 
-/// A layer that only decodes its input names that format, and never quantizes to it.
-fn activations(out: &mut Writer, definition: &Definition) {
-    let (own, given) = (definition.activations(), definition.quantized_input());
-    let Some(format) = own.map(|it| it.format).or(given.map(ActivationFormat::Blocks)) else {
+/// For a layer that quantizes, rotates or decodes them.
+fn activations(out: &mut Writer, definition: &Definition, problem: &Problem) {
+    let (own, given) = (definition.activations().map(|it| it.format), definition.quantized_input());
+    if problem.input_rows == 0 && !problem.converts(Gemm::Down) {
         return;
-    };
-    let (quantizer, header) = match format {
-        ActivationFormat::Blocks(it) => {
+    }
+    let (quantizer, header) = match own {
+        None => ("Unquantized".into(), "quantize/block_format.cuh"),
+        Some(ActivationFormat::Blocks(it)) => {
             (format!("Quantized<BlockFormat::{it:?}>"), "quantize/block_format.cuh")
         }
-        ActivationFormat::Fp8(span) => {
+        Some(ActivationFormat::Fp8(span)) => {
             (format!("Fp8Quantizer<Fp8Span::{span:?}>"), "quantize/fp8_format.cuh")
         }
     };
     out.include(header);
     out.lines(format_args!("using Quantizer = {quantizer};"));
     out.constant("bool", "TAKES_CODES", given.is_some());
-    out.constant("bool", "GIVEN_ARE_OWN", given == format.blocks());
+    out.constant("bool", "GIVEN_ARE_OWN", own.is_none_or(|it| given == it.blocks()));
+    out.constant("u32", "INPUT_ROTATION", problem.rotations[0]);
+    out.constant("u32", "INTERMEDIATE_ROTATION", problem.rotations[1]);
     format_constant(out, "GIVEN_FORMAT", given.unwrap_or(BlockFormat::MxFp8));
     out.constant("bool", "HAS_INPUT_SCALES", definition.has_input_scales());
     out.constant("bool", "INPUT_SCALES_PER_EXPERT", definition.has_input_scales_per_expert());

@@ -135,6 +135,13 @@ fn scales(out: &mut Writer, matrix: &Matrix, source: Source) {
     out.function("static DEVICE u64 scale_offset(u64 row, u64 column)", |out| {
         out.lines(format_args!("return {};", expr::index(&matrix.scales.offset, padded)));
     });
+    if let Some(offsets) = format.element.offsets() {
+        out.lines(format_args!(
+            "static DEVICE float decode_offset(const u8* offsets, u64 index) {{ return {}(offsets, index); }}",
+            format!("decode_{offsets}").to_lowercase()
+        ));
+    }
+    out.constant("bool", "HAS_OFFSETS", format.element.offsets().is_some());
     out.constant("u32", "SPAN_ROWS", span_rows.min(source.tensor_rows));
     out.constant("u32", "SPAN_COLUMNS", span_columns.min(source.columns));
     out.constant("u64", "SCALES_PER_EXPERT", padded[0] * padded[1]);

@@ -26,7 +26,7 @@ pub(crate) struct ByTeams {
 
 impl CallEmitter<'_> {
     pub fn quantize_input(&self, is_fp8: bool) -> ByTeams {
-        let purpose = "quantizes the input, or decodes it";
+        let purpose = "quantizes, rotates or decodes the input";
         let entry = Entry::new("quantize/input.cuh", "quantize_input", purpose, QUANTIZE_THREADS);
         let (entry, team_threads) = match is_fp8 && self.layer.problem.scales_fp8_rows {
             true => (self.holding_fp8_rows(entry, Gemm::GateUp), WARP_THREADS),
@@ -36,7 +36,7 @@ impl CallEmitter<'_> {
     }
 
     pub fn quantizing_sort(&self, is_fp8: bool) -> ByTeams {
-        let purpose = "sorts the slots by expert, and quantizes the input";
+        let purpose = "sorts the slots by expert, and converts the input";
         let for_one_round =
             self.layer.problem.hidden.div_ceil(VALUES_IN_FLIGHT).next_power_of_two();
         let team_threads = for_one_round.clamp(QUANTIZE_THREADS, SORT_THREADS);
@@ -52,7 +52,7 @@ impl CallEmitter<'_> {
     }
 
     pub fn quantize_panels(&self) -> ByTeams {
-        let purpose = "quantizes the intermediate";
+        let purpose = "quantizes or rotates the intermediate";
         let entry = Entry::new("quantize/panels.cuh", "quantize_panels", purpose, QUANTIZE_THREADS);
         self.by_teams(entry, QUANTIZE_THREADS, |_| ())
     }

@@ -164,6 +164,7 @@ const FP8_WGMMA: MainLoop = MainLoop {
     name: "FP8 wgmma",
     operands: Operands::Fp8,
     adder: |_| Adder::HOPPER_FP8,
+    tiles: tiles::ON_FP8_WGMMA,
     fallback: Some(&WGMMA),
     resources: Resources {
         operand_bytes: 1,

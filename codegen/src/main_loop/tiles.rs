@@ -35,7 +35,7 @@ pub(crate) const SHORT_ROWS: Regime = regime(
 );
 pub(crate) const BY_CAST: Regime = regime(
     [256, 32, 256],
-    "bound by the cast, as this card's memory is so fast: a warp casts two strips at a time",
+    "bound by the cast, as its bytes arrive so fast: a warp casts two strips at a time",
 );
 pub(crate) const BY_CAST_IN_FEW_WAVES: Regime = Regime {
     size: TileSize { warps: 16, ..BY_CAST.size },
@@ -67,6 +67,15 @@ impl Regime {
 /// A limit is below its size's width, since experts get more than the mean half the time.
 pub(super) const ON_WGMMA: &[(u32, Regime)] =
     &[(18, NARROW), (56, MIDDLING), (132, TALL), (208, WIDE), (u32::MAX, TALL)];
+/// In FP8 a cast has half the time, so it serves as many tokens as fill their tiles.
+pub(super) const ON_FP8_WGMMA: &[(u32, Regime)] = &[
+    (18, NARROW),
+    (56, MIDDLING),
+    (132, TALL),
+    (208, WIDE),
+    (280, TALL),
+    (u32::MAX, Regime { reason: BY_MATH, ..WIDE }),
+];
 /// The products beside the sums leave registers for 96 tokens.
 pub(super) const ON_PROMOTING_WGMMA: &[(u32, Regime)] = &[
     (18, regime([256, 32, 256], "bound by memory: 256 rows can quantize their own results")),
@@ -101,6 +110,7 @@ pub(super) const DENSE_ON_WGMMA: &[DenseTile] = &[
     dense([128, 8, 1], [128, 64], &[64, 96, 128]),
     dense([128, 8, 1], [64, 64], &[160, 192, 224, 256]),
     dense([192, 12, 1], [128, 64], &[64, 128]),
+    dense([192, 12, 1], [64, 64], &[160]),
     dense([256, 8, 1], [64, 64], &[128]),
 ];
 pub(super) const DENSE_ON_MMA_SYNC: &[DenseTile] = &[

@@ -16,7 +16,7 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Op {
     TopK,
-    /// It also decodes input that arrives quantized.
+    /// It also rotates, and decodes input that arrives quantized.
     QuantizeInput {
         to_fp8: bool,
     },
@@ -237,7 +237,7 @@ impl Op {
     pub fn converts_input(self, problem: &Problem) -> bool {
         match self {
             Self::QuantizeInput { .. } | Self::QuantizingSort { .. } => true,
-            Self::SlotGemm(Gemm::GateUp, _) => problem.quantizes,
+            Self::SlotGemm(Gemm::GateUp, _) => problem.converts(Gemm::GateUp),
             _ => false,
         }
     }

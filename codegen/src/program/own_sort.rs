@@ -4,6 +4,7 @@ use crate::{
     Target,
     problem::Problem,
     schedule::{PerGemm, Schedule},
+    spec::Gemm,
 };
 
 /// Its place in a block's shared memory, after the ring.
@@ -26,9 +27,9 @@ impl OwnSort {
     ) -> Option<PerGemm<Self>> {
         let Schedule::Tiled(tiles) = schedule else { return None };
         // For these the sort kernel does more: it quantizes the input, or lists rows for other kernels.
-        let keeps_to_gemms =
-            tiles.first.main_loop.operands.is_fp8() && tiles.first.quantizes_results(problem);
-        let does_more = (problem.quantizes && !keeps_to_gemms) || problem.weights_input;
+        let quantizes = problem.quantizes && !tiles.first.main_loop.operands.is_fp8();
+        let lists_rows = problem.converts(Gemm::Down) && !tiles.first.converts_results(problem);
+        let does_more = quantizes || lists_rows || problem.weights_input;
         if !problem.is_routed || does_more || tokens > Self::MOST_TOKENS {
             return None;
         }

@@ -77,7 +77,7 @@ fn options(problem: &Problem, gemm: Gemm, target: Target) -> Vec<Tiled> {
     let (matrix, best) = (problem.matrix(gemm), problem.main_loop(target));
     let main_loop = best.fallback.unwrap_or(best);
     let may_split = !problem.is_batch_invariant;
-    let has_wide_codes = matrix.footprint.strip_code_bytes > Footprint::LEAST.strip_code_bytes;
+    let has_wide_codes = matrix.footprint.strip_code_bytes > Footprint::FOUR_BITS.strip_code_bytes;
     let tiles = best.dense_tiles.iter().filter(|tile| {
         (may_split || tile.split_k == 1)
             && tile.rows <= (matrix.slabs * SLAB_ROWS).max(2 * SLAB_ROWS)

@@ -56,7 +56,9 @@ pub(super) fn limits(problem: &Problem, target: Target) -> impl Iterator<Item = 
 fn bound_by_cast_above(problem: &Problem, gemm: Gemm, target: Target) -> Option<u32> {
     let row_tiles = problem.matrix(gemm).row_tiles(BY_CAST.size.rows);
     let experts = (target.sm_count / 2).checked_div(row_tiles)?;
-    let applies = target.has_fast_memory && problem.streams_4_bit_experts(gemm);
+    let has_few_bytes =
+        problem.matrix(gemm).footprint.strip_code_bytes < Footprint::FOUR_BITS.strip_code_bytes;
+    let applies = (target.has_fast_memory || has_few_bytes) && problem.streams_narrow_experts(gemm);
     (applies && experts < problem.local_experts)
         .then(|| experts * problem.experts / (problem.top_k * problem.local_experts))
 }
@@ -86,6 +88,16 @@ pub(super) fn tile_size(
             other => other,
         };
     }
+    // A tile that holds whole runs rotates its own results, which saves a pass over them.
+    let rows_of_a_run = problem.rotations[Gemm::Down as usize] << u32::from(matrix.gated);
+    if gemm == Gemm::GateUp && problem.converts_in_tiles && rows_of_a_run == TALL.size.rows {
+        regime = match regime {
+            NARROW => BY_CAST,
+            MIDDLING_BY_CAST => MIDDLING,
+            WIDE => TALL,
+            other => other,
+        };
+    }
     if matrix.is_borrowed {
         regime = regime.for_borrowed_weights();
     }
@@ -93,8 +105,9 @@ pub(super) fn tile_size(
     // ptxas serialises the wgmmas of a warpgroup whose second slab can never exist.
     let rows = regime.size.rows.min(if matrix.slabs == 1 { 2 * SLAB_ROWS } else { u32::MAX });
     let size = TileSize { rows, split_k, ..regime.size };
-    // A stage holds about as many bytes whatever the size of a weight.
-    let k = size.k * Footprint::LEAST.strip_code_bytes / matrix.footprint.strip_code_bytes;
+    // A stage of wider weights holds about as many bytes.
+    let k = size.k * Footprint::FOUR_BITS.strip_code_bytes / matrix.footprint.strip_code_bytes;
+    let k = (1 << k.ilog2()).min(size.k);
     (TileSize { k: k.max(UNIT_COLUMNS * split_k), ..size }, regime.reason)
 }
 
@@ -114,7 +127,7 @@ pub(super) fn prefers(
     if !problem.is_routed {
         // Clusters spread a batch better, but cannot share a launch as a router or a shared expert does.
         let runs_alone = problem.gate_up.is_last && !problem.gate_up.writes_f32;
-        let is_one_launch = runs_alone && !problem.quantizes;
+        let is_one_launch = runs_alone && !problem.converts(Gemm::GateUp);
         if is_one_launch && kernels.first.tokens > 1 && target.facts().has_clusters {
             return false;
         }

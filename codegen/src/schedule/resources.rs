@@ -191,10 +191,14 @@ impl Tiled {
 /// Registers.
 impl Tiled {
     pub(super) fn check_registers(&self, matrix: &PackedMatrix, arch: Arch) -> Result<(), Misfit> {
+        let exchanges_cast_sums = self.cluster_k > 1 && !self.reads_weights_in_place(matrix);
         let limits = [
             (self.needed_registers(matrix, 2), self.handed_over(matrix, arch).math),
             // ptxas holds each single wgmma to the registers that a thread starts with.
-            (self.sum_registers() + 30, self.registers_at_start(arch)),
+            (
+                self.sum_registers() + if exchanges_cast_sums { 38 } else { 30 },
+                self.registers_at_start(arch),
+            ),
         ];
         let shortfall = limits.into_iter().find(|(needed, allowed)| needed > allowed);
         shortfall.map_or(Ok(()), |(needed, allowed)| {
@@ -224,9 +228,11 @@ impl Tiled {
             // With no cast in between, ptxas loads part of the next unit too.
             waiting += waiting / 2;
         }
-        // Routed tiles, which have many more widths, keep these as a margin.
-        let is_spared = !matrix.is_routed && self.reads_weights_in_place(matrix);
-        let weights = if is_spared { 0 } else { groups * slices_per_group * 4 + waiting };
+        let weights = match self.reads_weights_in_place(matrix) {
+            // Routed tiles, which have many more widths, keep a margin.
+            true => SPARE_REGISTERS * u32::from(matrix.is_routed),
+            false => groups * slices_per_group * 4 + waiting,
+        };
         let per_slab = self.sum_registers() + weights;
         let others = BOOKKEEPING_REGISTERS
             + matrix.footprint.working_registers

@@ -33,7 +33,8 @@ impl Problem {
             local_experts: experts,
             top_k,
             quantizes: false,
-            quantizes_in_tiles: false,
+            rotations: [0; 2],
+            converts_in_tiles: false,
             scales_fp8_rows: false,
             operands: Operands::Values,
             is_batch_invariant: false,
@@ -59,7 +60,7 @@ fn problem(gated: bool, sizes: [u32; 4], scale_words: u32) -> Problem {
         Footprint {
             strip_scale_bytes: 32 * scale_words,
             fragment_registers: 6,
-            ..Footprint::LEAST
+            ..Footprint::FOUR_BITS
         },
     )
 }
@@ -157,7 +158,7 @@ fn fast_memory_gets_taller_tiles_for_4_bit_experts_once_they_reach_half_of_the_s
     let shard = Problem { local_experts: 32, ..whole };
     let by_tokens = [4, 5, 8, 9].map(|tokens| rows(&shard, true, tokens));
     assert_eq!(by_tokens, [[128, 128], [128, 256], [128, 256], [256, 256]]);
-    let bytes = Footprint { strip_code_bytes: 1024, ..Footprint::LEAST };
+    let bytes = Footprint { strip_code_bytes: 1024, ..Footprint::FOUR_BITS };
     assert_eq!(rows(&Problem::of_sizes(true, [4096, 1024, 256, 8], bytes), true, 8), [128; 2]);
 }
 

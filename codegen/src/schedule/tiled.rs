@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Target, borrowed,
     main_loop::{MainLoop, Operands, TileSize},
-    problem::{PackedMatrix, Problem},
+    problem::{PANEL_COLUMNS, PackedMatrix, Problem},
     spec::{Fp8Span, Gemm, Knobs, Scheduler},
     units::{SLAB_ROWS, STRIP_ROWS, UNIT_COLUMNS},
 };
@@ -237,12 +237,18 @@ impl Tiled {
         self.tile_tokens <= self.main_loop.resources.most_tokens_quantized_in_sort
     }
 
-    /// Whether this first GEMM quantizes its own results. A scale may span more of a row than it has.
-    pub fn quantizes_results(&self, problem: &Problem) -> bool {
+    /// Whether this first GEMM converts its own results. A scale or a rotation may span more of a row
+    /// than it has.
+    pub fn converts_results(&self, problem: &Problem) -> bool {
         let channels = self.tile_rows >> u32::from(problem.gate_up.gated);
+        let rotation = problem.rotations[Gemm::Down as usize];
         match self.main_loop.operands {
-            Operands::Values => problem.quantizes_in_tiles,
-            Operands::Fp8Codes if !problem.scales_fp8_rows => {
+            Operands::Values if problem.converts(Gemm::Down) => {
+                // The warpgroups of a run meet at the barriers that splits would use.
+                let can_meet = self.split_k == 1 || rotation <= PANEL_COLUMNS;
+                problem.converts_in_tiles && can_meet && channels.is_multiple_of(rotation.max(1))
+            }
+            Operands::Fp8Codes if !problem.scales_fp8_rows && rotation == 0 => {
                 self.stages_results(&problem.gate_up)
                     && channels.is_multiple_of(Fp8Span::GROUP as u32)
             }
@@ -276,7 +282,7 @@ impl Tiled {
     /// the two round alike, so a batch-invariant layer keeps to one.
     pub fn mma_sync_tokens(&self, problem: &Problem, gemm: Gemm) -> u32 {
         let is_narrow = self.main_loop.has_wgmma_wrappers && self.tile_tokens <= MOST_NARROW_TOKENS;
-        let gains = is_narrow && problem.streams_4_bit_experts(gemm);
+        let gains = is_narrow && problem.streams_narrow_experts(gemm);
         if gains && !problem.is_batch_invariant { 16 } else { 0 }
     }
 

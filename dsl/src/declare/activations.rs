@@ -1,7 +1,7 @@
 //! `activations: Fp8 { per: 128 }` and `dispatch: NvFp4`
 
 use nibble_moe_codegen::spec::{
-    ActivationFormat, Activations, BlockFormat, Definition, Fp8Span, Precision, Quantization,
+    ActivationFormat, Activations, BlockFormat, Definition, Fp8Span, Gemm, Precision, Quantization,
 };
 
 use crate::{
@@ -109,6 +109,13 @@ pub fn check(definition: &Definition, fields: &Fields) {
             &["dispatch", "activations"],
             "`dispatch: NvFp4` needs one input scale for the whole layer, and this layer has none",
             "write `activations: NvFp4 { input_scale: PerLayer }`, or dispatch `MxFp8` or `Bf16`",
+        );
+    }
+    if definition.dispatch().is_some() && definition.rotation(Gemm::GateUp).is_some() {
+        fields.refuse(
+            &["dispatch", "rotation"],
+            "tokens would be quantized for `dispatch` before their `rotation`, which they need first",
+            "remove `dispatch`, or rotate only in `down`",
         );
     }
     // The instruction takes NVFP4 on both sides.

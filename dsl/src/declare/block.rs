@@ -13,7 +13,7 @@ const FIELDS: &[&str] =
     &["experts", "router", "shared", "latent", "identity_experts", "zero_experts"];
 /// Beside those of any MLP.
 const SHARED_FIELDS: &[&str] = &["down", "gate", "scale", "activations"];
-const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "bias", "up"];
+const LATENT_FIELDS: &[&str] = &["weights", "scales", "storage", "rotation", "bias", "up"];
 
 pub fn item(item: &Item, names: &Names) -> Parsed<Definition> {
     let norm_roles = || Role::ALL.into_iter().filter(|role| role.is_norm());

@@ -1,6 +1,6 @@
 //! `format NvFp4 { element: E2m1, scale: E4m3 per 16, global: Multiplier }`
 
-use nibble_moe_codegen::spec::{BlockScale, Element, Format, GlobalScale, ScaleType, Span};
+use nibble_moe_codegen::spec::{BlockScale, Element, Format, GlobalScale, ScaleType, Span, Table};
 
 use crate::{
     report::{Parsed, all},
@@ -8,7 +8,9 @@ use crate::{
     syntax::{Cursor, Fields, Item, Kind},
 };
 
-const FIELDS: &[&str] = &["element", "scale", "global", "act_order"];
+const FIELDS: &[&str] = &["element", "scale", "offset", "global", "act_order"];
+const OFFSET_TYPES: [(&str, ScaleType); 3] =
+    [("Bf16", ScaleType::Bf16), ("F16", ScaleType::F16), ("F32", ScaleType::F32)];
 const SPAN_STEP: u64 = 16;
 
 pub fn item(item: &Item) -> Parsed<Format> {
@@ -27,17 +29,28 @@ fn read(fields: &Fields, base: Option<&Format>) -> Parsed<Format> {
         cursor.choice_or_none("kind of global scale", &GlobalScale::NAMED)
     });
     let act_order = fields.flag("act_order", base.is_some_and(Format::has_group_index));
-    let (element, scale) = (element?, scale.map(|scale| BlockScale { act_order, ..scale }));
+    let offsets = fields.or("offset", base.and_then(|base| base.element.offsets()), |cursor| {
+        cursor.choice_or_none("offset type", &OFFSET_TYPES)
+    });
+    let element = element?.with_offsets(offsets);
+    let scale = scale.map(|scale| BlockScale { act_order, ..scale });
     let format = Format { element, scale, global };
     if element.bits() == 16 && scale.is_some() {
-        let help = "write `scale: None`, or choose a 4-bit or 8-bit `element`";
+        let help = "write `scale: None`, or choose an `element` of up to 8 bits";
         fields.refuse(&["scale", "element"], "16-bit weights take no block scales", help);
-    } else if element.has_zero_points() && scale.is_none() {
+    } else if offsets != element.offsets() {
+        let message = format!("an offset takes the place of a zero point, which `{element}` lacks");
+        fields.refuse(&["offset", "element"], message, "use `Uint2` to `Uint8`, or `offset: None`");
+    } else if element.with_offsets(None).has_zero_points() && scale.is_none() {
+        let beside = if offsets.is_some() { "an offset" } else { "a zero point" };
         fields.refuse(
             &["scale", "element"],
-            format!("`{element}` has a zero point for each scale, but this format has no scales"),
+            format!("`{element}` has {beside} for each scale, but this format has no scales"),
             "give it some, as in `scale: F16 per 128`",
         );
+    } else if act_order && offsets.is_some() {
+        let message = "`act_order` is not supported with offsets";
+        fields.refuse(&["act_order", "offset"], message, "write `offset: None` for zero points");
     } else if act_order && format.block_columns().is_none() {
         fields.refuse(
             &["act_order", "scale"],
@@ -61,15 +74,15 @@ fn element(cursor: &mut Cursor) -> Parsed<Element> {
     }
 }
 
-fn table(cursor: &mut Cursor) -> Parsed<[f32; 16]> {
+fn table(cursor: &mut Cursor) -> Parsed<Table> {
     let span = cursor.span();
     let Some(list) = cursor.group_if("[") else {
-        return Err(cursor.expected("16 values, as in `Table[-1.0, …, 1.0]`"));
+        return Err(cursor.expected("4, 8 or 16 values, as in `Table[-1.0, …, 1.0]`"));
     };
     let values = all(list.list(|value| value.finite_number("a table's value")))?;
-    let message = format!("a table has 16 values, but this one has {}", values.len());
-    let help = "give the value of each 4-bit code, from 0 to 15";
-    values.try_into().map_err(|_| cursor.report.help(span, message, help))
+    let message = format!("a table has 4, 8 or 16 values, but this one has {}", values.len());
+    let help = "give the value of each code of 2, 3 or 4 bits, from code 0 up";
+    Table::new(&values).ok_or_else(|| cursor.report.help(span, message, help))
 }
 
 fn scale(cursor: &mut Cursor) -> Parsed<Option<BlockScale>> {

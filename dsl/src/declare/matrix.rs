@@ -1,6 +1,6 @@
-//! `weights`, `scales` and `storage`, which together say how the host keeps one matrix.
+//! `weights`, `scales`, `storage` and `rotation`, which together say how the host keeps one matrix.
 
-use nibble_moe_codegen::spec::{Element, Format, Layout, Matrix, Precision, Span};
+use nibble_moe_codegen::spec::{COLUMN_GRANULE, Element, Format, Layout, Matrix, Precision, Span};
 
 use super::{format, layout, prelude::PRELUDE, storage};
 use crate::{
@@ -9,9 +9,9 @@ use crate::{
     syntax::{Cursor, Fields, Kind},
 };
 
-pub const FIELDS: &[&str] = &["weights", "scales", "storage"];
+pub const FIELDS: &[&str] = &["weights", "scales", "storage", "rotation"];
 
-/// Those of the three fields that are written.
+/// Those of the fields that are written.
 #[derive(Clone, Default)]
 pub struct Written {
     pub format: Option<Format>,
@@ -19,6 +19,7 @@ pub struct Written {
     pub precision: Option<Precision>,
     pub scales: Option<Layout>,
     pub storage: Option<storage::Named>,
+    pub rotation: Option<Option<usize>>,
 }
 
 impl Written {
@@ -30,6 +31,7 @@ impl Written {
         self.scales =
             fields.optional("scales", |it| layout::reference(it, names)).or(self.scales.take());
         self.storage = fields.optional("storage", storage::reference).or(self.storage);
+        self.rotation = fields.optional("rotation", rotation).or(self.rotation);
     }
 
     /// The second matrix, which is as the `first` wherever it says nothing.
@@ -39,7 +41,13 @@ impl Written {
         let takes_layout = format.is_some_and(|format| format.scale.is_some())
             && !storage.is_some_and(|storage| storage.is_trt_llm_gen);
         let scales = self.scales.clone().or_else(|| first.scales.clone().filter(|_| takes_layout));
-        Self { format, precision: self.precision, scales, storage }
+        Self {
+            format,
+            precision: self.precision,
+            scales,
+            storage,
+            rotation: self.rotation.or(first.rotation),
+        }
     }
 
     pub fn is_trt_llm_gen(&self) -> bool {
@@ -65,6 +73,15 @@ impl Written {
                 &["weights"],
                 format!("this format's table holds {value:e}, which does not fit in `{precision}`"),
                 "make the table's values smaller, and the scales larger",
+            );
+        }
+        let slice_bytes = COLUMN_GRANULE * format.element.bits() / 8;
+        if let Some(block) = storage.block_bytes.filter(|it| !it.is_multiple_of(slice_bytes)) {
+            let bits = format.element.bits();
+            fields.refuse(
+                &["storage", "weights"],
+                format!("this storage cuts rows every {block} bytes, which {bits}-bit weights do not divide"),
+                &format!("make `block_bytes` a multiple of {slice_bytes} too, or `None`"),
             );
         }
         let in_tiles = format.scale.is_some_and(|scale| matches!(scale.per, Span::Tile(..)));
@@ -93,8 +110,26 @@ impl Written {
             );
         }
         let is_faulty = FIELDS.iter().any(|name| fields.is_faulty(name));
-        if is_faulty { Err(Reported) } else { Ok(Matrix { format, scales, storage }) }
+        if is_faulty {
+            Err(Reported)
+        } else {
+            Ok(Matrix { format, scales, storage, rotation: self.rotation.flatten() })
+        }
     }
+}
+
+/// `Hadamard { size: 32 }`, or `None`.
+fn rotation(cursor: &mut Cursor) -> Parsed<Option<usize>> {
+    let tokens = cursor.tokens;
+    if cursor.choice_or_none("rotation", &[("Hadamard", ())])?.is_none() {
+        return Ok(None);
+    }
+    let fields = Fields::overrides(cursor, &tokens[0], &["size"]);
+    let size = fields.required("size", "32", None, |cursor| {
+        let given = Matrix::ROTATIONS.into_iter().find(|size| cursor.eat(&size.to_string()));
+        given.ok_or_else(|| cursor.expected("`16`, `32`, `64`, `128` or `256`"))
+    });
+    fields.finish(Some(size?))
 }
 
 /// A format, and the type after `as` if there is one.

@@ -10,7 +10,8 @@ use crate::{
     syntax::Fields,
 };
 
-pub const FIELDS: &[&str] = &["weights", "scales", "storage", "gate_up", "bias", "epilogue"];
+pub const FIELDS: &[&str] =
+    &["weights", "scales", "storage", "rotation", "gate_up", "bias", "epilogue"];
 
 /// The fields as they are written. An override starts from these, since in an [`Mlp`] the values
 /// that one field implies for another cannot be told from those that were given.

@@ -44,7 +44,7 @@ fn every_element() {
         ("E5m2", Element::Float(FloatType::E5M2)),
         (
             "Table[-3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]",
-            Element::Table(std::array::from_fn(|code| code as f32 - 3.0)),
+            Element::Table(Table::of_16(std::array::from_fn(|code| code as f32 - 3.0))),
         ),
     ] {
         assert_eq!(format(&format!("MxInt4 {{ element: {text} }}")).element, element);

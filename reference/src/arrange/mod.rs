@@ -59,6 +59,9 @@ fn difference(from: &Definition, to: &Definition) -> Option<&'static str> {
     if from.has_bias() != to.has_bias() || (from.has_bias() && from.precision != to.precision) {
         return Some("their biases differ; declare the same `bias` and the same type after `as`");
     }
+    if from.gemms().iter().any(|&gemm| from.rotation(gemm) != to.rotation(gemm)) {
+        return Some("their rotations differ; `quantize` rotates 16-bit weights");
+    }
     let same = |&gemm| signed(from.matrix(gemm).format) == signed(to.matrix(gemm).format);
     (!from.gemms().iter().all(same))
         .then_some("their formats differ; `quantize` makes a format from 16-bit weights")

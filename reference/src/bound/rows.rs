@@ -27,11 +27,19 @@ impl Rows {
             }
             let scales = matrix.scales(row);
             let of_blocks = scales.iter().map(|&it| stored.grid.quantum(it.into(), stored.bits()));
-            quanta.push(match matrix.is_rounded_to_fp8() {
+            let offsets = matrix.offsets_as_scales(row);
+            quanta.push(match matrix.is_rounded_to_fp8() || !offsets.is_empty() {
                 true => loops::least_quantum(own),
                 false => of_blocks.fold(f64::INFINITY, f64::min),
             });
             if stored.precision == Precision::F16 {
+                let lesser = |(at, &own): (usize, &f32)| {
+                    offsets
+                        .get(at)
+                        .filter(|&&it| it != 0.0)
+                        .map_or(own, |it| it.abs().min(own.abs()))
+                };
+                let scales = Vec::from_iter(scales.iter().enumerate().map(lesser));
                 let (scales, largest) = (matrix.by_column(&scales), matrix.largest_scale().into());
                 let (top, mut of_row) = (stored.grid.largest * largest, vec![0.0; width]);
                 if loops::f16_slack(own, &scales, largest, top, &mut of_row) {

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use super::number::{Interpreter, Number};
 use super::{CpuLayer, Inputs, norm};
+use crate::rotation::rotate;
 
 /// Experts evaluated side by side, which bounds the memory that their results take.
 const EXPERTS_PER_WAVE: usize = 64;
@@ -109,8 +110,8 @@ impl CpuLayer {
         slots.into_iter().enumerate().filter(|(_, slots)| !slots.is_empty()).collect()
     }
 
-    /// Quantizes rows of 16-bit values as a local expert's product reads them, if it does.
-    fn quantize<N: Number>(
+    /// Rotates and quantizes rows of 16-bit values, as far as a local expert's product reads them so.
+    fn convert<N: Number>(
         &self,
         gemm: Gemm,
         expert: usize,
@@ -118,6 +119,12 @@ impl CpuLayer {
         width: usize,
         adders: N::Adders,
     ) {
+        if let Some(size) = self.definition.rotation(gemm) {
+            rows.par_chunks_mut(width).for_each(|row| {
+                rotate(row, size);
+                row.iter_mut().for_each(|it| *it = it.round_to(self.definition.precision.dtype()));
+            });
+        }
         let Some(rounding) = self.rounding(gemm, expert) else { return };
         let dtype =
             if N::reads_codes(adders) { DType::F32 } else { self.definition.precision.dtype() };
@@ -146,7 +153,7 @@ impl CpuLayer {
         });
         let mut x: Vec<N> = x.iter().map(|&value| value.into()).collect();
         if !is_quantized {
-            self.quantize(Gemm::GateUp, local, &mut x, self.shape.hidden(), adders);
+            self.convert(Gemm::GateUp, local, &mut x, self.shape.hidden(), adders);
         }
         let x = N::operand(&x, self.shape.hidden(), definition.precision, adders);
         let (gate, mut h) = rayon::join(
@@ -165,7 +172,7 @@ impl CpuLayer {
             }
         });
 
-        self.quantize(Gemm::Down, local, &mut h, intermediate, adders);
+        self.convert(Gemm::Down, local, &mut h, intermediate, adders);
 
         let h = N::operand(&h, intermediate, definition.precision, adders);
         let mut results = down.expert(expert).apply::<N>(&h, second, &[]);

@@ -40,6 +40,9 @@ impl Stored {
                     "every scale must be finite, so check the tensor and the declared scale layout";
                 return fault("scale", &scale, &[row, ("block", at)], rule);
             }
+            if let Some((at, offset)) = first_beyond(f32::MAX, &expert.offsets(own)) {
+                return fault("offset", &offset, &[row, ("block", at)], "it must be finite");
+            }
             if let Some((at, zero)) = first_beyond(last_code as f32, &expert.zero_points(own)) {
                 let rule = format!(
                     "a zero point is 0 to {last_code} and has a byte of its own, so check the \

@@ -4,7 +4,8 @@ use std::{ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
 use nibble_moe_spec::{
-    Definition, Element, FloatType, Fp8Weights, GlobalScale, Precision, Projection, Shape,
+    Definition, Element, FloatType, Fp8Weights, GlobalScale, Precision, Projection, ScaleType,
+    Shape,
 };
 
 use crate::{
@@ -19,9 +20,10 @@ pub(crate) struct Stored {
     pub precision: Precision,
     pub(super) fp8_weights: Option<Fp8Weights>,
     pub grid: Grid,
-    /// The value of each code of a weight, of a scale unless it is FP32, and of a zero point.
+    /// The value of each code of a weight, of a scale and an offset unless in FP32, and of a zero point.
     pub elements: Vec<f32>,
     scale_values: Vec<f32>,
+    offset_values: Vec<f32>,
     zero_point_values: Vec<f32>,
     /// Each has an expert axis.
     tensors: HostTensors,
@@ -35,6 +37,7 @@ pub struct Expert<'a> {
     codes: Bytes,
     scales: Bytes,
     zero_points: Bytes,
+    offsets: Bytes,
     bias: Bytes,
     pub(super) group_index: Vec<i32>,
     pub(super) global_scale: Option<(GlobalScale, f32)>,
@@ -56,14 +59,18 @@ impl Stored {
                 _ => it.floats(),
             });
         let elements = format.element.values_in(definition.precision);
-        let scale = format.scale.map(|it| it.of_type.float()).filter(|&it| it != FloatType::F32);
+        let values_of = |of_type: Option<ScaleType>| {
+            let float = of_type.map(ScaleType::float).filter(|&it| it != FloatType::F32);
+            float.map_or(Vec::new(), |it| Element::Float(it).values().collect())
+        };
         Self {
             places,
             precision: definition.precision,
             fp8_weights: definition.fp8_weights(),
             grid: Grid::of(&elements),
             elements,
-            scale_values: scale.map_or(Vec::new(), |it| Element::Float(it).values().collect()),
+            scale_values: values_of(format.scale.map(|it| it.of_type)),
+            offset_values: values_of(format.element.offsets()),
             zero_point_values: (0..=u8::MAX).map(f32::from).collect(),
             tensors: tensors.clone(),
             global_scales: global_scales.unwrap_or_default(),
@@ -75,6 +82,13 @@ impl Stored {
         FloatType::of(self.precision).significant_bits()
     }
 
+    /// Whether it has offsets, which like its scales are of the layer's precision.
+    fn is_rounded_once(&self) -> bool {
+        let format = self.places.format;
+        let types = [format.element.offsets(), format.scale.map(|it| it.of_type)];
+        types.map(|it| it.map(ScaleType::dtype)) == [Some(self.precision.dtype()); 2]
+    }
+
     /// A checkpoint's tensors may be converted each time that this is called.
     pub fn expert(&self, index: usize) -> Expert<'_> {
         let tensor = |part| self.tensors.get(&self.places.source.tensor(part));
@@ -84,6 +98,7 @@ impl Stored {
             codes: part("weight"),
             scales: part("scale"),
             zero_points: part("zero_point"),
+            offsets: part("offset"),
             bias: part("bias"),
             group_index: bytemuck::pod_collect_to_vec(&part("group_index")),
             global_scale: self.places.format.global.zip(self.global_scales.get(index).copied()),
@@ -107,14 +122,24 @@ impl Expert<'_> {
         self.of_blocks(row, &self.of.zero_point_values, &self.zero_points).unwrap_or_default()
     }
 
+    pub(crate) fn offsets(&self, row: usize) -> Vec<f32> {
+        self.of_blocks(row, &self.of.offset_values, &self.offsets).unwrap_or_default()
+    }
+
     fn of_blocks(&self, row: usize, table: &[f32], bytes: &[u8]) -> Option<Vec<f32>> {
         let places = &self.of.places;
         (!bytes.is_empty()).then(|| places.read_scales(places.row(row), table, bytes))
     }
 
-    /// The largest magnitude among all its scales.
+    /// A row's offsets, over the number of codes: the scales of weights that are about as large.
+    pub(crate) fn offsets_as_scales(&self, row: usize) -> Vec<f32> {
+        self.offsets(row).into_iter().map(|it| it / self.of.elements.len() as f32).collect()
+    }
+
+    /// The largest magnitude among all its scales, and all of those.
     pub(crate) fn largest_scale(&self) -> f32 {
-        let rows = (0..self.of.places.source.rows).map(|row| self.scales(row));
+        let rows = 0..self.of.places.source.rows;
+        let rows = rows.flat_map(|row| [self.scales(row), self.offsets_as_scales(row)]);
         *self
             .largest_scale
             .get_or_init(|| rows.map(|it| loops::largest_magnitude(&it)).fold(0.0, f32::max))
@@ -164,17 +189,22 @@ impl Expert<'_> {
             (zeros, scales, span) = (self.by_column(&zeros), self.by_column(&scales), 1);
         }
         let elements = self.look_up(row, &self.of.elements);
-        loops::dequantize([&elements, &zeros, &scales], span, bits, weights);
+        let first_bits = if self.of.is_rounded_once() { bits } else { f32::MANTISSA_DIGITS };
+        let factors = [&elements[..], &zeros, &scales, &self.offsets(row)];
+        loops::dequantize(factors, span, [first_bits, bits], weights);
     }
 
     /// Its weights in FP32, global scale included, as an exporter would dequantize them.
     pub(super) fn unrounded(&self) -> Vec<f32> {
         let table = Vec::from_iter(self.of.places.format.element.values());
         let row = |row| {
-            let [zeros, scales] =
-                [self.zero_points(row), self.scales(row)].map(|it| self.by_column(&it));
-            let factors = self.look_up(row, &table).into_iter().zip(zeros).zip(scales);
-            factors.map(|((element, zero), scale)| (element - zero) * self.with_global_scale(scale))
+            let blocks = [self.zero_points(row), self.scales(row), self.offsets(row)];
+            let [zeros, scales, offsets] = blocks.map(|it| self.by_column(&it));
+            let elements = self.look_up(row, &table).into_iter().enumerate();
+            elements.map(move |(at, element)| {
+                let product = (element - zeros[at]) * self.with_global_scale(scales[at]);
+                product + self.with_global_scale(offsets[at])
+            })
         };
         (0..self.of.places.source.rows).flat_map(row).collect()
     }

@@ -103,7 +103,7 @@ impl Grid for Brain {
     }
 }
 
-/// Any values, rising.
+/// Up to N values, rising.
 pub(super) struct Table<const N: usize> {
     /// The [`rank`] of the least number that rounds to each.
     starts: [i32; N],
@@ -113,6 +113,7 @@ pub(super) struct Table<const N: usize> {
 
 impl<const N: usize> Table<N> {
     pub(super) fn new(codebook: &Codebook) -> Self {
+        let last = codebook.entries().len() - 1;
         let start = |place: usize| {
             let (mut low, mut high) = (rank(f32::NEG_INFINITY), rank(f32::INFINITY));
             while low < high {
@@ -125,8 +126,8 @@ impl<const N: usize> Table<N> {
         };
         Self {
             starts: std::array::from_fn(start),
-            values: std::array::from_fn(|place| codebook.entries()[place].0),
-            codes: std::array::from_fn(|place| codebook.entries()[place].1.into()),
+            values: std::array::from_fn(|place| codebook.entries()[place.min(last)].0),
+            codes: std::array::from_fn(|place| codebook.entries()[place.min(last)].1.into()),
         }
     }
 }

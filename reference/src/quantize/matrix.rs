@@ -29,7 +29,7 @@ impl Unquantized<'_> {
     /// The tensors of a product's matrices, as plain bytes with an expert axis.
     pub(super) fn quantize(&self, gemm: Gemm) -> Result<Vec<(String, HostTensor)>> {
         let rounding = Rounding::new(self.fused.matrix(gemm).format, self.fused.precision);
-        let rounding = rounding.search(self.search);
+        let rounding = rounding.search(self.search).rotation(self.fused.rotation(gemm));
         let places = |&it| [self.plain, self.fused].map(|of| Places::new(of, it, self.shape));
         let projections = self.fused.projections().iter().filter(|it| it.gemm() == gemm);
         let moves = Vec::from_iter(projections.map(places));
@@ -76,13 +76,14 @@ impl Unquantized<'_> {
         let mut tensors = Vec::new();
         for (matrix, target) in targets.iter().map(|it| it[0][1].source).enumerate() {
             let halves = target.tensor_rows / target.rows;
-            for part in ["weight", "scale", "zero_point", "global_scale", "group_index"] {
+            for part in ["weight", "scale", "zero_point", "offset", "global_scale", "group_index"] {
                 let pieces = experts.iter_mut().map(|expert| {
                     let rounded = &mut expert[matrix];
                     Bytes::from(match part {
                         "weight" => take(&mut rounded.codes),
                         "scale" => take(&mut rounded.scales),
                         "zero_point" => take(&mut rounded.zero_points),
+                        "offset" => take(&mut rounded.offsets),
                         "global_scale" => rounded.global_scale.to_le_bytes().repeat(halves),
                         _ => groups.clone(),
                     })

@@ -89,6 +89,7 @@ fn row_major(definition: &Definition, format: impl Fn(Format) -> Format) -> Defi
         format: format(matrix.format),
         scales: Layout::linear(),
         storage: Storage::default(),
+        rotation: matrix.rotation,
     };
     definition.clone().with_matrices(matrix)
 }

@@ -9,7 +9,7 @@ use super::codebook::Codebook;
 use super::grid::{Brain, Grid, Integers, Minifloat, Table};
 use super::rule::{Block, Extent, Rule};
 use super::search::{EMPHASIS, Search, outlier};
-use crate::{Error, decode};
+use crate::{Error, decode, rotation::rotate};
 
 /// About how many weights one task takes.
 const TASK: usize = 1 << 15;
@@ -21,6 +21,7 @@ pub struct Rounding {
     rule: Rule,
     codebook: Codebook,
     search: bool,
+    rotation: Option<usize>,
 }
 
 /// A matrix or some of its rows, as the bytes of row-major tensors.
@@ -31,6 +32,8 @@ pub struct Rounded {
     pub scales: Vec<u8>,
     /// One to a byte. Empty if the format has none.
     pub zero_points: Vec<u8>,
+    /// Empty if the format has none.
+    pub offsets: Vec<u8>,
     /// As the format stores it, and 1 if it has none.
     pub global_scale: f32,
     /// The sum of the squares of what each weight changed by.
@@ -76,13 +79,24 @@ impl Rounding {
             Element::Table(_) => Codebook::new(format.element.values_in(precision)),
             element => Codebook::new(element.values()),
         };
-        Self { rule: Rule { format, range: codebook.range() }, codebook, search: false }
+        Self {
+            rule: Rule { format, range: codebook.range() },
+            codebook,
+            search: false,
+            rotation: None,
+        }
     }
 
     /// Whether scales are searched for the least error.
     #[must_use]
     pub fn search(self, search: bool) -> Self {
         Self { search: search && self.rule.format.element.bits() < 16, ..self }
+    }
+
+    /// The size of a rotation of each row, which comes first and must divide it.
+    #[must_use]
+    pub fn rotation(self, rotation: Option<usize>) -> Self {
+        Self { rotation, ..self }
     }
 
     /// The rows and columns that share a scale.
@@ -94,14 +108,30 @@ impl Rounding {
     /// be a multiple of 16.
     pub fn round(&self, matrices: &[Vec<f32>], columns: usize) -> Result<Vec<Rounded>, Fault> {
         assert!(columns.is_multiple_of(GRANULE), "the sizes were checked");
+        if let Some(size) = self.rotation {
+            finite_extent(matrices, columns)?;
+            let mut rotated = matrices.to_vec();
+            let rows = rotated.par_iter_mut().flat_map(|it| it.par_chunks_mut(columns));
+            rows.for_each(|row| rotate(row, size));
+            return self.round_as_they_are(&rotated, columns);
+        }
+        self.round_as_they_are(matrices, columns)
+    }
+
+    fn round_as_they_are(
+        &self,
+        matrices: &[Vec<f32>],
+        columns: usize,
+    ) -> Result<Vec<Rounded>, Fault> {
         let (element, codebook) = (self.rule.format.element, &self.codebook);
         match element {
-            Element::Int { .. } | Element::OffsetInt { .. } | Element::Uint { .. } => {
-                self.round_to(&Integers::new(codebook, element.bits()), matrices, columns)
+            Element::Table(values) if values.len() <= 8 => {
+                self.round_to(&Table::<8>::new(codebook), matrices, columns)
             }
             Element::Table(_) => self.round_to(&Table::<16>::new(codebook), matrices, columns),
             Element::Bf16 => self.round_to(&Brain, matrices, columns),
             Element::Float(float) => self.round_to(&Minifloat::of(float), matrices, columns),
+            _ => self.round_to(&Integers::new(codebook, element.bits()), matrices, columns),
         }
     }
 
@@ -143,6 +173,7 @@ impl Rounding {
                 whole.codes.extend(part.codes);
                 whole.scales.extend(part.scales);
                 whole.zero_points.extend(part.zero_points);
+                whole.offsets.extend(part.offsets);
                 whole.squared_error += part.squared_error;
                 whole.squared_size += part.squared_size;
             }
@@ -240,6 +271,10 @@ impl<G: Grid> Task<'_, G> {
                 rounded
                     .zero_points
                     .extend(rule.has_zero_points().then_some(block.zero_point as u8));
+                let offset_bytes = rule.format.element.offsets().map_or(0, |it| it.dtype().size());
+                rounded
+                    .offsets
+                    .extend(&rule.offset(block.zero_point).1.to_le_bytes()[..offset_bytes]);
             }
             for (row, codes) in band.chunks(columns).zip(codes.chunks_mut(columns)) {
                 let [error, size] = self.encode(&blocks, row, codes);
@@ -271,13 +306,14 @@ impl<G: Grid> Task<'_, G> {
         for (block, (weights, codes)) in blocks.iter().zip(runs) {
             let step = block.scale * self.global;
             let (factor, divisor) = block.reciprocal.map_or((1.0, step), |it| (it, 1.0));
+            let (shift, zero) = self.rule.shift_and_zero(block.zero_point, self.global);
             let weights = weights.as_chunks::<GRANULE>().0;
             for (weights, codes) in weights.iter().zip(codes.as_chunks_mut::<GRANULE>().0) {
                 for at in 0..GRANULE {
                     let weight = weights[at];
                     let (value, code) =
-                        self.grid.nearest(weight * factor / divisor, block.zero_point);
-                    let miss = value * step - weight;
+                        self.grid.nearest((weight - shift) * factor / divisor, zero);
+                    let miss = value * step + shift - weight;
                     codes[at] = code;
                     errors[at] += miss * miss;
                     sizes[at] += weight * weight;

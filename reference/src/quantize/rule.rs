@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use nibble_moe_spec::{Element, FloatType, Format, ScaleType};
 
-use super::grid::{Grid, Minifloat};
+use super::grid::{Brain, Grid, Minifloat};
 
 /// How far past its largest value a format may be asked to go: half of E4M3's last step.
 const SATURATION: f32 = 1.0 + 1.0 / 28.0;
@@ -58,6 +58,7 @@ impl Extent {
 pub(super) struct Block {
     pub(super) scale: f32,
     pub(super) scale_bits: u32,
+    /// Or where the format has offsets, the offset, before the global scale.
     pub(super) zero_point: f32,
     /// What its weights are multiplied by, in place of a division by their scales.
     pub(super) reciprocal: Option<f32>,
@@ -66,6 +67,27 @@ pub(super) struct Block {
 impl Rule {
     pub(super) fn has_zero_points(&self) -> bool {
         self.format.element.has_zero_points()
+    }
+
+    pub(super) fn has_offsets(&self) -> bool {
+        self.format.element.offsets().is_some()
+    }
+
+    /// What is taken from a weight before it is divided by its scales, and the code of zero.
+    #[inline(always)]
+    pub(super) fn shift_and_zero(&self, zero_point: f32, global: f32) -> (f32, f32) {
+        if self.has_offsets() { (zero_point * global, 0.0) } else { (0.0, zero_point) }
+    }
+
+    /// The nearest offset, and its bits.
+    #[inline(always)]
+    pub(super) fn offset(&self, wanted: f32) -> (f32, u32) {
+        let (value, code) = match self.format.element.offsets() {
+            Some(ScaleType::Bf16) => Brain.nearest(wanted, 0.0),
+            Some(ScaleType::F16) => Minifloat::F16.nearest(wanted, 0.0),
+            _ => return (wanted, wanted.to_bits()),
+        };
+        (value, code.into())
     }
 
     pub(super) fn scale_type(&self) -> Option<ScaleType> {
@@ -105,7 +127,7 @@ impl Rule {
     #[inline(always)]
     pub(super) fn fit(&self, extent: Extent) -> (f32, f32) {
         let (Extent { low, high }, (least, greatest)) = (extent, self.range);
-        if self.has_zero_points() {
+        if self.has_zero_points() || self.has_offsets() {
             (high - low, greatest)
         } else if least < 0.0 && greatest > 0.0 {
             ((high * (-least / greatest)).max(-low), -least)
@@ -130,8 +152,12 @@ impl Rule {
         let reciprocal = self.is_mxint4().then(|| 1.0 / ideal.max(f32::MIN_POSITIVE));
         let zero_point = match self.has_zero_points() {
             true => self.zero_point(-extent.low / (scale * global)),
+            false if self.has_offsets() => self.offset(extent.low / global).0,
             false => 0.0,
         };
+        if self.has_offsets() && extent.low / global < zero_point * SATURATION - scale {
+            return None;
+        }
         Some(Block { scale, scale_bits, zero_point, reciprocal })
     }
 

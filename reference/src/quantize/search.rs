@@ -1,4 +1,4 @@
-//! The scale and zero point with the least squared error.
+//! The scale, and the zero point or offset, with the least squared error.
 //!
 //! The plain scale is always tried. A float scale tries 16 multiples of it, as many negative ones
 //! where the elements are not symmetric, and then 16 around the best. E4M3 tries six codes below
@@ -74,9 +74,12 @@ impl Search {
             33..=256 => 0.6,
             _ => 0.35,
         };
+        // So does a block with few steps.
+        let clipped = clipped * [0.6, 0.8, 1.0][rule.format.element.bits().min(4) - 2];
         let (least, most): (f32, f32) = match rule.format.element {
             Element::E4m3 | Element::E5m2 => (0.96, 1.9),
-            Element::Int8 => (clipped + (1.0 - clipped) * 0.7, 1.03),
+            Element::E2m3 | Element::E3m2 => (0.9, 1.6),
+            element if element.bits() > 5 => (clipped + (1.0 - clipped) * 0.7, 1.03),
             Element::E2m1 => (clipped, 1.6),
             _ => (clipped, 1.15),
         };
@@ -88,7 +91,10 @@ impl Search {
             coarse: lanes(|lane| if lane == 0 { 1.0 } else { power(lane) }),
             fine: lanes(|lane| 1.0 + (step - 1.0) * (lane as f32 - 7.5) / 8.0),
             // A negative scale mirrors the elements, which then suit other blocks.
-            tries_negative: is_exact && !is_symmetric && !rule.has_zero_points(),
+            tries_negative: is_exact
+                && !is_symmetric
+                && !rule.has_zero_points()
+                && !rule.has_offsets(),
         })
     }
 
@@ -103,7 +109,7 @@ impl Search {
     ) -> Block {
         let Block { scale, zero_point, .. } = plain;
         let best = Candidate { error: f32::INFINITY, scale, zero_point };
-        let mut trial = Trial { grid, weights, global, unit: scale, best };
+        let mut trial = Trial { rule: self.rule, grid, weights, global, unit: scale, best };
         let first = match self.rule.scale_type() {
             // The neighbouring codes: nine above, then six below.
             Some(ScaleType::E4m3) => lanes(|lane| {
@@ -128,9 +134,20 @@ impl Search {
             let around = lanes(|lane| self.rule.zero_point(zero_point + lane as f32 - 8.0));
             trial.consider([scale; LANES], around);
         }
+        if self.rule.has_offsets() {
+            let Candidate { scale, zero_point, .. } = trial.best;
+            let moved = |lane| zero_point + scale * (lane as f32 - 7.5) / 8.0;
+            trial.consider([scale; LANES], lanes(|lane| self.rule.offset(moved(lane)).0));
+        }
         if !matches!(self.rule.scale_type(), Some(ScaleType::E4m3 | ScaleType::Ue8m0)) {
             let Candidate { scale, zero_point, .. } = trial.best;
-            trial.consider(self.multiples(scale, &self.fine), [zero_point; LANES]);
+            let scales = self.multiples(scale, &self.fine);
+            let middle = zero_point + 0.5 * self.rule.range.1 * scale;
+            let has_offsets = self.rule.has_offsets();
+            trial.consider(
+                scales,
+                if has_offsets { self.offsets(&scales, middle) } else { [zero_point; LANES] },
+            );
         }
 
         let Candidate { scale, zero_point, .. } = trial.best;
@@ -154,16 +171,24 @@ impl Search {
     /// The zero points at which each scale clips both ends of a block alike.
     #[inline(always)]
     fn centred(&self, scales: &Lanes, extent: Extent, global: f32) -> Lanes {
-        if !self.rule.has_zero_points() {
-            return [0.0; LANES];
-        }
         let (middle, code) = (0.5 * (extent.low + extent.high), 0.5 * self.rule.range.1);
-        lanes(|lane| self.rule.zero_point(code - middle / (scales[lane] * global)))
+        match self.rule.has_zero_points() {
+            true => lanes(|lane| self.rule.zero_point(code - middle / (scales[lane] * global))),
+            false if self.rule.has_offsets() => self.offsets(scales, middle / global),
+            false => [0.0; LANES],
+        }
+    }
+
+    /// Those that give each scale's weights this middle.
+    #[inline(always)]
+    fn offsets(&self, scales: &Lanes, middle: f32) -> Lanes {
+        lanes(|lane| self.rule.offset(middle - 0.5 * self.rule.range.1 * scales[lane]).0)
     }
 }
 
 /// The candidates of one block so far.
 struct Trial<'a, G> {
+    rule: Rule,
     grid: &'a G,
     weights: &'a [f32],
     global: f32,
@@ -177,13 +202,15 @@ impl<G: Grid> Trial<'_, G> {
     #[inline(always)]
     fn consider(&mut self, scales: Lanes, zero_points: Lanes) {
         let reciprocals = lanes(|lane| 1.0 / (scales[lane] * self.global));
+        let shifts = lanes(|lane| self.rule.shift_and_zero(zero_points[lane], self.global).0);
+        let zeros = lanes(|lane| self.rule.shift_and_zero(zero_points[lane], self.global).1);
         let mut totals = [0.0; LANES];
         for run in self.weights.chunks(RUN) {
             let mut sums = [0.0; LANES];
             for &weight in run {
                 for lane in 0..LANES {
-                    let x = weight * reciprocals[lane];
-                    let miss = self.grid.nearest(x, zero_points[lane]).0 - x;
+                    let x = (weight - shifts[lane]) * reciprocals[lane];
+                    let miss = self.grid.nearest(x, zeros[lane]).0 - x;
                     sums[lane] += miss * miss;
                 }
             }

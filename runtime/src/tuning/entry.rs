@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use nibble_moe_codegen::{
     DType, Shape, Spec, Target, check_tiles, same_kernels,
-    spec::{Definition, Fields, Format, Gemm, Kind, Knobs, Tile},
+    spec::{Definition, Element, Fields, Format, Gemm, Kind, Knobs, Tile},
 };
 use serde::{Deserialize, Serialize};
 
@@ -194,5 +194,8 @@ impl Bucket {
 /// The part of a format that decides the cast. A global scale costs one multiplication per sum.
 fn describe(format: Format) -> String {
     let fields = Fields::default().with("element", format.element.word());
-    fields.optional("scale", format.scale).flag("act_order", format.has_group_index()).to_string()
+    let entries = if let Element::Table(values) = format.element { values.len() } else { 16 };
+    let fields = fields.unless("entries", entries, 16).optional("scale", format.scale);
+    let fields = fields.optional("offset", format.element.offsets());
+    fields.flag("act_order", format.has_group_index()).to_string()
 }

@@ -64,6 +64,10 @@ fn options(definition: &Definition) -> Fields {
         .optional("tiling", (!tiling.is_empty()).then(tiles))
 }
 
+fn rotation(size: Option<usize>) -> String {
+    size.map_or("None".into(), |size| Fields::default().with("size", size).overriding("Hadamard"))
+}
+
 struct Item {
     keyword: &'static str,
     name: String,
@@ -128,6 +132,7 @@ impl Items {
             .with("weights", self.format(part, matrix) + cast)
             .optional("scales", (!is_linear).then(|| self.layout(part, &matrix.scales)))
             .unless("storage", matrix.storage, Storage::default())
+            .unless("rotation", rotation(matrix.rotation), rotation(None))
     }
 
     /// The fields in which it differs from the first.
@@ -137,6 +142,7 @@ impl Items {
             .optional("weights", (matrix.format != first.format).then(|| self.format(part, matrix)))
             .optional("scales", has_own_layout.then(|| self.layout(part, &matrix.scales)))
             .unless("storage", matrix.storage, first.storage)
+            .unless("rotation", rotation(matrix.rotation), rotation(first.rotation))
     }
 
     fn format(&mut self, part: &str, matrix: &Matrix) -> String {

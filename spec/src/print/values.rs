@@ -14,7 +14,7 @@ use crate::{
 impl Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Table(values) => write!(f, "{}{values:?}", self.word()),
+            Self::Table(values) => write!(f, "{}{:?}", self.word(), &**values),
             _ => f.pad(self.word()),
         }
     }
@@ -23,15 +23,16 @@ impl Display for Element {
 impl Format {
     /// Those of a `format` item.
     pub fn fields(&self) -> Fields {
-        let bare = Self { scale: None, global: None, ..*self };
+        let bare = Self { element: self.element.with_offsets(None), scale: None, global: None };
         Fields::default().with("element", self.element).and(self.changes_from(&bare))
     }
 
     /// The overrides that make it from another.
     pub fn changes_from(&self, base: &Self) -> Fields {
         Fields::default()
-            .unless("element", self.element, base.element)
+            .unless("element", self.element.with_offsets(None), base.element.with_offsets(None))
             .unless("scale", or_none(self.scale), or_none(base.scale))
+            .unless("offset", or_none(self.element.offsets()), or_none(base.element.offsets()))
             .unless("act_order", self.has_group_index(), base.has_group_index())
             .unless("global", or_none(self.global), or_none(base.global))
     }

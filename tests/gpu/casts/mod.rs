@@ -19,7 +19,7 @@ const PER_ROW: [usize; 2] = [1, WIDTH];
 
 /// Between them, each way to make elements with each way to scale them. `kernel_checks` runs all
 /// the other combinations on the CPU.
-const IN_BF16: [(&str, &str, [usize; 2]); 15] = [
+const IN_BF16: [(&str, &str, [usize; 2]); 21] = [
     ("E2m1", "Ue8m0", [1, 32]),
     ("E2m1", "E4m3", [1, 16]),
     ("E2m1", "F16", [1, 32]),
@@ -35,8 +35,14 @@ const IN_BF16: [(&str, &str, [usize; 2]); 15] = [
     ("E4m3", "None", PER_ROW),
     ("E5m2", "E4m3", [1, 32]),
     ("F16", "None", PER_ROW),
+    ("Int2", "Bf16", [1, 32]),
+    ("Uint3", "Bf16", [1, 64]),
+    ("Uint7", "F32", [1, 16]),
+    ("E2m3", "Ue8m0", [1, 32]),
+    ("Table3", "Bf16", [1, 32]),
+    ("Affine2", "Bf16", [1, 32]),
 ];
-const IN_F16: [(&str, &str, [usize; 2]); 8] = [
+const IN_F16: [(&str, &str, [usize; 2]); 12] = [
     ("E2m1", "E4m3", [1, 16]),
     ("Int4Offset8", "Ue8m0", [1, 32]),
     ("Uint4", "F16", [1, 32]),
@@ -45,6 +51,10 @@ const IN_F16: [(&str, &str, [usize; 2]); 8] = [
     ("E4m3", "Bf16", [1, 32]),
     ("E5m2", "F16", [1, 32]),
     ("Bf16", "None", PER_ROW),
+    ("Uint3", "F16", [1, 64]),
+    ("Int5", "F16", [1, 32]),
+    ("E3m2", "Ue8m0", [1, 32]),
+    ("Affine6", "F32", [1, 32]),
 ];
 
 pub fn tests() -> Vec<Test> {

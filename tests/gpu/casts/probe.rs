@@ -13,7 +13,8 @@ const TABLE: [f32; 16] = [
     0.3379, 0.4407, 5.626, 0.7230, 1.0,
 ];
 
-/// A format and its precision, in the words of a declaration.
+/// A format and its precision, in the words of a declaration. Besides those, `Table2` and `Table3` are
+/// tables for so many bits, and `Affine2` and so on have offsets.
 #[derive(Clone, Copy)]
 pub struct Family {
     pub element: &'static str,
@@ -33,6 +34,8 @@ pub struct Probe {
     /// The bits of each block's scale.
     scales: Vec<u32>,
     zero_points: Vec<u32>,
+    /// Each is a value of its type.
+    offsets: Vec<f32>,
     groups: Vec<u32>,
     /// Brings the largest weight to where the precision holds all the others.
     global_scale: f32,
@@ -55,8 +58,11 @@ impl fmt::Display for Family {
 impl Family {
     /// The format's fields.
     pub fn declaration(self) -> String {
-        let table = format!("Table{TABLE:?}");
-        let element = if self.element == "Table" { &table } else { self.element };
+        let element = match self.kind() {
+            "Table" => format!("Table{:?}", self.table()),
+            "Affine" => format!("Uint{}, offset: {}", self.bits(), self.offset_type()),
+            _ => self.element.into(),
+        };
         let (scale, order) = (self.scale, if self.act_order { ", act_order: true" } else { "" });
         let scale = match self.span {
             _ if scale == "None" => scale.into(),
@@ -89,6 +95,7 @@ impl Family {
             codes: (0..WIDTH * WIDTH).map(|at| codes[usize::from(at % (WIDTH + 1) == 0)]).collect(),
             scales: vec![one; self.blocks()],
             zero_points: vec![0; self.blocks()],
+            offsets: vec![0.0; self.blocks()],
             groups: vec![0; WIDTH],
             global_scale: 1.0,
         }
@@ -98,12 +105,9 @@ impl Family {
     pub fn parts(self, experts: &[&Probe]) -> Vec<Part> {
         let part = |name, bits: usize, numbers: fn(&Probe) -> Vec<u32>| {
             let numbers: Vec<u32> = experts.iter().flat_map(|probe| numbers(probe)).collect();
-            let bytes = if bits == 4 {
-                numbers.chunks(2).map(|pair| (pair[0] | pair[1] << 4) as u8).collect()
-            } else {
-                numbers.iter().flat_map(|it| it.to_le_bytes().into_iter().take(bits / 8)).collect()
-            };
-            Part { name, bytes }
+            let bit = |at: usize| (numbers[at / bits] >> (at % bits) & 1) as u8;
+            let byte = |at: usize| (0..8).map(|place| bit(8 * at + place) << place).sum();
+            Part { name, bytes: (0..numbers.len() * bits / 8).map(byte).collect() }
         };
         let mut parts = vec![
             part("weight", bits_of(self.element), |probe| probe.codes.clone()),
@@ -112,13 +116,37 @@ impl Family {
         if self.scale != "None" {
             parts.push(part("scale", bits_of(self.scale), |probe| probe.scales.clone()));
         }
-        if self.element == "Uint4" {
+        if self.kind() == "Affine" {
+            let bits = |probe: &Probe| {
+                probe.offsets.iter().map(|&it| encode(probe.family.offset_type(), it)).collect()
+            };
+            parts.push(part("offset", bits_of(self.offset_type()), bits));
+        }
+        if self.kind() == "Uint" {
             parts.push(part("zero_point", 8, |probe| probe.zero_points.clone()));
         }
         if self.act_order {
             parts.push(part("group_index", 32, |probe| probe.groups.clone()));
         }
         parts
+    }
+
+    /// The element without its bits.
+    pub fn kind(self) -> &'static str {
+        self.element.trim_end_matches(char::is_numeric)
+    }
+
+    fn bits(self) -> usize {
+        bits_of(self.element)
+    }
+
+    fn table(self) -> Vec<f32> {
+        let few = [7, 15, 13, 0, 1, 6, 8, 11].map(|code| TABLE[code]);
+        if self.bits() == 4 { TABLE.into() } else { few[..1 << self.bits()].into() }
+    }
+
+    fn offset_type(self) -> &'static str {
+        if bits_of(self.scale) > 8 { self.scale } else { "F32" }
     }
 
     fn is_f16(self) -> bool {
@@ -147,14 +175,14 @@ impl Family {
             "F16" => f16::from_f32(value as f32).to_f64(),
             _ => bf16::from_f32(value as f32).to_f64(),
         };
-        match self.element {
-            "Int4" => f64::from((code as i8) << 4 >> 4),
-            "Int4Offset8" => f64::from(code) - 8.0,
-            "Uint4" => f64::from(code) - f64::from(zero_point),
-            "Int8" => f64::from(code as i8),
-            "Table" => converted(TABLE[code as usize].into()),
-            "Bf16" | "F16" => converted(decode(self.element, code)),
-            float => decode(float, code),
+        match self.kind() {
+            "Int" => f64::from((code as i8) << (8 - self.bits()) >> (8 - self.bits())),
+            "Int4Offset" => f64::from(code) - 8.0,
+            "Uint" => f64::from(code) - f64::from(zero_point),
+            "Affine" => f64::from(code),
+            "Table" => converted(self.table()[code as usize].into()),
+            "Bf" | "F" => converted(decode(self.element, code)),
+            _ => decode(self.element, code),
         }
     }
 
@@ -173,7 +201,7 @@ impl Family {
         };
         let spread = |mantissa_bits| [8, 100, 215].map(|at| floats(mantissa_bits, at, binades));
         match self.scale {
-            "None" => vec![vec![1f32.to_bits()]; bits_of(self.element) / 4],
+            "None" => vec![vec![1f32.to_bits()]; self.bits().div_ceil(4)],
             "E4m3" => vec![(0..256).map(|i| i * 77 % 256).filter(|i| i % 128 != 127).collect()],
             "Ue8m0" => [0, 110, 255 - binades].map(|at| (at..at + binades).collect()).into(),
             "F16" if self.is_f16() => vec![floats(10, 0, 2), floats(10, 3, 11), floats(10, 20, 11)],
@@ -192,16 +220,28 @@ impl Family {
             * largest(&mut scales.iter().map(|&bits| decode(self.scale, bits)));
         let is_plain = bits_of(self.element) == 16;
         let shift = if is_plain { 0 } else { 14 - limit.log2().floor() as i32 };
-        // Each run of 16 columns has every nibble, at places that change from run to run.
+        // Narrow codes come in turn, from places that change from run to run of 16 columns.
         let code = |at: usize| match codes.len() {
-            16 => at + scatter(at / 16),
+            ..=128 => at + scatter(at / 16),
             _ => (at + seed * WIDTH * WIDTH) * 7919 + at / 256 % 2,
         };
+        let offset = |(block, &scale): (usize, &u32)| {
+            let zero = (scatter(block + 5) % 1000) as f64 / 1000.0 * (codes.len() - 1) as f64;
+            let most = if self.offset_type() == "F16" { 6e4 } else { 1e38 };
+            let wanted = (-zero * decode(self.scale, scale)).clamp(-most, most) as f32;
+            let offset = decode(self.offset_type(), encode(self.offset_type(), wanted));
+            // F16 promises no exactness for one that is far below the largest weight.
+            let is_exact = !self.is_f16() || offset.abs() > limit * 2f64.powi(-12);
+            if self.kind() == "Affine" && is_exact { offset as f32 } else { 0.0 }
+        };
         let mut probe = Probe {
+            offsets: scales.iter().enumerate().map(offset).collect(),
             family: self,
             codes: (0..WIDTH * WIDTH).map(|at| codes[code(at) % codes.len()]).collect(),
             scales,
-            zero_points: (0..self.blocks()).map(|block| (scatter(block + 9) % 16) as u32).collect(),
+            zero_points: (0..self.blocks())
+                .map(|it| (scatter(it + 9) % codes.len()) as u32)
+                .collect(),
             groups: (0..WIDTH).map(|at| (scatter(at + seed) % self.grid()[1]) as u32).collect(),
             global_scale: 2f32.powi(shift.clamp(-126, 126)),
         };
@@ -254,11 +294,14 @@ impl Probe {
         let block = self.block(at);
         self.family.value(self.codes[at], self.zero_points[block])
             * decode(self.family.scale, self.scales[block])
+            + f64::from(self.offsets[block])
     }
 
     fn weight(&self, at: usize) -> f64 {
         let bits = if self.family.is_f16() { 11 } else { 8 };
-        round_to_bits(round_to_bits(self.product(at), 24), bits) * f64::from(self.global_scale)
+        let is_fused = self.family.kind() == "Affine" && self.family.scale == self.family.precision;
+        round_to_bits(round_to_bits(self.product(at), if is_fused { bits } else { 24 }), bits)
+            * f64::from(self.global_scale)
     }
 }
 
@@ -278,8 +321,18 @@ fn bits_of(name: &str) -> usize {
     match name {
         "F32" => 32,
         "Bf16" | "F16" => 16,
-        "Int8" | "E4m3" | "E5m2" | "Ue8m0" => 8,
-        _ => 4,
+        "E4m3" | "E5m2" | "Ue8m0" => 8,
+        "E2m3" | "E3m2" => 6,
+        "E2m1" | "Int4Offset8" | "Table" | "None" => 4,
+        _ => name[name.len() - 1..].parse().unwrap(),
+    }
+}
+
+fn encode(float: &str, value: f32) -> u32 {
+    match float {
+        "Bf16" => bf16::from_f32(value).to_bits().into(),
+        "F16" => f16::from_f32(value).to_bits().into(),
+        _ => value.to_bits(),
     }
 }
 
@@ -293,6 +346,8 @@ fn decode(float: &str, bits: u32) -> f64 {
     };
     match float {
         "E2m1" => small(2, 1),
+        "E2m3" => small(2, 3),
+        "E3m2" => small(3, 2),
         "E4m3" if bits % 128 == 127 => f64::NAN,
         "E4m3" => small(4, 3),
         "E5m2" => f16::from_bits((bits as u16) << 8).to_f64(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use nibble_moe_codegen::spec::{
-    Activations, Block, Definition, Gemm, GlobalScale, Projection, Role, Routing,
+    Activations, Block, Definition, Format, Gemm, GlobalScale, Projection, Role, Routing,
 };
 use nibble_moe_codegen::{Shape, Spec, TensorSpec};
 use nibble_moe_reference::{
@@ -158,6 +158,12 @@ impl SeededMatrix {
         seeded.floats(&name("global_scale"), |rng| recipe.global_scale(rng))?;
         seeded.fill(&name("scale"), |_, rng, bytes| self.scales(rng, bytes))?;
         seeded.fill(&name("zero_point"), |_, rng, bytes| self.zero_points(rng, bytes))?;
+        let scales = seeded.made.get(&name("scale")).map(to_host).transpose()?;
+        if let Some(scales) = scales.map(|it| it.by_expert(definition)) {
+            seeded.fill(&name("offset"), |at, rng, bytes| {
+                self.offsets(rng, &scales.outer(at), bytes)
+            })?;
+        }
         seeded.fill(&name("group_index"), |_, rng, bytes| self.group_index(rng, bytes))?;
         seeded.fill(&name("bias"), |_, rng, bytes| {
             bytes.copy_from_slice(&narrow(definition.precision.dtype(), &self.biases(rng)));
@@ -194,11 +200,13 @@ impl SeededMatrix {
         let code = |random: usize, bits: u32| codes[(random * codes.len()) >> bits];
         match self.recipe.format.element.bits() {
             _ if codes.len() == self.recipe.elements.len() => {}
-            4 => bytes.iter_mut().for_each(|byte| {
-                let [low, high] = [*byte & 15, *byte >> 4].map(|it| code(it.into(), 4) as u8);
-                *byte = low | high << 4;
-            }),
             8 => bytes.iter_mut().for_each(|byte| *byte = code((*byte).into(), 8) as u8),
+            bits @ ..8 => bytes.chunks_mut(bits << 10).for_each(|run| {
+                let own = Vec::from_iter(
+                    (0..8 * run.len() / bits).map(|_| codes[rng.usize(..codes.len())]),
+                );
+                run.copy_from_slice(&decode::bytes_of_codes(bits, &own));
+            }),
             _ => bytes.as_chunks_mut().0.iter_mut().for_each(|pair| {
                 *pair = code(u16::from_le_bytes(*pair).into(), 16).to_le_bytes();
             }),
@@ -207,7 +215,8 @@ impl SeededMatrix {
 
     /// The codes of −1, 0 and 1.
     fn small_codes(&self) -> Result<[u16; 3]> {
-        let code = |value| self.recipe.elements.iter().position(|&element| element == value);
+        let zero = f32::from(self.recipe.format.element.offsets().is_some());
+        let code = |value| self.recipe.elements.iter().position(|&element| element - zero == value);
         match [-1.0, 0.0, 1.0].map(code) {
             [Some(minus), Some(zero), Some(plus)] => Ok([minus, zero, plus].map(|it| it as u16)),
             _ => Err(Error::usage("small integers need a table that holds 0, 1 and -1".into())),
@@ -260,6 +269,21 @@ impl SeededMatrix {
         let range = if self.recipe.kind == Kind::Varied { 0..=most } else { 1..=most - 1 };
         bytes.fill(JUNK);
         self.places.scales.all().for_each(|offset| bytes[offset] = rng.u8(range.clone()));
+    }
+
+    /// Each about centres its block's weights, or for small integers takes 1 from each code.
+    fn offsets(&self, rng: &mut Rng, scales: &[u8], bytes: &mut [u8]) {
+        let Format { element, scale, .. } = self.recipe.format;
+        let [of_scales, own] = [scale.map(|it| it.of_type), element.offsets()]
+            .map(|it| it.expect("it has both tensors").dtype());
+        let codes = self.recipe.elements.len() as f32;
+        bytes.fill(JUNK);
+        self.places.scales.all().for_each(|at| {
+            let zero =
+                if self.recipe.kind == Kind::Varied { uniform(rng, 0.0, codes) } else { 1.0 };
+            let offset = -zero * decode::float(of_scales, scales, at);
+            bytes[at * own.size()..][..own.size()].copy_from_slice(&narrow(own, &[offset]));
+        });
     }
 
     /// As act-order leaves it: groups of one size, with their columns scattered.

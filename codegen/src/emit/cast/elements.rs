@@ -1,6 +1,6 @@
 //! The first step of a cast, which leaves exact elements in `a`, or in `values` if it has them in FP32.
 
-use super::{Writer, hex, pair, rotated, run_of};
+use super::{Writer, by_slice, hex, pair, rotated, zero_point_word};
 use crate::{
     cast::{Cast, Elements, FloatType, Gather, Move, Scaling},
     spec::{Fp8Weights, Precision},
@@ -20,7 +20,9 @@ pub(super) fn write(out: &mut Writer, cast: Cast) {
     match cast.elements {
         Elements::Integer { bits, zero, .. } => integers(out, cast, bits, zero),
         Elements::Float(float) => floats(out, cast, float),
-        Elements::Table { entries, shortfall } => table(out, cast, entries, shortfall),
+        Elements::Table { bits, entries, shortfall } => {
+            table(out, cast, &entries[..1 << bits], shortfall)
+        }
         Elements::Plain(_) => {
             out.lines("// The packer has converted the weights.");
             registers(out, cast, |_| 0);
@@ -45,19 +47,23 @@ pub(super) fn negated(integer: u32, cast: Cast) -> u32 {
 
 /// Gathers each register, and sets the bits that `base` gives for its row.
 fn registers(out: &mut Writer, cast: Cast, base: impl Fn(usize) -> u32) {
-    for (register, Gather { word, moves }) in cast.gathers().into_iter().enumerate() {
-        let term = |&step: &Move| {
-            let moved = rotated(&format!("codes[{word}]"), step);
-            match (step.mask, base(register % 2)) {
-                (u32::MAX, _) => moved,
-                (mask, 0) if moves.len() == 1 => format!("{moved} & {}", hex(mask)),
-                (mask, 0) => format!("({moved} & {})", hex(mask)),
-                (mask, base) => format!("mask_and_set({moved}, {}, {})", hex(mask), hex(base)),
-            }
-        };
-        let terms: Vec<String> = moves.iter().map(term).collect();
-        out.lines(format_args!("a[{register}] = {};", terms.join(" | ")));
-    }
+    let gathers = cast.gathers().into_iter().enumerate();
+    let statements =
+        gathers.map(|(at, it)| format!("a[{}] = {};", at % 4, gathered(&it, base(at % 2))));
+    by_slice(out, cast, &Vec::from_iter(statements));
+}
+
+fn gathered(moves: &Gather, base: u32) -> String {
+    let term = |&step: &Move| {
+        let moved = rotated(&format!("codes[{}]", step.word), step);
+        match (step.mask, base) {
+            (u32::MAX, _) => moved,
+            (mask, 0) if moves.len() == 1 => format!("{moved} & {}", hex(mask)),
+            (mask, 0) => format!("({moved} & {})", hex(mask)),
+            (mask, base) => format!("mask_and_set({moved}, {}, {})", hex(mask), hex(base)),
+        }
+    };
+    Vec::from_iter(moves.iter().map(term)).join(" | ")
 }
 
 fn integers(out: &mut Writer, cast: Cast, bits: u32, zero: Option<u32>) {
@@ -83,19 +89,22 @@ fn integers(out: &mut Writer, cast: Cast, bits: u32, zero: Option<u32>) {
     let minus = |integer| hex(negated(integer, cast));
     match zero {
         Some(_) if cast.fuses_offset() => {}
+        Some(0) if cast.precision == Precision::Bf16 => {}
         Some(zero) => out.lines(format_args!(
             "// Taking off the same form of {zero} is exact.\nadd_by_row(a, {});",
             minus(zero)
         )),
         None if cast.scaling == Scaling::Indexed => {}
-        None => out.lines(format_args!(
-            "// Taking off the same form of the zero point is exact. A word holds up to four pairs of\n\
-             // them, each a byte's rotation away from bits 0 to 3 and 20 to 23.\n\
-             add_by_row(a, mask_and_set(rotate_left(words[{}], {} * 8), 0x00F0000F, {}));",
-            cast.zero_point_word(),
-            run_of(cast.slices_per_scale),
-            minus(0)
-        )),
+        None => {
+            let [word, rotation] = zero_point_word(cast);
+            out.lines(format_args!(
+                "// Taking off the same form of the zero point is exact. A word holds several pairs of\n\
+                 // them, each a byte's rotation from the next.\n\
+                 add_by_row(a, mask_and_set(rotate_left({word}, {rotation}), {}, {}));",
+                hex(pair(places.map(|place| ((1 << bits) - 1) << place))),
+                minus(0)
+            ));
+        }
     }
 }
 
@@ -118,22 +127,24 @@ fn floats(out: &mut Writer, cast: Cast, float: FloatType) {
     }
 }
 
-fn table(out: &mut Writer, cast: Cast, entries: [u16; 16], shortfall: i32) {
+fn table(out: &mut Writer, cast: Cast, entries: &[u16], shortfall: i32) {
     let row = |entries: &[u16]| {
         entries.iter().map(|entry| format!("{entry:#06X}")).collect::<Vec<_>>().join(", ")
     };
     out.include("cast/table.cuh");
     out.lines(format_args!(
         "// Each nibble, in order, selects one of the declared values times 2^{}.\n\
-         constexpr Table<Value> TABLE = {{{{{},\n{:33}{}}}}};",
+         constexpr Table<Value, {}> TABLE = {{{{{}}}}};\n\
+         u32 nibbles;",
         -shortfall,
-        row(&entries[..8]),
-        "",
-        row(&entries[8..])
+        entries.len(),
+        Vec::from_iter(entries.chunks(8).map(row)).join(&format!(",\n{:37}", ""))
     ));
+    let nibbles = cast.nibbles().into_iter().map(|it| format!("nibbles = {};", gathered(&it, 0)));
+    by_slice(out, cast, &Vec::from_iter(nibbles));
     out.lines(if are_wide(cast) {
-        "const WideSlice values = TABLE.look_up_wide(codes[0]);"
+        "const WideSlice values = TABLE.look_up_wide(nibbles);"
     } else {
-        "TABLE.look_up(codes[0], a);"
+        "TABLE.look_up(nibbles, a);"
     });
 }

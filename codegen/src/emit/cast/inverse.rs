@@ -1,21 +1,24 @@
 //! How the packer puts codes, scales and zero points where the cast takes them from.
 
-use super::{Writer, hex, paired_words, rotated, run_of, scale_word, twice};
-use crate::cast::{Cast, Elements, FloatType, Gather, Move, ScaleBits, Scaling};
+use super::{
+    Writer, by_slice, hex, paired_words, rotated, run_of, scale_word, twice, zero_point_word,
+};
+use crate::cast::{Cast, Elements, FloatType, Move, ScaleBits, Scaling};
 
 /// `put_codes`, `put_scale` and `put_zero_point`, as members of a host matrix.
 pub(in crate::emit) fn inverse(out: &mut Writer, cast: Cast) {
     out.lines("// Two of the host's codes, one in each half of `pair`, that become a[index].");
-    out.function("static DEVICE void put_codes(u32* codes, int index, u32 pair)", |out| {
-        out.lines(format_args!("const u32 bits = {};", register_bits(cast)));
-        for (index, Gather { word, moves }) in cast.gathers().into_iter().enumerate() {
-            let terms: Vec<String> = moves.into_iter().map(undone).collect();
-            out.lines(format_args!(
-                "if (index == {index}) codes[{word}] |= {};",
-                terms.join(" | ")
-            ));
-        }
-    });
+    out.function(
+        "static DEVICE void put_codes(u32* codes, int slice, int index, u32 pair)",
+        |out| {
+            out.lines(format_args!("const u32 bits = {};", register_bits(cast)));
+            let statements = cast.gathers().into_iter().enumerate().map(|(at, moves)| {
+                let terms = Vec::from_iter(moves.into_iter().map(undone));
+                format!("if (index == {}) {};", at % 4, terms.join(", "))
+            });
+            by_slice(out, cast, &Vec::from_iter(statements));
+        },
+    );
     out.blank();
     out.function(
         "static DEVICE void put_scale(u32* words, int slice, u32 half, float lifted)",
@@ -26,10 +29,10 @@ pub(in crate::emit) fn inverse(out: &mut Writer, cast: Cast) {
         out.function(
             "static DEVICE void put_zero_point(u32* words, int slice, u32 half, u32 zero_point)",
             |out| {
+                let [word, rotation] = zero_point_word(cast);
+                let high = 16 + Elements::integer_places(cast.elements.bits())[1];
                 out.lines(format_args!(
-                    "words[{}] |= rotate_left(zero_point << 20 * half, 32 - {} * 8);",
-                    cast.zero_point_word(),
-                    run_of(cast.slices_per_scale)
+                    "{word} |= rotate_left(zero_point << {high} * half, 32 - {rotation});"
                 ));
             },
         );
@@ -62,9 +65,9 @@ fn register_bits(cast: Cast) -> String {
     }
 }
 
-fn undone(Move { rotation, mask }: Move) -> String {
-    let back = Move { rotation: (32 - rotation) % 32, mask: mask.rotate_right(rotation) };
-    format!("({} & {})", rotated("bits", back), hex(back.mask))
+fn undone(Move { word, rotation, mask }: Move) -> String {
+    let back = Move { word, rotation: (32 - rotation) % 32, mask: mask.rotate_right(rotation) };
+    format!("codes[{word}] |= {} & {}", rotated("bits", back), hex(back.mask))
 }
 
 fn put_scale(out: &mut Writer, cast: Cast) {

@@ -17,6 +17,7 @@ use crate::{
 /// The sizes of a fragment, and `cast`, as members of a matrix.
 pub(super) fn forward(out: &mut Writer, cast: Cast) {
     out.constant("u32", "CODE_BITS", cast.elements.bits());
+    out.constant("u32", "ROUND_SLICES", cast.slices_per_round());
     out.constant("u32", "SCALE_WORDS", cast.scale_words());
     out.constant("bool", "ROWS_SHARE_SCALES", cast.rows_share_scales);
     out.blank();
@@ -52,7 +53,7 @@ fn hex(word: u32) -> String {
 }
 
 /// `word` rotated left, as far as the bits of the mask go. A plain shift is cheaper where it serves.
-fn rotated(word: &str, Move { rotation, mask }: Move) -> String {
+fn rotated(word: &str, Move { rotation, mask, .. }: Move) -> String {
     if rotation == 0 {
         word.into()
     } else if mask.trailing_zeros() >= rotation {
@@ -61,6 +62,30 @@ fn rotated(word: &str, Move { rotation, mask }: Move) -> String {
         format!("{word} >> {}", 32 - rotation)
     } else {
         format!("rotate_left({word}, {rotation})")
+    }
+}
+
+/// Writes a statement for each register or word of a round, of which each slice has so many.
+fn by_slice(out: &mut Writer, cast: Cast, statements: &[String]) {
+    let slices = cast.slices_per_round() as usize;
+    for (slice, own) in statements.chunks(statements.len() / slices).enumerate() {
+        match slices {
+            1 => out.lines(own.join("\n")),
+            _ => out.lines(format_args!(
+                "if (slice % {slices} == {slice}) {{\n  {}\n}}",
+                own.join("\n  ")
+            )),
+        }
+    }
+}
+
+/// The word that holds a slice's pair of zero points, and the rotation that brings them to their places.
+fn zero_point_word(cast: Cast) -> [String; 2] {
+    let (first, slices) = (cast.words_of_scales(), cast.slices_per_zero_point_word());
+    let (word, run) = (run_of(slices), run_of(cast.slices_per_scale));
+    match slices {
+        ..4 => [format!("words[{first} + {word}]"), format!("{run} % 2 * 8")],
+        _ => [format!("words[{first}]"), format!("{run} * 8")],
     }
 }
 

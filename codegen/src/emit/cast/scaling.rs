@@ -19,6 +19,19 @@ pub(super) fn write(out: &mut Writer, cast: Cast) {
             ));
             multiply(out, cast);
         }
+        Scaling::Packed(_) if cast.has_offsets => out.lines(format_args!(
+            "// Both rows' scales, {lifted}, and their offsets.\n\
+             multiply_add_by_row(a, {}, words[{} + {}]);",
+            scale_word(cast),
+            cast.words_of_scales(),
+            run_of(cast.slices_per_scale)
+        )),
+        Scaling::Wide if cast.has_offsets => out.lines(format_args!(
+            "// Each row's FP32 scale, {lifted}, and its offset.\n\
+             multiply_add_and_round({values}, by_row(words + {run} * 2), by_row(words + {} + {run} * 2), a);",
+            cast.words_of_scales(),
+            run = run_of(cast.slices_per_scale)
+        )),
         Scaling::Packed(bits) => {
             out.lines(format_args!("// Both rows' scales, {lifted}."));
             unpack(out, cast, bits);
@@ -52,11 +65,12 @@ pub(super) fn write(out: &mut Writer, cast: Cast) {
             out.lines(format_args!(
                 "// Each weight's FP32 scale, {lifted}.\n\
                  const GroupEntries<Value, {}> entries(words, slice, GATED);",
-                cast.has_zero_points()
+                if cast.has_zero_points() { cast.elements.bits() } else { 0 }
             ));
             if cast.has_zero_points() {
                 let minus_zero = hex(elements::negated(0, cast));
-                out.lines(format_args!("entries.subtract_zero_points(a, {minus_zero});"));
+                let [_, place] = Elements::integer_places(cast.elements.bits());
+                out.lines(format_args!("entries.subtract_zero_points(a, {minus_zero}, {place});"));
             }
             out.lines(format_args!("multiply_and_round({values}, entries.scales(), a);"));
         }

@@ -225,7 +225,7 @@ fn small(fields: &str) -> Layer {
 fn mistakes_in_the_quantizers_are_caught() {
     let mut layer = small("activations: NvFp4 { mma: BlockScaled }");
     let hopper = MAIN_LOOPS[0];
-    let barrier = "sync_warpgroup();\n#pragma unroll 1";
+    let barrier = "sync_team();\n#pragma unroll 1";
     let swizzle = "(chunk % ROW_CHUNKS / 2 + chunk % 2 * 2, in_tile)";
     for (arch, tokens, kernel, right, wrong) in [
         (hopper, 3, "down", "expert, !C::IS_FIRST)", "expert, 0)"),

@@ -81,10 +81,34 @@ fn every_element_and_scale_type_is_exact_in_f16() {
     check_exactly(&every_family("F16"));
 }
 
+/// Each way to apply a scale is independent of the width, so these take the types of scale in turn.
+#[test]
+fn every_code_of_the_other_widths_is_exact() {
+    let elements =
+        "Int2 Int3 Int5 Int6 Int7 Uint2 Uint3 Uint5 Uint6 Uint7 Uint8 E2m3 E3m2 Table2 Table3";
+    for (turn, precision) in ["Bf16", "F16"].into_iter().enumerate() {
+        let scales = SCALES[..5].iter().cycle().skip(2 * turn).copied();
+        let offsets =
+            [("Affine2", precision), ("Affine3", "F32"), ("Affine8", ["F16", "Bf16"][turn])];
+        let spans = SPANS.into_iter().cycle().skip(turn);
+        let family =
+            |((element, scale), span)| Family { element, scale, span, act_order: false, precision };
+        check_exactly(&Vec::from_iter(
+            elements.split(' ').zip(scales).chain(offsets).zip(spans).map(family),
+        ));
+    }
+}
+
 #[test]
 fn act_order_is_exact() {
-    let formats =
-        [("Uint4", "F16", 32), ("Int8", "F32", 16), ("Table", "Bf16", 64), ("E2m1", "Ue8m0", 128)];
+    let formats = [
+        ("Uint4", "F16", 32),
+        ("Int8", "F32", 16),
+        ("Table", "Bf16", 64),
+        ("E2m1", "Ue8m0", 128),
+        ("Uint3", "F16", 32),
+        ("Uint8", "Bf16", 64),
+    ];
     for precision in ["Bf16", "F16"] {
         check_exactly(&formats.map(|(element, scale, columns)| Family {
             element,
@@ -176,6 +200,20 @@ fn layers_of_each_kind_of_cast_match_the_oracle() {
                 .into(),
             256,
             64,
+        ),
+        (
+            "weights: MxInt4 { element: Uint3, scale: F16 per 16 } as F16,
+             down: { weights: MxInt4 { element: Uint2, scale: F16 per 32, offset: F16 } }"
+                .into(),
+            208,
+            96,
+        ),
+        (
+            "weights: MxFp4 { element: E2m3 } as Bf16, storage: RowMajor { block_bytes: 96 },
+             down: { weights: MxInt4 { element: Int7 }, storage: RowMajor }"
+                .into(),
+            256,
+            96,
         ),
     ] {
         let spec = spec(&format!(

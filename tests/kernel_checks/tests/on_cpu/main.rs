@@ -29,6 +29,7 @@ mod names;
 mod patterns;
 mod programs;
 mod random;
+mod rotations;
 mod together;
 #[path = "../../../support/values.rs"]
 mod values;
