@@ -24,11 +24,11 @@ mod read;
 mod survey;
 
 pub use export::{Event, Exported, Watcher};
-pub use exporters::declared::Declared;
 pub use files::{Stored, TensorFile, locate, narrow, widen};
 pub use model::Checkpoint;
-pub use options::{Options, Progress, Quantize, Rank, Scope, Shard};
+pub use options::{Host, Options, Progress, Quantize, Rank, Scope, Shard};
 pub use read::{Description, Loaded, TensorView};
+pub use safetensors::Dtype as StoredType;
 
 use nibble_moe_spec::Error;
 

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use nibble_moe_dsl::{Family, Spec};
-use nibble_moe_spec::{Activations, Definition, Format, Role, Shape};
+use nibble_moe_spec::{Activations, Definition, Format, Precision, Role, Shape};
 
 use crate::{Error, Result};
 
@@ -34,6 +34,22 @@ pub struct Options {
     /// What the routed experts are rounded into as they are read.
     pub quantize: Option<Quantize>,
     pub progress: Option<Progress>,
+    pub host: Host,
+}
+
+/// What a host that runs a model of its own has decided. Each beats the family and the
+/// configuration.
+#[derive(Debug, Clone, Default)]
+pub struct Host {
+    pub precision: Option<Precision>,
+    pub top_k: Option<usize>,
+    /// The routed experts', in the language. With it, they need no family.
+    pub epilogue: Option<String>,
+    /// In the language, or none for a layer whose calls bring their experts. With either, the
+    /// host answers for the settings that the family would refuse.
+    pub routing: Option<Option<String>>,
+    /// Whether it runs a block's shared expert itself.
+    pub keeps_shared: bool,
 }
 
 impl Options {

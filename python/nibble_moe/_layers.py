@@ -10,7 +10,16 @@ from typing_extensions import Self, Unpack
 
 from ._module import NOTHING, Module, Routed, build
 from ._native import Schedule
-from ._options import Activations, Options, ScaleLayout, bounds, checked, pair, positive
+from ._options import (
+    Activations,
+    Options,
+    ScaleLayout,
+    bounds,
+    checked,
+    pair,
+    positive,
+    routed_sizes,
+)
 from ._warnings import reporting
 
 
@@ -173,14 +182,3 @@ class Block(Routed):
 
     if TYPE_CHECKING:
         __call__ = forward
-
-
-def routed_sizes(
-    top_k: int, experts: int | None, local: range | None, activations: str | None = None
-) -> dict[str, object]:
-    return {
-        "activations": checked("activations", activations, str | None, "a str"),
-        "top_k": positive("top_k", top_k),
-        "experts": None if experts is None else positive("experts", experts),
-        "local_experts": None if local is None else bounds("local_experts", local),
-    }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from typing_extensions import Self
 from . import _native
 from ._autograd import check_derivatives, forbid_backward
 from ._operators import new_handle
-from ._options import Options, bounds, checked, named_tensors, settle
+from ._options import Options, bounds, checked, named_tensors, routed_sizes, settle
 from ._warnings import reporting
 
 #: The ids, weights, logits and input scales that a call reads. Or what it writes: the output, and
@@ -24,6 +25,9 @@ from ._warnings import reporting
 Four = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 NOTHING: Four = None, None, None, None
 
+_T = TypeVar("_T")
+# Of what `pickle` stores.
+_VERSION = 1
 _PLAIN = Tensor, torch.nn.Parameter
 _READ = "x", "topk_ids", "topk_weights", "logits", "input_scales"
 _WRITTEN = "out", "routing_out[0]", "routing_out[1]", "logits_out"
@@ -64,10 +68,10 @@ class Module(torch.nn.Module):
     """
 
     def __init__(self, native: _native.Module) -> None:
+        super().__init__()
         self._adopt(native)
 
     def _adopt(self, native: _native.Module) -> None:
-        super().__init__()
         self._name, self.device, self.max_tokens, given, made, self._routing = native.describe()
         (self.dtype, self.in_features), (self.output_dtype, self.out_features) = given, made
         self._native, self._handle = native, new_handle(native, self.device)
@@ -76,7 +80,7 @@ class Module(torch.nn.Module):
     def _around(cls, native: _native.Module) -> Self:
         """Skips the public constructor, which would build its own."""
         module = cls.__new__(cls)
-        module._adopt(native)
+        Module.__init__(module, native)
         return module
 
     def replace_weights(self, tensors: Mapping[str, Tensor]) -> None:
@@ -135,25 +139,95 @@ class Module(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `.to`, `.cuda`, `.half` and the like, also those of a model that holds it."""
         moved = fn(torch.empty(0, dtype=self.dtype, device=self.device))
-        if (moved.device, moved.dtype) != (self.device, self.dtype):
+        if moved.dtype != self.dtype or moved.device.type not in ("cpu", "cuda"):
             raise RuntimeError(
                 f"a nibble_moe.{type(self).__name__} is compiled for {self.dtype} on {self.device}"
                 f" and cannot change to {moved.dtype} on {moved.device}; build another"
             )
+        if moved.device != self.device:
+            # It must be able to come back. The CPU stands in for no GPU.
+            changes = {"device": moved.device, "keep_tensors": True, "like": None}
+            self._adopt(self._rebuilt("moved", changes))
         return self
 
-    def _save_to_state_dict(self, *arguments: Any) -> NoReturn:
-        # Leaving the weights out would let a model be saved without its experts.
-        raise RuntimeError(self._keeps_its_weights("has no state_dict"))
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *_: object) -> None:
+        tensors = self._kept(self._native.tensors(), "saved")
+        destination.update({prefix + name: tensor for name, tensor in tensors.items()})
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError(self._keeps_its_weights("cannot be copied or pickled"))
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = {prefix + name: name for name in self._native.tensor_names}
+        missing = [key for key in keys if key not in state_dict]
+        missing_keys += missing
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        if len(missing) == len(keys):
+            return
+        try:
+            self.replace_weights(
+                {it: state_dict[key] for key, it in keys.items() if key in state_dict}
+            )
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"`{prefix}*`: {error}")
 
-    def _keeps_its_weights(self, consequence: str) -> str:
-        return (
-            f"a nibble_moe.{type(self).__name__} {consequence}, since its weights are packed for "
-            "one device; keep the declaration and the tensors, and build it again"
-        )
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        native = self._rebuilt("copied", {})
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        twin._adopt(native)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = self._native.options | {"device": self.device}
+        return {
+            "version": _VERSION,
+            "kind": self._native.kind,
+            "declaration": f"version 1;\n{self._native.declaration}",
+            "tensors": self._kept(self._native.tensors(), "pickled"),
+            "sizes": self._sizes(),
+            "options": {name: options[name] for name in Options.__annotations__},
+            "attributes": self._attributes(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _VERSION:
+            raise ValueError(
+                f"this nibble_moe.{type(self).__name__} was pickled as version {state['version']}, "
+                f"but this release reads version {_VERSION}; upgrade nibble-moe"
+            )
+        super().__setstate__(state["attributes"])
+        parts = (state[name] for name in ("tensors", "sizes", "options"))
+        self._adopt(build(state["kind"], state["declaration"], None, *parts))
+
+    def _attributes(self) -> dict[str, Any]:
+        """All but what belongs to this process."""
+        own = ("_native", "_handle", "_compiled_call_impl")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def _sizes(self) -> dict[str, object] | None:
+        """What its tensors do not say."""
+        return None
+
+    def _rebuilt(self, purpose: str, changes: dict[str, object]) -> _native.Module:
+        options = self._native.options | {"device": self.device} | changes
+        with reporting():
+            return self._kept(self._native.rebuilt(options), purpose)
+
+    def _kept(self, found: _T | None, purpose: str) -> _T:
+        if found is None:
+            raise RuntimeError(
+                f"this nibble_moe.{type(self).__name__} cannot be {purpose}, since its weights are "
+                f"packed for {self.device} and it has kept no others; build it with "
+                "`keep_tensors=True`"
+            )
+        return found
 
 
 class Routed(Module):
@@ -175,6 +249,12 @@ class Routed(Module):
         super()._adopt(native)
         self.experts, self.top_k, start, stop = self._routing
         self.local_experts = range(start, stop)
+        if self.token_table is not None:
+            self.token_table = self.token_table.to(self.device)
+
+    def _sizes(self) -> dict[str, object]:
+        sizes = routed_sizes(self.top_k, self.experts, self.local_experts)
+        return sizes | {"by_token_id": self.token_table is not None}
 
     def replace_experts(self, ids: range, tensors: Mapping[str, Tensor]) -> None:
         """`replace_weights` for some of the local experts.

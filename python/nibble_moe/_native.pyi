@@ -31,12 +31,27 @@ def run(
     unsummed: bool,
     borrowed: Sequence[Tensor],
 ) -> Tensor: ...
+def packed_bytes(
+    declaration: str, kind: str, sizes: Sequence[int], experts: Sequence[int]
+) -> int: ...
 
-class DeclaredFormat:
-    def __init__(self, json: str) -> None: ...
-    weights: str
-    block: tuple[int, int] | None
-    def tensors(self, rows: int, columns: int) -> list[tuple[str, str, list[int]]]: ...
+class StoredTensors:
+    def add(self, name: str, tensor: Tensor) -> None: ...
+
+class Description:
+    declaration: str
+    format: str
+    bits: int
+    has_group_index: bool
+    has_bias: bool
+    is_in_halves: bool
+    has_routing: bool
+    weighs_input: bool
+    shared_modules: list[str]
+    has_more: bool
+    sizes: list[int]
+    experts: int
+    by_token_id: bool
 
 class Schedule: ...
 
@@ -55,6 +70,14 @@ class Module:
         declaration: str, sizes: Sequence[int], local: tuple[int, int], options: dict[str, object]
     ) -> Module: ...
     borrowed: list[str]
+    kind: str
+    intermediate: int
+    declaration: str
+    tensor_names: list[str]
+    options: dict[str, object]
+    def rebuilt(self, options: dict[str, object]) -> Module | None: ...
+    def tensors(self) -> dict[str, Tensor] | None: ...
+    def expert_runs(self) -> list[tuple[int, int]]: ...
     def describe(self) -> tuple[str, torch.device, int, _End, _End, tuple[int, int, int, int]]: ...
     def replace(self, ids: tuple[int, int] | None, tensors: dict[str, Tensor]) -> None: ...
     def schedules(self, tokens: int) -> list[Schedule]: ...
@@ -102,6 +125,17 @@ class Checkpoint:
     folder: Path
     blocks: list[str]
     declared_model_types: list[str]
+    @staticmethod
+    def of_tensors(model: Path, tensors: StoredTensors) -> Checkpoint: ...
+    def for_host(
+        self,
+        tensor_parallel: tuple[int, int],
+        expert_parallel: tuple[int, int],
+        decided: dict[str, object],
+    ) -> Checkpoint: ...
+    def holding(self, tensors: StoredTensors) -> Checkpoint: ...
+    def sources(self, kind: str, name: str) -> set[str]: ...
+    def describe(self, kind: str, name: str) -> Description: ...
     def weights(
         self,
         kind: str,

@@ -34,6 +34,9 @@ class Options(TypedDict, total=False):
         bundle: A file from `nibble-moe compile` to take kernels from, with no NVRTC. It is
             machine code, so trust it as you would a library.
         like: An architecture, such as "sm_120", whose kernels and schedules this GPU runs.
+        keep_tensors: Whether a module on a GPU keeps a copy of its tensors in host memory, so that
+            it can be saved, copied and moved. One on the CPU needs none, nor does one whose
+            weights are still those of a checkpoint's files.
     """
 
     max_tokens: int
@@ -43,6 +46,7 @@ class Options(TypedDict, total=False):
     tuning: str | os.PathLike[str] | None
     bundle: str | os.PathLike[str] | None
     like: str | None
+    keep_tensors: bool | None
 
 
 def settle(options: Options, default_device: torch.device) -> dict[str, object]:
@@ -59,6 +63,7 @@ def settle(options: Options, default_device: torch.device) -> dict[str, object]:
         "tuning": path("tuning", options.get("tuning")),
         "bundle": path("bundle", options.get("bundle")),
         "like": checked("like", options.get("like"), str | None, "a str"),
+        "keep_tensors": flag("keep_tensors", options.get("keep_tensors"), default=False),
     }
 
 
@@ -113,3 +118,15 @@ def pair(name: str, value: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None,
     if not is_pair or not isinstance(value[0], Tensor) or not isinstance(value[1], Tensor):
         raise TypeError(f"`{name}` must be a pair of tensors")
     return value
+
+
+def routed_sizes(
+    top_k: int, experts: int | None, local: range | None, activations: str | None = None
+) -> dict[str, object]:
+    return {
+        "activations": checked("activations", activations, str | None, "a str"),
+        "top_k": positive("top_k", top_k),
+        "experts": None if experts is None else positive("experts", experts),
+        "local_experts": None if local is None else bounds("local_experts", local),
+        "by_token_id": False,
+    }

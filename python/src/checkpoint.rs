@@ -1,16 +1,26 @@
 //! A Hugging Face model's weights.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use nibble_moe::Declarations;
+use nibble_moe_checkpoint::{Host, Scope};
+use nibble_moe_codegen::spec::{Definition, GateUpOrder, Gemm, Precision, Role};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
     declared::invalid,
-    exception,
-    module::{Module, Options},
+    exception, lock,
+    module::{Module, kept::Origin},
+    named,
+    stored::StoredTensors,
     torch,
 };
+
+const PLAIN_ROLES: [Role; 3] = [Role::Router, Role::Experts, Role::Shared];
 
 #[pyclass(frozen, module = "nibble_moe._native")]
 pub(crate) struct Checkpoint {
@@ -23,6 +33,18 @@ pub(crate) struct Checkpoint {
 enum Declaration {
     Text(String),
     File(PathBuf),
+}
+
+/// The fields of [`Host`], with the routing as a flag and a text.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Decided {
+    precision: String,
+    top_k: Option<usize>,
+    epilogue: Option<String>,
+    routes: bool,
+    routing: Option<String>,
+    keeps_shared: bool,
 }
 
 impl Declaration {
@@ -84,6 +106,73 @@ impl Checkpoint {
         self.model.options.families.iter().flat_map(|it| it.model_types()).cloned().collect()
     }
 
+    /// A model's configuration with just these tensors.
+    #[staticmethod]
+    fn of_tensors(model: PathBuf, tensors: &StoredTensors) -> PyResult<Self> {
+        let files = nibble_moe_checkpoint::Checkpoint::of_tensors(&model, lock(&tensors.0).clone());
+        let (files, options) = (files.map_err(exception)?.into(), Default::default());
+        Ok(Self { model: nibble_moe::Checkpoint { files, options }, declared: None })
+    }
+
+    /// The same for one rank of a host that runs a model of its own.
+    fn for_host(
+        &self,
+        tensor_parallel: (usize, usize),
+        expert_parallel: (usize, usize),
+        decided: Decided,
+    ) -> PyResult<Self> {
+        let Decided { precision, top_k, epilogue, routes, routing, keeps_shared } = decided;
+        let precisions = [("torch.bfloat16", Precision::Bf16), ("torch.float16", Precision::F16)];
+        let precision = Some(named("dtype", &precision, &precisions)?);
+        let model = self.model.clone().tensor_parallel(tensor_parallel.0, tensor_parallel.1);
+        let mut model = model.expert_parallel(expert_parallel.0, expert_parallel.1);
+        let routing = routes.then_some(routing);
+        model.options.host = Host { precision, top_k, epilogue, routing, keeps_shared };
+        Ok(Self { model, declared: None })
+    }
+
+    /// The same with these tensors in place of its files'.
+    fn holding(&self, tensors: &StoredTensors) -> Self {
+        let mut model = self.model.clone();
+        model.files = Arc::new(model.files.holding(lock(&tensors.0).clone()));
+        Self { model, declared: self.declared.clone() }
+    }
+
+    /// The names of the stored tensors that `weights` would read.
+    fn sources(&self, py: Python, kind: &str, name: &str) -> PyResult<BTreeSet<String>> {
+        let nibble_moe::Checkpoint { files, options } = &self.model;
+        py.detach(|| files.sources(name, scope(kind), options)).map_err(exception)
+    }
+
+    /// What `weights` would give, from headers alone unless it quantizes.
+    fn describe(&self, py: Python, kind: &str, name: &str) -> PyResult<Description> {
+        let nibble_moe::Checkpoint { files, options } = &self.model;
+        let found = py.detach(|| files.describe(name, scope(kind), options)).map_err(exception)?;
+        let (definition, shape) = (Definition::of(&found.spec), &found.shape);
+        let parts = definition.parts(shape).map_err(exception)?;
+        let format = definition.matrix(Gemm::GateUp).format;
+        Ok(Description {
+            declaration: found.declaration.unwrap_or_else(|| found.spec.to_string()),
+            format: found.formats[0].1[0].clone(),
+            bits: format.element.bits(),
+            has_group_index: format.has_group_index(),
+            has_bias: definition.has_bias(),
+            is_in_halves: matches!(
+                definition.order(),
+                GateUpOrder::GateFirst | GateUpOrder::UpFirst
+            ),
+            has_routing: definition.routing().is_some(),
+            weighs_input: definition.weights_its_input(),
+            shared_modules: found.shared_modules,
+            has_more: definition.norm().is_some()
+                || definition.block().is_some_and(|it| it.identity_experts + it.zero_experts > 0)
+                || parts.iter().filter_map(|it| it.role).any(|it| !PLAIN_ROLES.contains(&it)),
+            sizes: [shape.hidden(), shape.intermediate()],
+            experts: shape.experts(),
+            by_token_id: found.token_table.is_some(),
+        })
+    }
+
     /// What to build a "block", a "layer" or a "linear" from. It can be read with one more family,
     /// and as another expert-parallel rank.
     #[pyo3(signature = (kind, name, family=None, part=None))]
@@ -119,22 +208,58 @@ impl Checkpoint {
         let weights = weights.map_err(exception)?;
         let declaration =
             weights.declaration().map_or_else(|| weights.spec().to_string(), Into::into);
-        Ok(Weights { declaration, weights })
+        let is_rounded = kind != "linear" && self.model.options.quantize.is_some();
+        let origin = if is_rounded { Origin::Memory } else { Origin::Files };
+        Ok(Weights { declaration, weights, origin })
     }
+}
+
+fn scope(kind: &str) -> Scope {
+    match kind {
+        "linear" => Scope::Linear,
+        "block" => Scope::Block,
+        _ => Scope::Experts,
+    }
+}
+
+/// The format is that of the first matrix, of the routed experts if there are any.
+#[pyclass(frozen, get_all, module = "nibble_moe._native")]
+pub(crate) struct Description {
+    declaration: String,
+    format: String,
+    bits: usize,
+    has_group_index: bool,
+    has_bias: bool,
+    is_in_halves: bool,
+    has_routing: bool,
+    weighs_input: bool,
+    shared_modules: Vec<String>,
+    /// Norms, latent projections, or experts with no weights.
+    has_more: bool,
+    sizes: [usize; 2],
+    experts: usize,
+    by_token_id: bool,
 }
 
 #[pyclass(frozen, module = "nibble_moe._native")]
 pub(crate) struct Weights {
     weights: nibble_moe::Weights,
+    origin: Origin,
     #[pyo3(get)]
     declaration: String,
 }
 
 #[pymethods]
 impl Weights {
-    fn build(&self, py: Python, options: Options) -> PyResult<Module> {
-        let weights = &self.weights;
-        Module::build(py, weights.spec(), weights.shape(), weights.tensors().collect(), options)
+    fn build(&self, options: &Bound<PyDict>) -> PyResult<Module> {
+        let Self { weights, origin, .. } = self;
+        Module::build(
+            weights.spec(),
+            weights.shape(),
+            weights.tensors().collect(),
+            *origin,
+            options,
+        )
     }
 
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -2,6 +2,7 @@
 
 use nibble_moe::{ParseError, Shape, Spec, Tensor};
 use nibble_moe_codegen::spec::{Block, Definition, Element, Gemm, Matrix};
+use nibble_moe_runtime::module::hosted;
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
@@ -17,6 +18,7 @@ pub(crate) struct Experts {
     pub top_k: usize,
     pub experts: Option<usize>,
     pub local_experts: Option<(usize, usize)>,
+    pub by_token_id: bool,
 }
 
 /// For an argument that holds text in the language.
@@ -76,6 +78,25 @@ pub(crate) fn shape(spec: &Spec, tensors: &[(String, Tensor)], sizes: Experts) -
         }
     };
     shape.experts(experts).local_experts(local).build().map_err(exception)
+}
+
+/// The size on a GPU of a linear with so many inputs and outputs, or of so many routed experts of
+/// all, with that hidden and intermediate size.
+#[pyfunction]
+pub(crate) fn packed_bytes(
+    declaration: &str,
+    kind: &str,
+    sizes: [usize; 2],
+    experts: [usize; 2],
+) -> PyResult<usize> {
+    let ([hidden, width], [local, all]) = (sizes, experts);
+    let spec = Spec::from(Definition::of(&item(declaration, kind, None)?).clone().without_block());
+    let routed = Shape::builder().hidden(hidden).intermediate(width).experts(all).top_k(1);
+    let shape = match spec.is_linear() {
+        true => Shape::linear(hidden, width),
+        false => routed.local_experts(0..local).build(),
+    };
+    shape.and_then(|shape| hosted::packed_bytes(&spec, &shape)).map_err(exception)
 }
 
 /// The experts, rows and weights per row of a matrix, whose storage may be blocked.

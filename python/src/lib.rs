@@ -6,8 +6,11 @@ mod declared;
 mod module;
 mod quantize;
 mod quantizer;
+mod stored;
 mod torch;
 mod warnings;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nibble_moe::{Error, ErrorKind};
 use pyo3::{
@@ -23,10 +26,12 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        checkpoint::{Checkpoint, Weights},
+        checkpoint::{Checkpoint, Description, Weights},
+        declared::packed_bytes,
         module::{Module, Schedule, dispatch::Exchange, run::run},
-        quantize::{DeclaredFormat, quantize},
+        quantize::quantize,
         quantizer::Quantizer,
+        stored::StoredTensors,
         torch::check_storage,
         warnings::{keep_warnings, take_warnings},
     };
@@ -58,6 +63,11 @@ fn exception(error: Error) -> PyErr {
         _ if error.is_mistyped() => PyTypeError::new_err(error.to_string()),
         _ => PyValueError::new_err(error.to_string()),
     }
+}
+
+/// Locks a mutex whose contents are valid at every step.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What an argument's value stands for.

@@ -1,7 +1,7 @@
-//! Rounding tensors into a declared format, and the format of a folder that declares its own.
+//! Rounding tensors into a declared format.
 
 use nibble_moe::{Shape, Spec, Tensor};
-use nibble_moe_codegen::spec::{Definition, Element, Format, GateUpOrder, Matrix, Span};
+use nibble_moe_codegen::spec::{Definition, Element, Format, GateUpOrder, Matrix};
 use nibble_moe_runtime::quantize_with;
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
@@ -49,8 +49,12 @@ fn shape(spec: &Spec, tensors: &[(String, Tensor)]) -> PyResult<Shape> {
         let groups = plain.routing().and_then(|routing| routing.groups);
         groups.map_or(held, |it| held.max(it.count * it.best).next_multiple_of(it.count))
     });
-    let sizes =
-        Experts { activations: None, top_k: 1, experts: Some(all), local_experts: Some((0, held)) };
+    let sizes = Experts {
+        top_k: 1,
+        experts: Some(all),
+        local_experts: Some((0, held)),
+        ..Experts::default()
+    };
     declared::shape(&plain.into(), tensors, sizes)
 }
 
@@ -78,38 +82,4 @@ fn order(spec: &Spec, tensors: &[(String, Tensor)], said: Option<&str>) -> PyRes
         }
     }
     Ok(GateFirst)
-}
-
-/// The `quantization_config` of a folder from `nibble-moe quantize`, for a host with its own loader.
-#[pyclass(frozen, module = "nibble_moe._native")]
-pub(crate) struct DeclaredFormat(nibble_moe_checkpoint::Declared);
-
-#[pymethods]
-impl DeclaredFormat {
-    #[new]
-    fn new(json: &str) -> PyResult<Self> {
-        nibble_moe_checkpoint::Declared::from_json(json).map(Self).map_err(exception)
-    }
-
-    /// As a layer's field of that name. It holds only numbers and our own words.
-    #[getter]
-    fn weights(&self) -> String {
-        self.0.reference()
-    }
-
-    /// The rows and columns that share a scale, unless a whole row or matrix does.
-    #[getter]
-    fn block(&self) -> Option<(usize, usize)> {
-        match self.0.0.scale?.per {
-            Span::Columns(columns) => Some((1, columns)),
-            Span::Tile(rows, columns) => Some((rows, columns)),
-            Span::Row => None,
-        }
-    }
-
-    /// The end of the name, safetensors' name for the type, and the shape of each of a matrix's.
-    fn tensors(&self, rows: usize, columns: usize) -> Vec<(&'static str, String, Vec<usize>)> {
-        let slots = self.0.slots([rows, columns]).into_iter();
-        slots.map(|(suffix, dtype, shape)| (suffix, dtype.to_string(), shape)).collect()
-    }
 }

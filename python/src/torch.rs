@@ -268,7 +268,12 @@ pub(crate) fn check_storage(name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
 
 /// The address of a tensor that spans so many elements of this size. Torch lets a storage be freed
 /// or shrunk under its views, as FSDP does, and a subclass that wraps others has one with no memory.
-fn stored_address(name: &str, tensor: &Bound<PyAny>, size: usize, span: usize) -> PyResult<u64> {
+pub(crate) fn stored_address(
+    name: &str,
+    tensor: &Bound<PyAny>,
+    size: usize,
+    span: usize,
+) -> PyResult<u64> {
     let py = tensor.py();
     let address: u64 = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
     let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;

@@ -7,10 +7,7 @@
 //! - `weight_scale`, one for each block, and for `Uint4` a U8 `weight_zero_point` of that shape.
 //! - `weight_global_scale`, F32 `[1]`, and `bias`, if there are any. Columns are always in order.
 
-use std::path::Path;
-
 use bytes::Bytes;
-use nibble_moe_dsl::WeightFormat;
 use nibble_moe_reference::quantize::Rounded;
 use nibble_moe_spec::{BlockScale, COLUMN_GRANULE, Format};
 use safetensors::Dtype;
@@ -18,7 +15,7 @@ use serde_json::json;
 
 use crate::{
     Error, Result,
-    files::{Document, Module, Node, Stored, file_type, limits},
+    files::{Module, Node, Stored, file_type},
     matrix::{Grid, Matrix, Packing, Scales, Wanted},
 };
 
@@ -39,21 +36,9 @@ pub type Slot = (&'static str, Dtype, Vec<usize>);
 
 /// The format of every matrix that has packed weights.
 #[derive(Debug, Clone, Copy)]
-pub struct Declared(pub Format);
+pub(crate) struct Declared(pub Format);
 
 impl Declared {
-    /// From the text of a `quantization_config`.
-    pub fn from_json(section: &str) -> Result<Self> {
-        let place = Path::new("config.json's `quantization_config`");
-        Self::of(&Document::parse::<{ limits::CONFIG_VALUES }>(place, section)?.root())
-    }
-
-    /// As a layer's `weights` would name it. The columns are in order, so it needs no `act_order`.
-    pub fn reference(self) -> String {
-        let scale = self.0.scale.map(|scale| BlockScale { act_order: false, ..scale });
-        WeightFormat::from(Format { scale, ..self.0 }).to_string()
-    }
-
     pub(crate) fn of(section: &Node) -> Result<Self> {
         let version = section.get("version");
         if version.count()? != VERSION {

@@ -1,10 +1,10 @@
 //! The tensors of a model folder, whichever files hold them.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs,
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use itertools::Itertools;
@@ -23,11 +23,16 @@ const INSIDE: &str = "a file inside the model's folder";
 /// A tensor's name, and the position of its shard.
 type Entry = (String, usize);
 
+#[derive(Clone)]
 pub(crate) struct Folder {
     pub path: PathBuf,
     /// Sorted by name, so that a module's tensors are adjacent.
-    entries: Vec<Entry>,
-    pub shards: Vec<Shard>,
+    entries: Arc<[Entry]>,
+    pub shards: Arc<[Shard]>,
+    /// A host's tensors. With these, no shard is read.
+    given: Option<Arc<HashMap<String, Stored>>>,
+    /// Where the name of each tensor that is asked for goes.
+    asked: Option<Arc<Mutex<BTreeSet<String>>>>,
 }
 
 /// Mapped on first use, so that one block of a large model needs only its own shards.
@@ -54,7 +59,26 @@ impl Folder {
             Some(name) if name.ends_with(".safetensors.index.json") => sharded(path, name)?,
             Some(_) => return Err(setting.must_be("a .safetensors file or its index")),
         };
-        Ok(Self { path: path.into(), entries, shards })
+        let (entries, shards) = (entries.into(), shards.into());
+        Ok(Self { path: path.into(), entries, shards, given: None, asked: None })
+    }
+
+    /// One that has just these tensors, and no files.
+    pub fn of_tensors(path: &Path, tensors: Vec<Stored>) -> Self {
+        let entries = tensors.iter().map(|it| (it.name.clone(), 0)).sorted().dedup().collect();
+        let (path, shards) = (path.into(), [].into());
+        Self { path, entries, shards, given: None, asked: None }.holding(tensors)
+    }
+
+    /// The same names, with these tensors in place of the files'.
+    pub fn holding(&self, tensors: impl IntoIterator<Item = Stored>) -> Self {
+        let given = tensors.into_iter().map(|it| (it.name.clone(), it)).collect();
+        Self { shards: [].into(), given: Some(Arc::new(given)), ..self.clone() }
+    }
+
+    /// The same, noting in `asked` which tensors are asked for.
+    pub fn watched(&self, asked: Arc<Mutex<BTreeSet<String>>>) -> Self {
+        Self { asked: Some(asked), ..self.clone() }
     }
 
     pub fn names_starting_with(&self, start: &str) -> impl Iterator<Item = &str> + use<'_> {
@@ -97,7 +121,7 @@ impl Folder {
         let prefix = format!("{module}.");
         let entries = starting_with(&self.entries, &prefix);
         for position in entries.iter().map(|entry| entry.1).dedup().unique() {
-            let Shard { path, file } = &self.shards[position];
+            let Some(Shard { path, file }) = self.shards.get(position) else { continue };
             let Some(Ok(file)) = file.get() else { continue };
             // Both are sorted, so one pass over the entries serves all names.
             let mut indexed = entries.iter();
@@ -127,6 +151,13 @@ impl Folder {
     }
 
     fn tensor(&self, (name, position): &Entry) -> Result<Stored> {
+        if let Some(Ok(mut asked)) = self.asked.as_deref().map(Mutex::lock) {
+            asked.insert(name.clone());
+        }
+        if let Some(given) = &self.given {
+            let missing = || Error::checkpoint(format!("`{name}` is not among the given tensors"));
+            return given.get(name).cloned().ok_or_else(missing);
+        }
         let shard = &self.shards[*position];
         let file = shard.file.get_or_init(|| match shard.path.exists() {
             true => TensorFile::open(&shard.path),

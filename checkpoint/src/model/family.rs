@@ -72,7 +72,11 @@ fn family_for<'a>(types: &[Node], families: &'a [Family]) -> Result<Option<&'a F
 }
 
 /// A block's unsplit sizes, but for the shared expert's.
-pub(crate) fn shape(reading: &Reading, given: Option<&Shape>) -> Result<Shape> {
+pub(crate) fn shape(
+    reading: &Reading,
+    given: Option<&Shape>,
+    top_k: Option<usize>,
+) -> Result<Shape> {
     let size = |name| reading.get(&format!("sizes.{name}"))?.count();
     let shape = match given {
         Some(shape) => shape.to_builder(),
@@ -80,7 +84,7 @@ pub(crate) fn shape(reading: &Reading, given: Option<&Shape>) -> Result<Shape> {
             .hidden(size("hidden")?)
             .intermediate(size("intermediate")?)
             .experts(size("experts")?)
-            .top_k(size("top_k")?),
+            .top_k(top_k.map_or_else(|| size("top_k"), Ok)?),
     };
     let shape = latent_width(reading)?.into_iter().fold(shape, |it, width| it.latent(width));
     shape.build().map_err(unsuitable_sizes)

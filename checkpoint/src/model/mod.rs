@@ -6,7 +6,10 @@ mod names;
 mod settings;
 mod unknown;
 
-use std::{path::Path, sync::Once};
+use std::{
+    path::Path,
+    sync::{Arc, Once},
+};
 
 pub(crate) use family::unsuitable_sizes;
 pub(crate) use names::Names;
@@ -20,22 +23,42 @@ use crate::{
     files::{Config, Folder, Stored, TensorFile, locate},
 };
 
+#[derive(Clone)]
 pub struct Checkpoint {
-    pub(crate) config: Config,
-    pub(crate) exporters: Exporters,
+    pub(crate) config: Arc<Config>,
+    pub(crate) exporters: Arc<Exporters>,
     pub(crate) folder: Folder,
     /// Guards the warning that none of a user's families is for this model.
-    unused_families: Once,
+    unused_families: Arc<Once>,
 }
 
 impl Checkpoint {
     /// Reads the configuration and tensor names of whatever [`locate`] finds. Shards are mapped when
     /// first needed.
     pub fn open(model: &Path) -> Result<Self> {
+        Self::with_folder(model, Folder::open)
+    }
+
+    /// A model's configuration with just these tensors, for a host that has loaded some itself.
+    pub fn of_tensors(model: &Path, tensors: Vec<Stored>) -> Result<Self> {
+        Self::with_folder(model, |path, _| Ok(Folder::of_tensors(path, tensors)))
+    }
+
+    fn with_folder(
+        model: &Path,
+        folder: impl FnOnce(&Path, &Config) -> Result<Folder>,
+    ) -> Result<Self> {
         let path = locate(model)?;
         let config = Config::read(&path)?;
-        let (exporters, folder) = (Exporters::of(&config)?, Folder::open(&path, &config)?);
-        Ok(Self { config, exporters, folder, unused_families: Once::new() })
+        let (exporters, folder) = (Exporters::of(&config)?, folder(&path, &config)?);
+        let (config, exporters) = (config.into(), exporters.into());
+        Ok(Self { config, exporters, folder, unused_families: Once::new().into() })
+    }
+
+    /// The same model with new values, which a host has under the files' names. It reads only
+    /// these, so the files may since have changed or gone.
+    pub fn holding(&self, tensors: impl IntoIterator<Item = Stored>) -> Self {
+        Self { folder: self.folder.holding(tensors), ..self.clone() }
     }
 
     /// The folder that holds `config.json`.

@@ -6,7 +6,7 @@ pub(crate) mod round;
 mod split;
 mod views;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, mem, sync::Arc};
 
 use nibble_moe_dsl::Spec;
 use nibble_moe_spec::{Definition, Fields, GateUpOrder, Matrix, Role, Shape};
@@ -40,6 +40,8 @@ pub struct Description {
     pub methods: Option<[String; 2]>,
     /// `[vocabulary, k]`, I32 or I64, where each token's id chooses its experts.
     pub token_table: Option<Stored>,
+    /// What the names of the shared expert's tensors start with, whichever rank runs it.
+    pub shared_modules: Vec<String>,
 }
 
 /// Everything that a block, a layer or a linear is built from.
@@ -62,6 +64,15 @@ impl Checkpoint {
     /// Reads headers only, and any calibrated input scales.
     pub fn describe(&self, name: &str, scope: Scope, options: &Options) -> Result<Description> {
         Ok(self.plan(name, scope, options)?.description)
+    }
+
+    /// The names of the stored tensors that [`Self::load`] needs, for a host that will bring them.
+    pub fn sources(&self, name: &str, scope: Scope, options: &Options) -> Result<BTreeSet<String>> {
+        let asked = Arc::default();
+        let mut watched = self.clone();
+        watched.folder = self.folder.watched(Arc::clone(&asked));
+        watched.plan(name, scope, &Options { quantize: None, ..options.clone() })?;
+        Ok(asked.lock().map(|mut names| mem::take(&mut *names)).unwrap_or_default())
     }
 
     /// Also checks every scale, zero point and index that the rank holds. Weights stay unread.
@@ -115,7 +126,9 @@ impl Checkpoint {
             }
         }
 
-        let parts = survey.split(options.shard)?;
+        let shared = survey.parts.get(&Role::Shared).into_iter().flat_map(|mlp| &mlp.projections);
+        let shared_modules = shared.map(|it| it.experts[0].module.clone()).collect();
+        let parts = survey.split(options)?;
         let Survey { definition, outline, shape, token_table, mut small, .. } = survey;
         let width = parts[&Role::Experts].range.len();
         let shared = parts.get(&Role::Shared).map_or(width, |split| split.range.len());
@@ -160,7 +173,8 @@ impl Checkpoint {
             [("experts", Role::Experts), ("shared", Role::Shared), ("latent", Role::LatentUp)];
         let formats = named.iter().filter_map(|it| Some((it.0, samples(it.1)?.map(format_of))));
         let (formats, methods) = (formats.collect(), outline.map(|it| it.methods()));
-        let description = Description { declaration, spec, shape, formats, methods, token_table };
+        let description =
+            Description { declaration, spec, shape, formats, methods, token_table, shared_modules };
         let parts = parts.into_iter().map(|(role, split)| (prefix(role), Arc::new(split)));
         Ok(Plan { description, parts: parts.collect(), small })
     }
@@ -173,7 +187,8 @@ impl Checkpoint {
         let module = self.folder.module(self.tied_embedding(name).unwrap_or(name))?;
         let [rows, columns] = stored_size(&module)?;
         let (declared, plain) = (declared(options, Scope::Linear)?, module.tensors.get("weight"));
-        let precision = declared.as_ref().map_or_else(|| self.precision(plain), |it| it.precision);
+        let precision = declared.as_ref().map(|it| it.precision).or(options.host.precision);
+        let precision = precision.unwrap_or_else(|| self.precision(plain));
         let matrix = self.exporters.read(&module, Wanted { rows, columns, precision });
         let matrix = self.folder.refuse_unindexed(&module.name).and(matrix)?;
         let asked_for = |own: &_| options.with_activations(own, |_| self.has_input_scale(&matrix));
@@ -195,8 +210,9 @@ impl Checkpoint {
         let formats = vec![("linear", [&matrix; 2].map(format_of))];
         let mlp = Mlp { projections: vec![Projection { role: "", experts: vec![matrix] }] };
         let small = self.dense_input_scales(Definition::of(&spec), &mlp)?;
-        let (methods, token_table) = Default::default();
-        let description = Description { declaration, spec, shape, formats, methods, token_table };
+        let (methods, token_table, shared_modules) = Default::default();
+        let description =
+            Description { declaration, spec, shape, formats, methods, token_table, shared_modules };
         let parts = vec![(String::new(), Split::whole(mlp, true).into())];
         Ok(Plan { description, parts, small })
     }

@@ -12,18 +12,20 @@ use rayon::prelude::*;
 use crate::{
     Error, Result,
     matrix::{Matrix, Part, greatest_common_divisor},
-    options::{Rank, Shard},
+    options::{Options, Rank},
     survey::{Mlp, Survey},
 };
 
 impl Survey {
     /// Takes a rank's share of each part, and leaves out of the block what other ranks add.
-    pub(super) fn split(&mut self, shard: Shard) -> Result<BTreeMap<Role, Split>> {
-        let (rank, mut splits) = (shard.overall(), BTreeMap::new());
+    pub(super) fn split(&mut self, options: &Options) -> Result<BTreeMap<Role, Split>> {
+        let (shard, mut splits) = (options.shard, BTreeMap::new());
+        let rank = shard.overall();
         if let Some(block) = self.definition.block_mut() {
             let is_normed = block.has(Role::SharedNorm);
             let share = |mlp| Some((Role::Shared, Split::of_shared(mlp, rank, is_normed)?));
-            splits.extend(self.parts.remove(&Role::Shared).and_then(share));
+            let shared = self.parts.remove(&Role::Shared).filter(|_| !options.host.keeps_shared);
+            splits.extend(shared.and_then(share));
             if splits.is_empty() {
                 block.shared = None;
                 block.norms.remove(&Role::SharedNorm);

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use nibble_moe_dsl::family::{Found, Reading, usual};
 use nibble_moe_spec::{
-    self as spec, Definition, Fields, GateUpOrder, Kind, Role, Shape, ShapeBuilder,
+    self as spec, Definition, Fields, GateUpOrder, Kind, Precision, Role, Shape, ShapeBuilder,
 };
 
 use crate::{
@@ -61,18 +61,19 @@ impl Checkpoint {
         let (family, names) = &self.family(options, scope)?;
         let container = self.container(prefix, names);
         let container = container.ok_or_else(|| self.no_such_block(prefix, options))?;
-        if declared.is_none() && family.is_none() {
+        let host = &options.host;
+        if declared.is_none() && family.is_none() && host.epilogue.is_none() {
             return Err(self.unknown_family(prefix));
         }
         let (family, settings) = (family.unwrap_or(usual()), Settings::new(self, prefix)?);
         let reading = &Reading::new(family, &settings);
-        let shape = family::shape(reading, options.sizes.as_ref())?;
+        let shape = family::shape(reading, options.sizes.as_ref(), host.top_k)?;
         let (definition, outline) = match declared {
             Some(definition) => (definition, None),
             None => {
-                let outline = Outline::new(family, reading, scope)?;
-                let stored = self.provisional_storage(prefix, names, reading)?;
-                if is_run {
+                let outline = Outline::new(family, reading, scope, host)?;
+                let stored = self.provisional_storage(prefix, names, reading, host.precision)?;
+                if is_run && host.routing.is_none() {
                     reading.check_assumptions()?;
                 }
                 let (_, spec) = outline.declare(stored, false)?;
@@ -108,12 +109,16 @@ impl Checkpoint {
         prefix: &str,
         names: &Names,
         reading: &Reading,
+        precision: Option<Precision>,
     ) -> Result<impl Fn(Role) -> Option<Fields> + use<>> {
         let shared = self.shared_module(prefix, &names.for_shared());
         let has_shared = family::shared_width(reading)?.map_or(shared.is_some(), |width| width > 0);
         let weights = |name: &String| self.folder.stem(prefix, name).weights().transpose();
-        let router = names.all("router").iter().find_map(weights).transpose()?;
-        let precision = self.precision(router.as_ref().map(|(_, weight)| weight));
+        let of_router = || {
+            let router = names.all("router").iter().find_map(weights).transpose()?;
+            Ok::<_, Error>(self.precision(router.as_ref().map(|(_, weight)| weight)))
+        };
+        let precision = precision.map_or_else(of_router, Ok)?;
         let latent = family::latent_width(reading)?.map(|_| Role::LatentUp);
         let roles = [Some(Role::Experts), has_shared.then_some(Role::Shared), latent];
         let plain = Fields::default().with("weights", format!("Bf16 as {precision}"));

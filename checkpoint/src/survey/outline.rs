@@ -8,7 +8,10 @@ use nibble_moe_dsl::{
 };
 use nibble_moe_spec::{Block, Fields, Role};
 
-use crate::{Error, Result, options::Scope};
+use crate::{
+    Error, Result,
+    options::{Host, Scope},
+};
 
 /// A field's name, and its value in the language.
 type Field = (&'static str, String);
@@ -28,7 +31,7 @@ pub(crate) struct Outline {
 }
 
 impl Outline {
-    pub fn new(family: &Family, reading: &Reading, scope: Scope) -> Result<Self> {
+    pub fn new(family: &Family, reading: &Reading, scope: Scope, host: &Host) -> Result<Self> {
         let fields = |table: &str, names: &[&'static str]| -> Result<Vec<Field>> {
             let field =
                 |&name| Ok(reading.text(&format!("{table}{name}"))?.map(|text| (name, text)));
@@ -36,12 +39,18 @@ impl Outline {
         };
         let block = fields("", &family::block_fields())?;
         let is_refused = family::Definition::of(family).refusal("routing").is_some();
-        let names = LAYER_FIELDS.iter().copied().filter(|&name| !(is_refused && name == "routing"));
+        let is_read = |&name: &&str| name != "routing" || !(is_refused || host.routing.is_some());
+        let names = LAYER_FIELDS.iter().copied().filter(is_read);
         let mut layer = fields("", &Vec::from_iter(names))?;
         let mut shared = fields("shared.", SHARED_FIELDS)?;
         if value(&shared, "epilogue").is_none() {
             shared.splice(..0, value(&layer, "epilogue").map(|text| ("epilogue", text.into())));
         }
+        if let Some(epilogue) = &host.epilogue {
+            layer.retain(|(name, _)| *name != "epilogue");
+            layer.insert(0, ("epilogue", epilogue.clone()));
+        }
+        layer.extend(host.routing.clone().flatten().map(|routing| ("routing", routing)));
         // A router that also ranks experts without weights cannot be part of a layer.
         let ranks_more = |(name, text): &Field| name.ends_with("_experts") && text != "0";
         if scope == Scope::Experts && block.iter().any(ranks_more) {

@@ -5,4 +5,4 @@ __all__ = ["register"]
 
 def register() -> None:
     """Adds `nibble_moe` to vLLM's quantization methods. vLLM calls this in every process."""
-    from . import _config  # noqa: F401
+    from ._internals import config  # noqa: F401

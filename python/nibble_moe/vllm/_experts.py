@@ -1,157 +1,116 @@
-"""One rank's routed experts, from tensors as vLLM's loaders leave them. It never imports vLLM."""
+"""One rank's part of an MoE layer, from its first build through every reload."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from .. import Layer
+from .. import _native
 from .._batches import in_batches
-from ._missing import check_loaded
-
-# Our name for each tensor of a matrix, by how vLLM's name for it ends.
-_TENSORS = {
-    "weight": "weight",
-    "weight_packed": "weight",
-    "weight_scale": "scale",
-    "weight_scale_2": "global_scale",
-    "weight_global_scale": "global_scale",
-    "weight_zero_point": "zero_point",
-    "weight_shape": None,
-    "input_scale": "input_scale",
-    "input_global_scale": "input_scale",
-    "bias": "bias",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What the tensors do not say.
-
-    Attributes:
-        weights: The declaration's field of that name, as are the next three.
-        activations: `None` for 16 bits.
-        gate_up: `None` if the epilogue takes no gate.
-        width: This rank's part of the intermediate size.
-        padded_width: What the tensors have room for. The rest of them is never read.
-        experts: Their number over all ranks.
-    """
-
-    weights: str
-    activations: str | None
-    epilogue: str
-    gate_up: str | None
-    bias: bool
-    weigh_input: bool
-    width: int
-    padded_width: int
-    experts: int
-    top_k: int
-    max_tokens: int
-    batch_invariant: bool
-    tuning: str | None
-
-    def declaration(self) -> str:
-        fields = {
-            "weights": self.weights,
-            "activations": self.activations,
-            "epilogue": self.epilogue,
-            "gate_up": self.gate_up,
-            "bias": "true" if self.bias else None,
-            # vLLM routes, so only `apply_weights` counts.
-            "routing": "TopK { apply_weights: Input }" if self.weigh_input else None,
-        }
-        listed = ", ".join(f"{name}: {value}" for name, value in fields.items() if value)
-        return f"pub layer Experts {{ {listed} }}"
+from .._module import Routed
+from . import _saved, _trial
+from ._facts import Extent, LayerFacts, NotServed, Surroundings
+from ._saved import SavedBlock
+from ._sources import StoredBlock, build
 
 
 class Experts:
-    """Packs a copy of `parameters`, on their device.
+    """Its routed experts, and whatever else of their block can be shown to be ours.
 
-    Args:
-        parameters: The tensors of vLLM's layer, such as `w13_weight`.
-        expert_map: For each expert, its place in those tensors or -1. `None` if all are here.
+    Attributes:
+        left: Why the next larger extent is not ours, if the block has more.
+        needed: The stored tensors that a reload must bring.
+        taken: Those that vLLM must not see, since it has no place for them.
     """
 
-    def __init__(
-        self, settings: Settings, parameters: Mapping[str, Tensor], expert_map: Tensor | None
-    ) -> None:
-        self._settings = settings
-        tensors = self._tensors(parameters)
-        device, held = tensors["down.weight"].device, len(tensors["down.weight"])
-        places = list(range(held)) if expert_map is None else expert_map.tolist()
-        first = places.index(0)
-        self._places = None
-        if places[first : first + held] != list(range(held)):
-            # The last entry serves every id of no expert.
-            self._places, first = torch.tensor([*places, -1], dtype=torch.int32, device=device), 0
-        self._layer = Layer(
-            settings.declaration(),
-            tensors,
-            top_k=settings.top_k,
-            max_tokens=settings.max_tokens,
-            batch_invariant=settings.batch_invariant,
-            tuning=settings.tuning,
-            experts=settings.experts,
-            local_experts=range(first, first + held),
-        )
+    module: Routed
 
-    def replace(self, parameters: Mapping[str, Tensor]) -> None:
-        """Takes new weights at the old addresses, so that captured graphs stay valid."""
-        self._layer.replace_weights(self._tensors(parameters))
+    def __init__(self, facts: LayerFacts, source: StoredBlock | SavedBlock) -> None:
+        self.facts, self.source = facts, source
+        self.extent, self.is_built, self._is_reloaded = Extent.EXPERTS, False, False
+        self.left: str | None = None
+        self.needed: set[str] = set()
+        self.taken = source.taken_names(self.extent) if isinstance(source, StoredBlock) else set()
 
-    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        """This rank's part of the weighted sum. A CUDA graph can capture it."""
-        if self._places is not None:
-            topk_ids = self._places[topk_ids.clamp(-1, len(self._places) - 1)]
-        return in_batches(
-            self._layer,
-            self._settings.max_tokens,
-            x.contiguous(),
-            topk_ids=topk_ids.contiguous(),
-            topk_weights=topk_weights.float().contiguous(),
-        )
+    def surround(self, around: Surroundings) -> None:
+        """Once the model exists, and before it is loaded."""
+        self._around = around
+        # An outer model surrounds the layers of its language model once more.
+        if isinstance(self.source, SavedBlock) and self.extent != self.source.extent:
+            self.extent = self.source.extent
+            for extent in list(Extent)[1 : self.extent + 1]:
+                if reason := around.obstacle(extent):
+                    raise ValueError(
+                        f"`{self.facts.name}` was saved with its {extent.last_part}, which cannot "
+                        f"be ours now, since {reason}; start the server as it was started then"
+                    )
+            around.hand_over(self.extent)
 
-    def _tensors(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        matrices = {"w13": "gate_up" if self._settings.gate_up else "up", "w2": "down"}
-        tensors = {}
-        for key, tensor in parameters.items():
-            prefix, _, suffix = key.partition("_")
-            name = _TENSORS[suffix]
-            if name is None or (name == "input_scale" and self._settings.activations != "NvFp4"):
-                continue
-            check_loaded(key, tensor.detach(), self._parts(prefix))
-            converted = self._converted(prefix, suffix, tensor.detach())
-            tensors[f"{matrices[prefix]}.{name}"] = converted.contiguous()
-        return tensors
+    def build(self, options: dict[str, object], refuted: dict[object, str]) -> None:
+        """`refuted` has the reasons of the model's failed trials, which are not worth repeating."""
+        if isinstance(self.source, SavedBlock):
+            self.module, self.is_built = build(self.source.recipe, options), True
+            return
+        for extent in reversed(self._possible_extents(self.source)):
+            recipe = self.source.read(extent, self._around.placement)
+            # Ranks differ in their declarations, but must agree on what to try.
+            if (key := (extent, self.source.format)) not in refuted:
+                self.module = build(recipe, options)
+                try:
+                    if extent is not Extent.EXPERTS:
+                        _trial.check(self.module, extent, self._around)
+                    break
+                except NotServed as reason:
+                    refuted[key] = str(reason)
+            self.left = refuted[key]
+        self.extent, self._declaration, self.is_built = extent, recipe.declaration, True
+        self.needed, self.taken = self.source.needed_names(extent), self.source.taken_names(extent)
+        self._around.hand_over(extent)
 
-    def _converted(self, prefix: str, suffix: str, tensor: Tensor) -> Tensor:
-        match suffix:
-            # One input scale serves all experts, so it is the one with the widest range.
-            case "input_scale":
-                return tensor.amax()
-            case "input_global_scale":
-                return tensor.amin()
-            case "weight_scale_2" | "weight_global_scale":
-                return tensor.reshape(len(tensor), -1).squeeze(1)
-            case "weight_packed" if tensor.dtype == torch.int32:
-                tensor = tensor.view(torch.uint8)
-            case "weight_zero_point" if tensor.dtype == torch.int32:
-                tensor = _unpack_rows(tensor)
-        if prefix == "w2":
-            return tensor if suffix == "bias" else self._unpadded(tensor)
-        return self._unpadded(tensor.unflatten(1, (self._parts(prefix), -1))).flatten(1, 2)
+    def _possible_extents(self, source: StoredBlock) -> list[Extent]:
+        possible = [Extent.EXPERTS]
+        for extent in list(Extent)[1 : None if self._around.has_shared else Extent.SHARED]:
+            self.left = self._around.obstacle(extent) or source.obstacle(extent)
+            if self.left:
+                break
+            possible.append(extent)
+        return possible
 
-    def _parts(self, prefix: str) -> int:
-        """Gate and up are each loaded and padded, unless their rows alternate."""
-        return 2 if prefix == "w13" and self._settings.gate_up == "GateFirst" else 1
+    def replace(self, given: _native.StoredTensors) -> None:
+        """Takes the `needed` tensors at the old addresses, so that captured graphs stay valid."""
+        assert isinstance(self.source, StoredBlock)
+        recipe = self.source.read(self.extent, self._around.placement, given)
+        if recipe.declaration != self._declaration:
+            raise ValueError(
+                f"the new weights of `{self.facts.name}` are\n{recipe.declaration}\nbut the server "
+                f"was started with\n{self._declaration}\nRestart it to change a format"
+            )
+        self.module.replace_weights(recipe.tensors())
+        self._is_reloaded = True
 
-    def _unpadded(self, tensor: Tensor) -> Tensor:
-        return tensor[:, :, : tensor.shape[2] * self._settings.width // self._settings.padded_width]
+    def state(self) -> dict[str, Tensor]:
+        """What stands for it in a `state_dict`."""
+        if isinstance(self.source, SavedBlock):
+            return self.source.entries
+        if not self.is_built:
+            return {}
+        if self._is_reloaded:
+            raise RuntimeError(
+                f"`{self.facts.name}` has been reloaded, and its new weights exist only in packed "
+                "form; save the model from a server that was started on those weights"
+            )
+        recipe = self.source.read(self.extent, self.facts.first_placement)
+        return _saved.entries(self.facts, self.extent, self.module, recipe, self.source.format)
 
+    def slices(self, packed: Tensor) -> list[Tensor]:
+        """Views of the experts' memory with a row for each, by which they can be moved."""
+        count = len(self.module.local_experts)
+        return [
+            packed[start:end].view(count, -1) for start, end in self.module._native.expert_runs()
+        ]
 
-def _unpack_rows(words: Tensor) -> Tensor:
-    """compressed-tensors keeps the zero points of eight rows in one word."""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
-    return ((words.unsqueeze(2) >> shifts[:, None]) & 15).flatten(1, 2).to(torch.uint8)
+    def run(self, x: Tensor, **routing: Tensor) -> Tensor:
+        """This rank's part of the result. A CUDA graph can capture it."""
+        if not self.is_built:
+            raise RuntimeError(f"`{self.facts.name}` is called before its weights are loaded")
+        per_token = {name: tensor.contiguous() for name, tensor in routing.items()}
+        return in_batches(self.module, self.facts.max_tokens, x.contiguous(), **per_token)

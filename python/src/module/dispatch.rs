@@ -95,7 +95,7 @@ impl Exchange {
         staging: Optional<'py>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let [ids, weights, logits, out] = &others;
-        let (py, Module { built: layer, place }) = (x.py(), module);
+        let (py, Module { built: layer, place, .. }) = (x.py(), module);
         // SAFETY: every tensor that is borrowed here is held until the launches on torch's stream.
         let batch = unsafe { Batch::new(place, x) }?;
         let (x, routing) = (&batch.x, batch.routing([ids, weights, logits])?);

@@ -1,11 +1,15 @@
 //! A layer, a linear or a block on one of torch's devices.
 
 pub(crate) mod dispatch;
+pub(crate) mod kept;
 pub(crate) mod run;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
-use nibble_moe::{Builder, Bundle, Shape, Spec, Tensor, TensorSpec};
+use kept::{Kept, Origin};
+use nibble_moe::{Builder, Bundle, Error, Shape, Spec, Tensor, TensorSpec};
+use nibble_moe_codegen::spec::Definition;
+use nibble_moe_runtime::module::hosted::{Allocator, Lent, Request};
 use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
@@ -20,7 +24,7 @@ use crate::{
 /// What `nibble_moe._options.settle` gives.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub(crate) struct Options {
+struct Options {
     device: Py<PyAny>,
     max_tokens: usize,
     pdl: bool,
@@ -28,6 +32,11 @@ pub(crate) struct Options {
     tuning: Option<PathBuf>,
     bundle: Option<PathBuf>,
     like: Option<String>,
+    keep_tensors: bool,
+    /// Only our own hosts have one. It gives a uint8 tensor for a [`Request`]'s fields, and they
+    /// leave that tensor's storage as it is.
+    #[pyo3(default)]
+    allocate: Option<Py<PyAny>>,
 }
 
 /// The kernels that run a call, from a module's `schedules`. Its text is for people.
@@ -46,35 +55,57 @@ impl Schedule {
 pub(crate) struct Module {
     built: nibble_moe::Module,
     place: Place,
+    kept: Arc<Kept>,
+    /// Those that it was built with, with no `allocate`.
+    #[pyo3(get)]
+    options: Py<PyDict>,
 }
 
 impl Module {
     /// Compiles and packs, without the GIL. It first waits for the work that torch has queued.
     pub fn build(
-        py: Python,
         spec: Spec,
         shape: &Shape,
         tensors: Vec<(String, Tensor)>,
-        options: Options,
+        origin: Origin,
+        options: &Bound<PyDict>,
     ) -> PyResult<Self> {
-        let Options { device, max_tokens, pdl, batch_invariant, tuning, bundle, like } = options;
-        let spec = if batch_invariant { spec.with_batch_invariance() } else { spec };
-        let place = Place::new("device", device.bind(py))?;
-        let built = py.detach(|| {
-            let device = match like {
+        let (py, settled, options) = (options.py(), options.copy()?, options.extract::<Options>()?);
+        settled.set_item("allocate", py.None())?;
+        let spec = if options.batch_invariant { spec.with_batch_invariance() } else { spec };
+        let place = Place::new("device", options.device.bind(py))?;
+        let kept = Kept::new(options.keep_tensors || !place.device.is_cuda());
+        let build = |tensors| {
+            let device = match options.like {
                 Some(arch) => place.device.like(arch.parse()?)?,
                 None => place.device.clone(),
             };
             let builder = nibble_moe::Module::builder(spec, shape).tensors(tensors);
-            let mut builder = tuning.into_iter().fold(builder, Builder::tuning);
-            if let Some(file) = bundle {
+            let mut builder = options.tuning.into_iter().fold(builder, Builder::tuning);
+            if let Some(file) = options.bundle {
                 // SAFETY: whoever names a bundle chooses the code that runs.
                 builder = unsafe { builder.bundle(&Bundle::open(file)?) };
             }
-            builder.max_tokens(max_tokens).pdl(pdl).build(&device)
-        });
-        Ok(Self { built: built.map_err(exception)?, place })
+            if let Some(allocate) = options.allocate {
+                // SAFETY: by the terms of the option, and each tensor is checked and held.
+                builder = unsafe { builder.allocator(allocator(allocate)) };
+            }
+            builder.max_tokens(options.max_tokens).pdl(options.pdl).build(&device)
+        };
+        let built = py.detach(|| kept.set(tensors, origin, build)).map_err(exception)?;
+        Ok(Self { built, place, kept: kept.into(), options: settled.unbind() })
     }
+}
+
+fn allocator(allocate: Py<PyAny>) -> Allocator {
+    Arc::new(move |Request { is_main, bytes }| {
+        let lent = Python::attach(|py| {
+            let tensor = allocate.bind(py).call1((is_main, bytes))?;
+            let address = torch::stored_address("memory", &tensor, 1, bytes)?;
+            PyResult::Ok(Lent { address, owner: Box::new(tensor.unbind()) })
+        });
+        lent.map_err(|error| Error::device(format!("the host could not allocate: {error}")))
+    })
 }
 
 #[pymethods]
@@ -86,10 +117,10 @@ impl Module {
         name: Option<&str>,
         tensors: &Bound<PyDict>,
         experts: Option<Experts>,
-        options: Options,
+        options: &Bound<PyDict>,
     ) -> PyResult<Self> {
-        let mut spec = declared::item(declaration, kind, name)?;
         let experts = experts.unwrap_or_default();
+        let mut spec = declared::item(declaration, kind, name)?.needing_ids(experts.by_token_id);
         if let Some(mode) = &experts.activations {
             spec = mode.parse().and_then(|mode| spec.with_activations(mode)).map_err(exception)?;
         }
@@ -97,22 +128,61 @@ impl Module {
         let borrowed = unsafe { Borrowed::new(tensors) }?;
         let shape = declared::shape(&spec, &borrowed.tensors, experts)?;
         declared::check_fp4(&spec, &shape, &borrowed)?;
-        Self::build(tensors.py(), spec, &shape, borrowed.tensors.clone(), options)
+        Self::build(spec, &shape, borrowed.tensors.clone(), Origin::Torch, options)
     }
 
     /// The declaration's only layer, with no weights. The sizes are H, I, E and k.
     #[staticmethod]
     fn borrowing(
-        py: Python,
         declaration: &str,
         sizes: [usize; 4],
         local: (usize, usize),
-        options: Options,
+        options: &Bound<PyDict>,
     ) -> PyResult<Self> {
         let spec = declared::item(declaration, "layer", None)?.borrowing_weights();
         let shape = Shape::builder().hidden(sizes[0]).intermediate(sizes[1]).experts(sizes[2]);
         let shape = shape.top_k(sizes[3]).local_experts(local.0..local.1).build();
-        Self::build(py, spec.map_err(exception)?, &shape.map_err(exception)?, Vec::new(), options)
+        let (spec, shape) = (spec.map_err(exception)?, shape.map_err(exception)?);
+        Self::build(spec, &shape, Vec::new(), Origin::Torch, options)
+    }
+
+    /// Another from the tensors that it has kept, if it has.
+    fn rebuilt(&self, py: Python, options: &Bound<PyDict>) -> PyResult<Option<Self>> {
+        let (spec, shape) = (self.built.spec().clone(), self.built.shape());
+        let build = |(tensors, origin)| Self::build(spec, shape, tensors, origin, options);
+        py.detach(|| self.kept.get()).map(build).transpose()
+    }
+
+    /// Copies on the CPU of the tensors that it has kept, if it has.
+    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        py.detach(|| self.kept.get()).map(|(tensors, _)| torch::copies(py, tensors)).transpose()
+    }
+
+    #[getter]
+    fn intermediate(&self) -> usize {
+        self.built.shape().intermediate()
+    }
+
+    #[getter]
+    fn kind(&self) -> &'static str {
+        Definition::of(self.built.spec()).keyword()
+    }
+
+    #[getter]
+    fn declaration(&self) -> String {
+        self.built.spec().to_string()
+    }
+
+    #[getter]
+    fn tensor_names(&self) -> PyResult<Vec<String>> {
+        let listed = self.built.spec().tensors(self.built.shape()).map_err(exception)?;
+        Ok(listed.iter().map(|it| it.name().into()).collect())
+    }
+
+    /// The start and end of each run of packed bytes that has a slice for every local expert.
+    fn expert_runs(&self) -> PyResult<Vec<(usize, usize)>> {
+        let runs = self.built.expert_runs().map_err(exception)?;
+        Ok(runs.into_iter().map(|run| (run.start, run.end)).collect())
     }
 
     /// The names of the tensors that each call brings, in order.
@@ -137,10 +207,13 @@ impl Module {
         // SAFETY: replacing waits for the device, and keeps no reference to the tensors.
         let borrowed = unsafe { Borrowed::new(tensors) }?;
         declared::check_fp4(self.built.spec(), self.built.shape(), &borrowed)?;
-        let new = borrowed.tensors.clone();
+        let (new, Self { built, kept, .. }) = (borrowed.tensors.clone(), self);
+        let local = |id: usize| id.saturating_sub(built.shape().local_experts().start);
         let replaced = tensors.py().detach(|| match ids {
-            Some((start, end)) => self.built.replace_experts(start..end, new),
-            None => self.built.replace_weights(new),
+            Some((start, end)) => kept.set_rows(local(start)..local(end), new, |it| {
+                built.replace_experts(start..end, it)
+            }),
+            None => kept.set(new, Origin::Torch, |it| built.replace_weights(it)),
         });
         replaced.map_err(exception)
     }
@@ -159,6 +232,7 @@ impl Module {
     ) -> PyResult<Self> {
         let built =
             py.detach(|| self.built.with_schedule(least..=most, &new.0)).map_err(exception)?;
-        Ok(Self { built, place: Place::new("device", self.place.torch_device.bind(py))? })
+        let place = Place::new("device", self.place.torch_device.bind(py))?;
+        Ok(Self { built, place, kept: self.kept.clone(), options: self.options.clone_ref(py) })
     }
 }

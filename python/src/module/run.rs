@@ -36,7 +36,7 @@ pub(crate) fn run<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let [ids, weights, logits, input_scales] = &read;
     let [out, ids_out, weights_out, logits_out] = &written;
-    let (py, Module { built, place }) = (x.py(), module);
+    let (py, Module { built, place, .. }) = (x.py(), module);
     let format = input_scales.as_ref().and_then(|_| built.spec().quantized_input());
     let codes = format.map(|format| torch::codes("x", x, format)).transpose()?;
     // SAFETY: every tensor that is borrowed here is held until the launch on torch's stream.

@@ -1,6 +1,6 @@
 //! Owning something of the driver's, and giving it back at a safe time.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, mem::ManuallyDrop};
 
 use cudarc::driver::sys::{self, CUresult};
 use derive_more::Deref;
@@ -82,16 +82,46 @@ impl<T: Resource> Drop for Owned<T> {
             // SAFETY: it is ours, is not used again, and outlives any work that uses it.
             check("free a resource", unsafe { T::FREE(*handle) })
         };
-        let release = move || {
-            if let Err(error) = context.enter().and_then(|it| it.beside_captures(|| free(&it))) {
-                tracing::debug!(%error, "GPU resources were not freed");
-            }
-        };
-        if T::FREEING == Freeing::Defers {
-            release();
-        } else if let Ok(current) = context.enter() {
-            current.free_unless_stalled(release);
+        release(context, T::FREEING, free);
+    }
+}
+
+/// Whatever keeps some of a host's memory valid. Dropping it waits for queued work, since the host
+/// may then hand that memory to another stream.
+pub(crate) struct Loan {
+    context: &'static Context,
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+impl Loan {
+    pub fn new(context: &'static Context, owner: Box<dyn Send + Sync>) -> Self {
+        Self { context, owner: Some(owner) }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let owner = ManuallyDrop::new(self.owner.take());
+        release(self.context, Freeing::Ignores, move |current| {
+            wait_for_all_streams(current).map(|()| drop(ManuallyDrop::into_inner(owner)))
+        });
+    }
+}
+
+fn release(
+    context: &'static Context,
+    freeing: Freeing,
+    free: impl FnOnce(&Current) -> Result<()> + Send + 'static,
+) {
+    let release = move || {
+        if let Err(error) = context.enter().and_then(|it| it.beside_captures(|| free(&it))) {
+            tracing::debug!(%error, "GPU resources were not freed");
         }
+    };
+    if freeing == Freeing::Defers {
+        release();
+    } else if let Ok(current) = context.enter() {
+        current.free_unless_stalled(release);
     }
 }
 

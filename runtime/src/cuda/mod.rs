@@ -21,6 +21,7 @@ use cudarc::driver::{DriverError, sys::CUresult};
 pub use driver::Driver;
 pub(crate) use function::Function;
 pub(crate) use graph::GraphExec;
+pub(crate) use handle::Loan;
 use handle::{Handle, Owned};
 pub(crate) use memory::{Allocation, Mapped, Rows, Transfer, Way};
 pub(crate) use stream::Queue;

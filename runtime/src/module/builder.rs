@@ -10,6 +10,7 @@ use nibble_moe_codegen::{CallAddresses, MAX_TOKENS, Planner, Shape, Spec, spec::
 
 use super::{
     Identity, Module, Prepared, Stage, gpu,
+    hosted::Allocator,
     prepared::Engine,
     tensors::{self, Draft},
 };
@@ -32,7 +33,7 @@ pub struct Builder<T> {
     wrap: fn(Module) -> T,
 }
 
-#[derive(Debug, Clone)]
+#[derive(derive_more::Debug, Clone)]
 struct Settings {
     spec: Spec,
     shape: Shape,
@@ -41,6 +42,8 @@ struct Settings {
     pdl: bool,
     tuning: Option<PathBuf>,
     bundle: Option<Bundle>,
+    #[debug(skip)]
+    allocator: Option<Allocator>,
 }
 
 impl<T> Clone for Builder<T> {
@@ -64,6 +67,7 @@ impl<T> Builder<T> {
             pdl: true,
             tuning: None,
             bundle: None,
+            allocator: None,
         };
         Self { settings, keyword, wrap }
     }
@@ -114,6 +118,18 @@ impl<T> Builder<T> {
         self
     }
 
+    /// Packs the weights into the host's memory. The CPU packs nothing, and ignores it. Not public
+    /// API.
+    ///
+    /// # Safety
+    /// Each answer is as many bytes as were asked for, which the GPU can read and write for as
+    /// long as their owner lives. While work is queued, they hold what was packed.
+    #[doc(hidden)]
+    pub unsafe fn allocator(mut self, allocator: Allocator) -> Self {
+        self.settings.allocator = Some(allocator);
+        self
+    }
+
     /// Checks the tensors, compiles what no cache holds and packs the weights. It waits for work
     /// that is queued on the device.
     pub fn build(self, device: &Device) -> Result<T> {
@@ -142,7 +158,7 @@ fn process_allows_pdl() -> Result<bool> {
 
 impl Settings {
     fn build(self, device: &Device) -> Result<Arc<Prepared>> {
-        let Self { spec, shape, tensors, max_tokens, pdl, tuning, bundle } = self;
+        let Self { spec, shape, tensors, max_tokens, pdl, tuning, bundle, allocator } = self;
         let pdl = process_allows_pdl()? && pdl;
         // A block's inner rows are gathered from the workspace as the host's are from its input.
         let inner = Definition::of(&spec).block().map_or(1, |block| match block.norms.is_empty() {
@@ -172,7 +188,8 @@ impl Settings {
             }
             let (bundle, warnings) = (bundle.as_ref(), &mut warnings);
             let loader = Loader { context, bundle, spec: &spec, shape: &shape, warnings };
-            let (loaded, weights, times) = gpu::build(loader, planner, packed, pdl)?;
+            let (loaded, weights, times) =
+                gpu::build(loader, planner, packed, allocator.as_ref(), pdl)?;
             (kernels, build_times) = (Some(Arc::new(loaded)), times);
             weights.into_iter().map(Engine::Gpu).collect()
         } else {

@@ -7,8 +7,18 @@ use std::{
 
 use nibble_moe_codegen::{Packing, Planner};
 
-use super::{enqueue::Kernels, pack::pack, tensors::Draft};
-use crate::{Result, bundle::Loader, cuda::Function, tensor::Tensor};
+use super::{
+    enqueue::Kernels,
+    hosted::Allocator,
+    pack::{Packed, pack},
+    tensors::Draft,
+};
+use crate::{
+    Result,
+    bundle::Loader,
+    cuda::{Function, Loan},
+    tensor::Tensor,
+};
 
 pub(super) const TOO_WIDE_FOR_FP8: &str =
     "the scales of a row of weights are over 2^11 apart, which FP8 cannot hold";
@@ -21,6 +31,8 @@ pub(crate) struct Weights {
     pub(super) packer: Arc<Packer>,
     /// Of a copy. Packed weights may hold addresses, which still lead there.
     _original: Option<Tensor>,
+    /// If the memory, or the original's, is a host's.
+    loan: Option<Arc<Loan>>,
 }
 
 /// Kept loaded for the model's other layers.
@@ -44,6 +56,7 @@ pub(super) fn build(
     mut loader: Loader,
     planner: Planner,
     drafts: &[Draft],
+    allocator: Option<&Allocator>,
     pdl: bool,
 ) -> Result<(Kernels, Vec<Arc<Weights>>, BuildTimes)> {
     let (context, started) = (loader.context, Instant::now());
@@ -57,12 +70,12 @@ pub(super) fn build(
     }));
 
     let loaded = Instant::now();
-    let packed = pack(context, &packers, drafts)?;
+    let packed = pack(context, &packers, drafts, allocator)?;
     let packing = loaded.elapsed();
 
     // Most weights fit FP8, so the kernels for those that do not are loaded only once that shows.
     let prefers_fp8 = planner.prefers_fp8();
-    if prefers_fp8 && !packed.iter().any(|&(_, fits_fp8)| fits_fp8) {
+    if prefers_fp8 && !packed.iter().any(|it| it.fits_fp8) {
         let experts = drafts.iter().find(|it| it.definition.is_routed()).unwrap_or(&drafts[0]);
         let name = experts.definition.name();
         (plan, functions) = loader.load(Planner { fits_fp8: false, ..planner }.plan()?, &[])?;
@@ -74,10 +87,11 @@ pub(super) fn build(
              splits K; change it, or leave it out"
         ));
     }
-    let weights = packers.into_iter().zip(packed).map(|(packer, (memory, fits_fp8))| {
-        let (in_fp8, packer) = (prefers_fp8 && fits_fp8, Arc::new(packer));
-        Arc::new(Weights { memory, in_fp8, packer, _original: None })
-    });
+    let weights =
+        packers.into_iter().zip(packed).map(|(packer, Packed { memory, fits_fp8, loan })| {
+            let (in_fp8, packer) = (prefers_fp8 && fits_fp8, Arc::new(packer));
+            Arc::new(Weights { memory, in_fp8, packer, _original: None, loan: loan.map(Arc::new) })
+        });
     let times = BuildTimes { modules: started.elapsed() - packing, packing };
     Ok((Kernels::new(context, plan, functions, pdl)?, weights.collect(), times))
 }
@@ -86,6 +100,7 @@ impl Weights {
     /// The same weights at another address.
     pub fn copy(&self) -> Result<Arc<Self>> {
         let (memory, packer) = (self.memory.to(&self.memory.device())?, self.packer.clone());
-        Ok(Arc::new(Self { memory, packer, _original: Some(self.memory.clone()), ..*self }))
+        let (_original, loan) = (Some(self.memory.clone()), self.loan.clone());
+        Ok(Arc::new(Self { memory, packer, _original, loan, ..*self }))
     }
 }

@@ -9,6 +9,7 @@ mod enqueue;
 mod evaluate;
 mod faces;
 mod gpu;
+pub mod hosted;
 mod identity;
 mod job;
 mod pack;

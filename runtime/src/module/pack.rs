@@ -8,10 +8,14 @@ use nibble_moe_codegen::{
 };
 use nibble_moe_reference::evaluate::encode_scales;
 
-use super::{gpu::Packer, tensors::Draft};
+use super::{
+    gpu::Packer,
+    hosted::{Allocator, Request, borrow},
+    tensors::Draft,
+};
 use crate::{
     Error, Result,
-    cuda::{Allocation, Context, Transfer, Way},
+    cuda::{Allocation, Context, Loan, Transfer, Way},
     device::Device,
     tensor::{Tensor, to_host, widen},
 };
@@ -23,21 +27,34 @@ const NEGLIGIBLE_BYTES: usize = 256;
 /// What the packing kernels ask of their sources.
 const ALIGNMENT: usize = 16;
 
-/// Packs each draft's checked tensors, as [`pack_into`] does. They share one new allocation, since
-/// making one takes as long as packing 200 MB.
+/// One draft's weights.
+pub(super) struct Packed {
+    pub memory: Tensor,
+    pub fits_fp8: bool,
+    pub loan: Option<Loan>,
+}
+
+/// Packs each draft's checked tensors, as [`pack_into`] does. Unless the host has the memory, they
+/// share one new allocation, since making one takes as long as packing 200 MB.
 pub(super) fn pack(
     context: &'static Context,
     packers: &[Packer],
     drafts: &[Draft],
-) -> Result<Vec<(Tensor, bool)>> {
-    let bytes = packers.iter().map(|packer| packer.packing.bytes()).sum();
-    let (memory, mut end) = (Tensor::zeros(&Device(Some(context)), DType::U8, &[bytes])?, 0);
+    allocator: Option<&Allocator>,
+) -> Result<Vec<Packed>> {
+    let sizes = packers.iter().map(|packer| packer.packing.bytes());
+    let bytes = if allocator.is_some() { 0 } else { sizes.sum() };
+    let (own, mut end) = (Tensor::zeros(&Device(Some(context)), DType::U8, &[bytes])?, 0);
     let pack_part = |(packer, draft): (&Packer, &Draft)| {
-        let start = end;
-        end += packer.packing.bytes();
-        let packed = memory.rows(start..end)?;
-        let fits_fp8 = pack_into(context, packer, &packed, draft, 0..packer.local_experts);
-        Ok((packed, fits_fp8.map_err(|error| draft.blame(error))?))
+        let bytes = packer.packing.bytes();
+        end += bytes;
+        let request = Request { is_main: draft.role.is_none_or(|it| it == Role::Experts), bytes };
+        let (memory, loan) = match allocator {
+            Some(it) => borrow(context, it, request).map(|(memory, loan)| (memory, Some(loan)))?,
+            None => (own.rows(end - bytes..end)?, None),
+        };
+        let fits_fp8 = pack_into(context, packer, &memory, draft, 0..packer.local_experts);
+        Ok(Packed { memory, fits_fp8: fits_fp8.map_err(|error| draft.blame(error))?, loan })
     };
     packers.iter().zip(drafts).map(pack_part).collect()
 }

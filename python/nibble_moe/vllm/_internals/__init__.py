@@ -1,0 +1,1 @@
+"""All that knows vLLM's internals. No other module of the package imports vLLM."""
