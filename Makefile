@@ -16,13 +16,15 @@ TORCH_VENV := .tools/torch
 TORCH := $(TORCH_VENV)/installed
 OLD_TRANSFORMERS := .tools/old-transformers
 VLLM_VENV := .tools/vllm
+NEW_VLLM := .tools/new-vllm
+ENGINE_VLLM ?= .tools/vllm-for-hopper.tar.xz
 PEERS := .tools/staged
 
 # The runtime looks for NVRTC in the active Python environment, after NIBBLE_MOE_NVRTC.
 export VIRTUAL_ENV := $(abspath $(VENV))
 
 .PHONY: demo test lint test-kernels test-python test-candle test-wheel test-packages
-.PHONY: test-old-transformers test-vllm snapshots python-stage bench-stage gpu-stage
+.PHONY: test-old-transformers test-vllm snapshots python-stage bench-stage engine-stage gpu-stage
 .PHONY: fuzz-parsers sanitize surface release-surface test-gpu test-nvrtc test-granite
 .DELETE_ON_ERROR:
 
@@ -95,11 +97,12 @@ test-old-transformers: $(OLD_TRANSFORMERS)/installed python-stage
 test-granite: $(TORCH) python-stage
 	PYTHONPATH="$(STAGE)/python" $(TORCH_VENV)/bin/python bench/granite.py
 
-# The plugin in real vLLM layers, on the CPU. vLLM is a 9 GB install, and this needs Python 3.11.
-test-vllm: $(VLLM_VENV)/installed python-stage
-	rm -rf "$(STAGE)/vllm-calls"
-	NIBBLE_MOE_VLLM_CALLS="$(STAGE)/vllm-calls" PYTHONPATH="$(STAGE)/python" \
-		$(VLLM_VENV)/bin/pytest python/vllm_tests python/tests/test_vllm_forward.py
+# The plugin in whole engines on the CPU, under both releases of vLLM. vLLM is a 9 GB install, and
+# this needs Python 3.11. VLLM_TESTS= adds the slow tests, one of which downloads 2.7 GB.
+VLLM_TESTS ?= -m "not slow"
+test-vllm: $(VLLM_VENV)/installed $(NEW_VLLM)/installed python-stage
+	PYTHONPATH="$(STAGE)/python" $(VLLM_VENV)/bin/pytest python/vllm_tests $(VLLM_TESTS)
+	PYTHONPATH="$(STAGE)/python:$(NEW_VLLM)" $(VLLM_VENV)/bin/pytest python/vllm_tests $(VLLM_TESTS)
 
 python-stage:
 	cargo build --locked -p nibble-moe-python
@@ -154,9 +157,21 @@ bench-stage: $(TOOLS)
 	$(call python-package,release,$(STAGE)/bench)
 	cp -R $(PEERS)/. "$(STAGE)/bench"
 
+# The same for the comparison of whole vLLM engines.
+engine-stage: $(ENGINE_VLLM)
+	cargo build --locked --release -p nibble-moe-python
+	rm -rf "$(STAGE)/engine"
+	$(call python-package,release,$(STAGE)/engine)
+	cp bench/engine/run bench/engine/*.py "$(STAGE)/engine"
+	cp $< "$(STAGE)/engine/vllm.tar.xz"
+
+.tools/vllm-for-hopper.tar.xz: $(addprefix bench/engine/,wheels.txt stage_vllm.py hopper_code.py) | $(TOOLS)
+	$(VENV)/bin/pip install --quiet zstandard==0.26.0
+	$(VENV)/bin/python bench/engine/stage_vllm.py $@
+
 # The command and the tests that use a GPU, for a machine with no Rust. See .ci/stage_gpu.py.
 gpu-stage: python-stage $(VARIANT)/Cargo.lock
-	$(PYTHON) .ci/stage_gpu.py "$(STAGE)/gpu" "$(STAGE)/python" "$(STAGE)/vllm-calls" $(IN_VARIANT)
+	$(PYTHON) .ci/stage_gpu.py "$(STAGE)/gpu" "$(STAGE)/python" $(IN_VARIANT)
 
 # An importable nibble_moe from the build of profile $1, in the folder $2.
 define python-package
@@ -185,4 +200,8 @@ $(OLD_TRANSFORMERS)/installed: .ci/old-transformers.txt | $(TORCH)
 $(VLLM_VENV)/installed: .ci/vllm.txt
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-cache-dir --requirement $<
+	touch $@
+
+$(NEW_VLLM)/installed: .ci/new-vllm.txt | $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@

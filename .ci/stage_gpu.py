@@ -31,8 +31,9 @@ C_PROGRAMS = {
 C_TEST = """[ $# -gt 0 ] || {{ echo "== {name}"; "$here/{name}" {argument} cuda; }} || status=1"""
 # The one test of the example crate that uses a GPU.
 EXAMPLE_TEST = """[ $# -gt 0 ] || "$here/test-example" matches_the_cpu_device || status=1"""
-PYTHON_TEST = """[ ! -d "$here/vllm-calls" ] || export NIBBLE_MOE_VLLM_CALLS=$here/vllm-calls
-[ $# -gt 0 ] || PYTHONPATH=$here/python "${PYTHON:-python3}" -m pytest -m gpu || status=1"""
+PYTHON_TEST = (
+    '[ $# -gt 0 ] || PYTHONPATH=$here/python "${PYTHON:-python3}" -m pytest -m gpu || status=1'
+)
 
 
 def build_tests(*options: str) -> list[Any]:
@@ -50,12 +51,9 @@ def stage_example(stage: Path, cargo_options: list[str]) -> str:
     return EXAMPLE_TEST
 
 
-def stage_python(stage: Path, package: Path, vllm_calls: Path) -> None:
-    """`make test-vllm` leaves the calls, and without them the plugin's test is skipped."""
+def stage_python(stage: Path, package: Path) -> None:
     shutil.copytree(package, stage / "python", ignore=shutil.ignore_patterns("__pycache__"))
     subprocess.run(["strip", stage / "python/nibble_moe/_native.abi3.so"], check=True)
-    if vllm_calls.exists():
-        shutil.copytree(vllm_calls, stage / "vllm-calls")
 
 
 def stage_c(stage: Path, library: str) -> list[str]:
@@ -70,13 +68,13 @@ def stage_c(stage: Path, library: str) -> list[str]:
 
 
 def main() -> None:
-    stage, package, vllm_calls = map(Path, sys.argv[1:4])
+    stage, package = map(Path, sys.argv[1:3])
     # `programs` is not staged, but has cargo build the C library.
     artifacts = build_tests("--locked", *(f"--test={name}" for name in [*GPU_TESTS, "programs"]))
 
     shutil.rmtree(stage, ignore_errors=True)
     stage.mkdir(parents=True)
-    tests = [stage_example(stage, sys.argv[4:])]
+    tests = [stage_example(stage, sys.argv[3:])]
     for artifact in artifacts:
         if artifact.get("target", {}).get("name") == "nibble_moe_c":
             tests += stage_c(stage, next(it for it in artifact["filenames"] if it.endswith(".so")))
@@ -88,7 +86,7 @@ def main() -> None:
             name = "-".join(["test", *folder.parts, name])
             tests.append(TEST.format(name=name, folder=shlex.quote(str(folder))))
         subprocess.run(["strip", "-o", stage / name, artifact["executable"]], check=True)
-    stage_python(stage, package, vllm_calls)
+    stage_python(stage, package)
     (stage / "run").write_text(SCRIPT.format(tests="\n".join([*sorted(tests), PYTHON_TEST])))
     (stage / "run").chmod(0o755)
     size = sum(path.stat().st_size for path in stage.rglob("*"))

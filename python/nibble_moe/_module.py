@@ -190,7 +190,11 @@ class Module(torch.nn.Module):
             "version": _VERSION,
             "kind": self._native.kind,
             "declaration": f"version 1;\n{self._native.declaration}",
-            "tensors": self._kept(self._native.tensors(), "pickled"),
+            # Torch cannot unpickle its 8-bit floats.
+            "tensors": {
+                name: tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+                for name, tensor in self._kept(self._native.tensors(), "pickled").items()
+            },
             "sizes": self._sizes(),
             "options": {name: options[name] for name in Options.__annotations__},
             "attributes": self._attributes(),

@@ -1,8 +1,6 @@
 """The modules within torch: tracing, compiling, autograd, and what a model does to its parts."""
 
-import copy
 import gc
-import pickle
 import sys
 import threading
 
@@ -170,21 +168,12 @@ def test_a_tensor_on_meta_does_not_skip_the_operator(name, compiled):
         run(**given | {name: given[name].to("meta")})
 
 
-def test_a_model_may_be_moved_only_to_where_its_layers_are(device):
+def test_a_model_keeps_its_layers_type(device):
     model = Residual(build(weights(device)))
     assert model.to(device, torch.bfloat16).eval() is model
     for move in (model.half, lambda: model.to("meta")):
         with pytest.raises(RuntimeError, match=r"compiled for torch\.bfloat16 on"):
             move()
-
-
-def test_a_model_is_never_saved_without_its_experts():
-    model = Residual(build(weights()))
-    with pytest.raises(RuntimeError, match="Layer has no state_dict"):
-        model.state_dict()
-    for duplicate in (copy.deepcopy, pickle.dumps):
-        with pytest.raises(TypeError, match="Layer cannot be copied or pickled"):
-            duplicate(model)
 
 
 def test_other_threads_run_while_a_module_is_built():

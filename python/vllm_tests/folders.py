@@ -13,12 +13,12 @@ from nibble_moe import _native
 FAMILIES = {
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen2_moe": {},
-    "glm4_moe": {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},
+    "glm4_moe": {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "head_dim": 32},
     "granitemoe": {},
     "granitemoeshared": {},
     "mixtral": {},
     "phimoe": {},
-    "olmoe": {},
+    "llama4": {"attention_chunk_size": None},
     "gpt_oss": {},
 }
 DECLARED = "NvFp4 { element: Uint4 }"

@@ -130,11 +130,13 @@ class NibbleMoeMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: RoutedExperts, *_: object, **__: object) -> None:
         # It exists this early so that vLLM can offload it. The CPU device packs nothing.
-        size = self.experts.source.packed_bytes if torch.get_default_device().type != "cpu" else 0
+        size = (
+            self.experts.source.packed_bytes if torch.device(self.moe.device).type != "cpu" else 0
+        )
         packed = torch.nn.Parameter(torch.empty(size, dtype=torch.uint8), requires_grad=False)
         layer.register_parameter(PACKED, packed)
         layer._skip_layerwise_reload = True
-        layer.get_expert_weights = lambda: self.experts.slices(packed.data)
+        layer.get_expert_weights = lambda: self.experts.slices(layer.get_parameter(PACKED).data)
         layer._register_state_dict_hook(self._declare)
 
     def _declare(self, layer: RoutedExperts, state: dict[str, Tensor], prefix: str, _: Any) -> None:
