@@ -103,12 +103,23 @@ def test_a_shared_expert_that_differs_in_vllm_stays_vllms(tmp_path, log, monkeyp
     with engines.started(folder) as llm:
         assert "router. It leaves to vLLM 1 x shared expert, since vLLM's shared" in log[-1]
         found = engines.predictions(llm)
-    expected = scaled(folder, "shared_experts.down_proj.weight", 1.0625)
+    # The dense layer is of the same class.
+    expected = scaled(folder, ("shared_experts.down_proj.weight", "mlp.down_proj.weight"), 1.0625)
     assert engines.error(found, expected) < engines.TOLERANCE
 
 
-def test_a_runner_of_the_models_own_keeps_its_routing(tmp_path, log):
+def test_a_routing_function_of_the_models_own_is_tried_like_any_other(tmp_path, log):
     folder = folders.plain(tmp_path, "phimoe")
+    with engines.started(folder, hf_overrides={"architectures": ["PhiMoEForCausalLM"]}) as llm:
+        assert "experts + top-k + router." in log[-1]
+        engines.check(llm, folder)
+
+
+def test_a_runner_of_the_models_own_keeps_its_routing(tmp_path, log, monkeypatch):
+    # vLLM then leaves the routing in transformers' code.
+    fuser = "vllm.model_executor.models.transformers.moe.MoEBlockFuser.match"
+    monkeypatch.setattr(fuser, lambda *_: None)
+    folder = folders.plain(tmp_path, "qwen2_moe")
     with engines.started(folder, model_impl="transformers") as llm:
         assert "2 x Bf16 experts. It leaves to vLLM 2 x top-k, since the model has" in log[-1]
         engines.check(llm, folder)

@@ -83,7 +83,7 @@ def test_linears_and_the_head(name, mode, tmp_path, monkeypatch, log):
 def test_start_up_fails_if_no_layer_is_served(tmp_path):
     strays = {f"model.layers.{it}.mlp.experts.0.up_proj.extra": torch.ones(1) for it in range(2)}
     tiny_models.edit(folders.plain(tmp_path), lambda tensors, _: tensors.update(strays))
-    reason = r"would serve no layer: it leaves to vLLM 1 x experts, since .*0\.up_proj\.extra"
+    reason = r"would serve no layer: it leaves to vLLM 1 x experts, since .*0\.up_proj.*`extra`"
     with pytest.raises(ValueError, match=reason), engines.started(tmp_path):
         pass
 

@@ -94,7 +94,7 @@ def test_a_start_on_dummy_weights_takes_real_ones(pair):
         (folders.quantized("NvFp4", "glm4_moe"), {}),
         (folders.quantized(folders.DECLARED, "granitemoe"), {}),
         (folders.plain, {"quantize": "MxFp4", "fuse": False}),
-        (folders.WITH_LINEARS["gptq"], {"linears": "all"}),
+        (folders.WITH_LINEARS["int4"], {"linears": "all"}),
     ],
 )
 def test_a_saved_state_serves_the_same(write, settings, tmp_path):

@@ -30,7 +30,7 @@ class Report:
         return _listed(self._left)
 
     def __str__(self) -> str:
-        line = f"nibble-moe serves {self.served()}."
+        line = f"nibble-moe serves {self.served() or 'nothing of this model'}."
         return f"{line} It leaves to vLLM {self.left()}." if self._left else line
 
 

@@ -36,6 +36,7 @@ class Files:
         self._model, self._revision, self._load = hooks.model, hooks.revision, config.load_config
         self._loader = get_model_loader(config.load_config)
         self.is_dummy = config.load_config.load_format == "dummy"
+        self.is_saved_state = isinstance(self._loader, ShardedStateLoader)
 
     @classmethod
     def of(cls, hooks: Hooks) -> Files:
@@ -51,7 +52,7 @@ class Files:
         )
 
     def block(self, facts: LayerFacts) -> StoredBlock | SavedBlock:
-        if isinstance(self._loader, ShardedStateLoader):
+        if self.is_saved_state:
             return SavedBlock(self._saved_layers, facts)
         return StoredBlock(self._checkpoint, facts, self.settings.quantize is not None)
 

@@ -98,7 +98,8 @@ class Linears:
         self._layers = {
             name: it
             for name, it in model.named_modules()
-            if (isinstance(it, ParallelLMHead) or name.startswith(tuple(within)))
+            if within
+            and (isinstance(it, ParallelLMHead) or name.startswith(tuple(within)))
             and isinstance(it, LinearBase | ParallelLMHead)
             and not isinstance(it, GateLinear)
             and it not in skipped

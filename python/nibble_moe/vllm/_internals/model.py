@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -55,15 +56,13 @@ def choose(hooks: Hooks, layer: torch.nn.Module, prefix: str) -> Any:
         ) from error
 
 
-class Served(torch.nn.Module):
-    """A model's last child. vLLM ends every load with each module's hook, and so with this one's."""
+class Served:
+    """One model. It stands in for the two methods with which vLLM begins and ends every load."""
 
-    _skip_layerwise_reload = True
     # A draft model shares its target's option, and need have no experts.
     _has_served: ClassVar[bool] = False
 
     def __init__(self, model: torch.nn.Module, files: Files) -> None:
-        super().__init__()
         self._config, self._files = get_current_vllm_config(), files
         self._report, self._is_loaded = Report(), False
         self._blocks: dict[Experts, tuple[RoutedExperts, Block]] = {}
@@ -92,22 +91,31 @@ class Served(torch.nn.Module):
         self._updates = Updates(list(self._blocks))
         self._linears = Linears(model, files, within, modules)
         self._linears.take_quantized()
-        # These are no children of ours.
-        self._model, self._load_weights = [model], model.load_weights
-
-    def attach(self) -> None:
-        self._model[0].add_module(NAME, self)
-        self._model[0].load_weights = self._load
+        self._model, self._load_weights = model, model.load_weights
+        self._own_hook = getattr(model, "process_weights_after_loading", None)
+        self._attached = {
+            NAME: self,
+            "load_weights": self._load,
+            "process_weights_after_loading": self._finish,
+        }
+        vars(model).update(self._attached)
+        if files.is_saved_state:
+            model._register_state_dict_hook(self._widen_scalars)
 
     def detach(self) -> None:
-        delattr(self._model[0], NAME)
-        del self._model[0].load_weights
+        for name in self._attached:
+            del vars(self._model)[name]
         self._linears.give_back()
+
+    def _widen_scalars(self, _: object, state: dict[str, Tensor], *__: object) -> None:
+        """vLLM saves compressed-tensors' attention scales with an axis that they lack until loaded."""
+        if not self._is_loaded:
+            state.update({name: it.view(1) for name, it in state.items() if it.ndim == 0})
 
     def _load(self, weights: Iterable[Named], *args: Any, **kwargs: Any) -> set[str] | None:
         self._require_experts()
         # A direct reload can fail before it reaches our hook, but makes this set anew each time.
-        if (update := vars(self._model[0]).get("_loaded_params")) is not self._update:
+        if (update := vars(self._model).get("_loaded_params")) is not self._update:
             self._update = update
             self._updates.begin()
         try:
@@ -128,7 +136,10 @@ class Served(torch.nn.Module):
                 + (f"it leaves to vLLM {reasons}" if reasons else "the model has no MoE layers")
             )
 
-    def process_weights_after_loading(self) -> None:
+    def _finish(self) -> None:
+        # The model's own hook may still change its matrices.
+        if self._own_hook is not None:
+            self._own_hook()
         loaded = self._updates.finish()
         if self._is_loaded:
             self._linears.refresh()
@@ -141,7 +152,7 @@ class Served(torch.nn.Module):
     def _start(self, loaded: set[Experts]) -> None:
         self._require_experts()
         refuted: dict[object, str] = {}
-        parameters = self._model[0].named_parameters(remove_duplicate=False)
+        parameters = self._model.named_parameters(remove_duplicate=False)
         names = {name: id(it) for name, it in parameters}
         for experts, (layer, block) in self._blocks.items():
             is_streamed = isinstance(experts.source, StoredBlock) and not self._files.is_dummy
@@ -168,9 +179,10 @@ def _after_making(model: torch.nn.Module) -> None:
     record_metadata_for_reloading(model)
     hooks = getattr(get_current_vllm_config().quant_config, "get_quant_method", None)
     if isinstance(hooks, Hooks):
-        for inner in [it for it in model.modules() if isinstance(it, Served)]:
-            inner.detach()
-        Served(model, Files.of(hooks)).attach()
+        for module in model.modules():
+            if inner := vars(module).get(NAME):
+                inner.detach()
+        Served(model, Files.of(hooks))
 
 
 # vLLM has no hook for a whole model, but this is the last that it calls on a new one.
