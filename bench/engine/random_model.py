@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 _COMMON = {"hidden_size": 2048, "vocab_size": 151936, "num_experts_per_tok": 8}
-#: Qwen3-30B-A3B; and Qwen3.5-35B-A3B's blocks, with their gated shared expert, under plain attention.
+#: Qwen3-30B-A3B; and Qwen3.5-35B-A3B's blocks, which have a gated shared expert, in a Qwen2-MoE.
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3": _COMMON
     | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
@@ -146,7 +146,7 @@ class RandomModel:
         for name in shapes:
             part = name.split(".")[2] if name.startswith("model.layers.") else "ends"
             by_file.setdefault(f"model-{part}.safetensors", []).append(name)
-        index = {}
+        index: dict[str, str] = {}
         for file, names in by_file.items():
             with torch.device(self.device):
                 tensors = dict(it for name in names for it in self._tensors(name, shapes[name]))

@@ -164,6 +164,9 @@ class Module(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        # That runs the user's hooks, and knows none of our keys.
+        lists = missing_keys, unexpected_keys, error_msgs
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, False, *lists)
         keys = {prefix + name: name for name in self._native.tensor_names}
         missing = [key for key in keys if key not in state_dict]
         missing_keys += missing
@@ -206,7 +209,8 @@ class Module(torch.nn.Module):
                 f"this nibble_moe.{type(self).__name__} was pickled as version {state['version']}, "
                 f"but this release reads version {_VERSION}; upgrade nibble-moe"
             )
-        super().__setstate__(state["attributes"])
+        super().__init__()
+        vars(self).update(state["attributes"])
         parts = (state[name] for name in ("tensors", "sizes", "options"))
         self._adopt(build(state["kind"], state["declaration"], None, *parts))
 

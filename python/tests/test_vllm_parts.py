@@ -10,7 +10,7 @@ import pytest
 import torch
 from conftest import needs_gpu
 from safetensors.torch import load_file, save_file
-from support import FIXTURE, FIXTURES, error, example, weights
+from support import DECLARATION, FIXTURE, FIXTURES, error, example, weights
 
 import nibble_moe
 from nibble_moe import _native
@@ -219,7 +219,7 @@ def saved_layers(folder, **changes):
         "version": 1,
         "layer": FACTS.name,
         "extent": "TOP_K",
-        "declaration": "pub layer L { weights: NvFp4 as Bf16, epilogue: SwiGlu, routing: Renormalize }",
+        "declaration": DECLARATION,
         "format": "NvFp4",
         "tensor_parallel": [0, 1],
         "expert_parallel": [0, 1],

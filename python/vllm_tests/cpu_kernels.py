@@ -118,6 +118,7 @@ def install():
     from vllm import _cpu_ops
     from vllm.model_executor.layers import utils
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.utils import cpu_resource_utils
 
     def nothing(*_, **__):
         return None
@@ -125,6 +126,8 @@ def install():
     idle = dict.fromkeys(["apply_logit_bias_cpu", "cpu_attn_get_scheduler_metadata"], nothing)
     vars(_cpu_ops).update(KERNELS | idle)
     torch.ops._C.init_cpu_memory_env = utils.check_cpu_sgl_kernel = nothing
+    # Data-parallel ranks would each ask for a NUMA node.
+    cpu_resource_utils.get_visible_memory_node = lambda *_: [0]
     # On x86 vLLM asks for Triton, but its runner for other processors needs none.
     CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
     has_triton = mock.patch("vllm.triton_utils.HAS_TRITON", True)

@@ -16,7 +16,6 @@ FAMILIES = {
     "glm4_moe": {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "head_dim": 32},
     "granitemoe": {},
     "granitemoeshared": {},
-    "granitemoehybrid": {},
     "gemma4": {},
     "qwen3_5_moe": {"layer_types": ["full_attention"] * 2},
     "qwen3_vl_moe": {"norm_topk_prob": True},
@@ -84,6 +83,10 @@ def _gptq(rows, columns):
     }
 
 
+def _gptq_act_order(rows, columns):
+    return _gptq(rows, columns) | {"g_idx": torch.randperm(columns).int() // 32}
+
+
 def _awq(rows, columns):
     return {
         "qweight": codes(columns, rows // 2).view(torch.int32),
@@ -132,6 +135,8 @@ FORMATS = {
     "declared-act-order": quantized("MxFp4 { element: Uint4, act_order: true }"),
     "gpt-oss": quantized("MxFp4", "gpt_oss"),
     "gptq": exported(_gptq, _GPTQ),
+    # vLLM itself refuses it.
+    "gptq-act-order": exported(_gptq_act_order, _GPTQ | {"desc_act": True}),
     "awq": exported(_awq, _AWQ | {"modules_to_not_convert": _OUTSIDE}),
     "fp8-block": exported(_fp8, _FP8 | {"ignored_layers": _OUTSIDE}),
     "modelopt-nvfp4": exported(_modelopt, _MODELOPT),

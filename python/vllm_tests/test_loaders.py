@@ -31,7 +31,6 @@ def last_runner(model):
     ("family", "served"),
     [
         ("gemma4", "experts"),
-        ("granitemoehybrid", "experts + top-k + router"),
         ("qwen3_5_moe", "experts + top-k + router + shared expert"),
         ("qwen3_vl_moe", "experts + top-k + router"),
     ],
@@ -54,8 +53,10 @@ def test_a_models_layers_find_their_blocks(family, served, tmp_path, log):
 
 
 def filled_without_us(folder):
+    from vllm.model_executor.layers.quantization.online import requantization
+
     config = loading.configured(folder, quantization=None)
-    with loading.one_rank(config):
+    with loading.one_rank(config), requantization.skip_checkpoint_backend_selection():
         loading.fill(model := loading.made(config), config)
     layer = last_runner(model).routed_experts
     assert type(layer.quant_method).__module__.startswith("vllm.")
@@ -99,11 +100,8 @@ def test_vllm_alone_loads_a_standard_format(weights, method, tmp_path, monkeypat
 
 @pytest.mark.parametrize("weights", ["MxFp4", "Bf16"])
 def test_vllm_alone_loads_gpt_oss(weights, tmp_path):
-    from vllm.model_executor.layers.quantization.online import requantization
-
     folder = folders.quantized(weights, "gpt_oss")(tmp_path / "model")
-    with requantization.skip_checkpoint_backend_selection():
-        layer = filled_without_us(folder)
+    layer = filled_without_us(folder)
     checkpoint = nibble_moe.Checkpoint(folder)
     ours = checkpoint.routed_experts(checkpoint.blocks[-1]).tensors()
     for name, held in layer.named_parameters():

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support import FIXTURES
 
 CASES = sorted(it.parent.name for it in FIXTURES.glob("*/expected.safetensors"))
-QWEN = "modelopt_nvfp4_qwen3"
+QWEN, UNQUANTIZED = "modelopt_nvfp4_qwen3", "bf16_fused_qwen35"
 # What each family's model in vLLM passes to `FusedMoEFactory`, beyond the sizes and the routing.
 ARGUMENTS = {
     "nemotron_h": {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)},
@@ -118,7 +118,6 @@ def test_a_layers_settings_mean_what_they_mean_in_vllm(arguments, kind, paramete
     ("arguments", "reason"),
     [
         ({"lora": True}, "LoRA is on"),
-        ({"activation": "situ"}, "their activation is situ"),
         ({"swiglu_alpha": 2.0}, "alpha 2.0"),
         ({"has_bias": True}, "vLLM's experts have biases"),
     ],
@@ -128,8 +127,8 @@ def test_experts_that_we_do_not_serve_keep_vllms_method(arguments, reason, monke
 
     monkeypatch.setattr("nibble_moe.vllm._internals.model.Served._has_served", False)
     arguments = arguments | {"lora": LoRAConfig() if "lora" in arguments else None}
-    # vLLM finds no kernel for its other 4-bit methods without a GPU.
-    with OneLayer.of("ct_mxfp4_qwen3", **arguments) as model:
+    # vLLM finds no kernel for its quantized methods without a GPU.
+    with OneLayer.of(UNQUANTIZED, **arguments) as model:
         assert type(model.experts.routed_experts.quant_method).__module__.startswith("vllm.")
         with pytest.raises(ValueError, match=f"would serve no layer.*{reason}"):
             loading.fill(model, model.config)

@@ -96,6 +96,14 @@ def test_the_readers_refusal_is_the_reason(tmp_path):
         pass
 
 
+def test_a_linear_in_a_format_that_vllm_refuses_is_an_error(tmp_path):
+    folder = folders.WITH_LINEARS["gptq"](tmp_path)
+    tiny_models.edit(folder, lambda _, it: it["quantization_config"].update(desc_act=True))
+    reason = r"self_attn.*outside the routed experts.*desc_act"
+    with pytest.raises(ValueError, match=reason), engines.started(folder):
+        pass
+
+
 def test_an_untested_version_gets_a_warning(monkeypatch, log):
     from nibble_moe.vllm._internals.config import Plugin
 

@@ -3,5 +3,6 @@
 mod broken;
 mod exporters;
 mod families;
+mod hosts;
 mod model;
 mod sound;

@@ -7,7 +7,6 @@ fields that `entries` writes. The others are the tensors that its declaration li
 from __future__ import annotations
 
 import json
-
 from pathlib import Path
 from typing import Any
 

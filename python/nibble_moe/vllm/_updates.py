@@ -11,7 +11,7 @@ Named = tuple[str, Tensor]
 
 
 class Updates:
-    """A reload may come in several calls and any order. A layer changes once it has all its tensors.
+    """A reload may come in several calls and any order. A layer changes once it is whole.
 
     Attributes:
         loaded: The layers that the present load has reached: at the start with any tensor, and

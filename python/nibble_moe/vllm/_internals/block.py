@@ -161,7 +161,7 @@ class Block:
             runner._forward_entry = runner._select_forward()
 
     def check_router(self, is_new: bool) -> None:
-        """After a load. vLLM's copy of a router that is ours may change only with the whole block."""
+        """After a load. vLLM's copy of our router may change only with the whole block."""
         sums = [it.double().sum().item() for it in self._router]
         if is_new:
             self._sums = sums

@@ -28,14 +28,14 @@ logger = init_logger("vllm.nibble_moe")
 
 @register_quantization_config(NAME)
 class Plugin(QuantizationConfig):
-    """The configuration of a model in which vLLM has nothing quantized to load.
+    """The configuration of a model that is not quantized, or whose format vLLM does not know.
 
     Any other keeps its usual one, since models and loaders look at that one's class and name.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, refusal: str | None = None) -> None:
         super().__init__()
-        _turn_on(self)
+        _turn_on(self, refusal)
 
     @classmethod
     def override_quantization_method(
@@ -55,9 +55,12 @@ class Plugin(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         if config.get("quant_method") == NAME:
-            return cls()
+            return cls("it is our own")
         config = dict(config)
-        usual = get_quantization_config(config.pop(_USUAL_METHOD)).from_config(config)
+        try:
+            usual = get_quantization_config(config.pop(_USUAL_METHOD)).from_config(config)
+        except (NotImplementedError, ValueError) as refusal:
+            return cls(str(refusal))
         _turn_on(usual)
         return usual
 
@@ -90,7 +93,7 @@ def _usual_method(stored: dict[str, Any], hf_config: Any) -> str:
     return str(next(filter(None, claims), stored["quant_method"]))
 
 
-def _turn_on(config: QuantizationConfig) -> None:
+def _turn_on(config: QuantizationConfig, refusal: str | None = None) -> None:
     if ".".join(vllm.__version__.split(".")[:2]) not in TESTED_VERSIONS:
         logger.warning_once(
             "nibble-moe is tested with vLLM %s, but this is %s. It uses vLLM's internals, so check "
@@ -98,7 +101,7 @@ def _turn_on(config: QuantizationConfig) -> None:
             " and ".join(TESTED_VERSIONS),
             vllm.__version__,
         )
-    hooks = Hooks(config)
+    hooks = Hooks(config, refusal)
     config.get_quant_method, config.maybe_update_config = hooks, hooks.note_model
 
 
@@ -107,13 +110,14 @@ class Hooks:
     """Stands in for two methods of a configuration. It is a class so that it pickles for workers.
 
     Attributes:
+        refusal: Why vLLM has no method for the checkpoint's format, if it has none.
         model: The folder or name that the configuration is of. A draft model has its own.
     """
 
     config: QuantizationConfig
+    refusal: str | None
     model: str = ""
     revision: str | None = None
-    is_declared: bool = False
 
     def __call__(self, layer: torch.nn.Module, prefix: str) -> Any:
         from .model import choose
@@ -124,7 +128,5 @@ class Hooks:
         return type(self.config).get_quant_method(self.config, layer, prefix)
 
     def note_model(self, model: str, hf_config: Any = None, revision: str | None = None) -> None:
-        stored = getattr(hf_config, "quantization_config", None) or {}
         self.model, self.revision = model, revision
-        self.is_declared = stored.get("quant_method") == NAME
         type(self.config).maybe_update_config(self.config, model, hf_config, revision)

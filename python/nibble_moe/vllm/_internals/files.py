@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ from .config import NAME, Hooks
 class Files:
     """One model's, opened at most once in each process."""
 
-    _opened: weakref.WeakKeyDictionary[Hooks, Files] = weakref.WeakKeyDictionary()
+    _opened: ClassVar[weakref.WeakKeyDictionary[Hooks, Files]] = weakref.WeakKeyDictionary()
 
     def __init__(self, hooks: Hooks) -> None:
         config = get_current_vllm_config()
@@ -58,7 +59,7 @@ class Files:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """vLLM would download the weights only after making the model, but they decide its layers."""
+        """vLLM downloads weights after making the model, but they decide its layers."""
         if Path(self._model).is_dir():
             return Path(self._model)
         cache, ignored = self._load.download_dir, self._load.ignore_patterns

@@ -41,9 +41,9 @@ def choose(hooks: Hooks, layer: torch.nn.Module, prefix: str) -> Any:
         facts = facts_of(layer, files)
         return NibbleMoeMethod(layer.moe_config, Experts(facts, files.block(facts)))
     except NotServed as reason:
-        if hooks.is_declared or files.settings.quantize:
+        if hooks.refusal or files.settings.quantize:
             raise ValueError(
-                f"only nibble-moe has the format for `{prefix}`, but cannot serve them, since {reason}"
+                f"only nibble-moe has the format of `{prefix}`, but must leave it, since {reason}"
             ) from None
         setattr(layer, _REASON, str(reason))
         logger.debug("nibble-moe leaves `%s` to vLLM, since %s", prefix, reason)
@@ -62,9 +62,9 @@ class Served:
     # A draft model shares its target's option, and need have no experts.
     _has_served: ClassVar[bool] = False
 
-    def __init__(self, model: torch.nn.Module, files: Files) -> None:
+    def __init__(self, model: torch.nn.Module, files: Files, refusal: str | None) -> None:
         self._config, self._files = get_current_vllm_config(), files
-        self._report, self._is_loaded = Report(), False
+        self._report, self._is_loaded, self._refusal = Report(), False, refusal
         self._blocks: dict[Experts, tuple[RoutedExperts, Block]] = {}
         # The parameters that each block's tensors stand for, which a direct reload insists on.
         self._parameters_of: dict[Experts, set[str]] = {}
@@ -91,7 +91,8 @@ class Served:
         self._updates = Updates(list(self._blocks))
         self._linears = Linears(model, files, within, modules)
         self._linears.take_quantized()
-        self._model, self._load_weights = model, model.load_weights
+        self._model = model
+        self._load_weights: Any = model.load_weights
         self._own_hook = getattr(model, "process_weights_after_loading", None)
         self._attached = {
             NAME: self,
@@ -108,7 +109,7 @@ class Served:
         self._linears.give_back()
 
     def _widen_scalars(self, _: object, state: dict[str, Tensor], *__: object) -> None:
-        """vLLM saves compressed-tensors' attention scales with an axis that they lack until loaded."""
+        """vLLM saves some attention scales with an axis that they lack until they are loaded."""
         if not self._is_loaded:
             state.update({name: it.view(1) for name, it in state.items() if it.ndim == 0})
 
@@ -119,13 +120,26 @@ class Served:
             self._update = update
             self._updates.begin()
         try:
-            loaded = self._load_weights(self._updates.sift(weights), *args, **kwargs)
+            loaded = self._load_weights(
+                map(self._vet, self._updates.sift(weights)), *args, **kwargs
+            )
         except BaseException:
             self._updates.begin()
             raise
         if loaded is None:
             return None
         return set(loaded).union(*(self._parameters_of[it] for it in self._updates.loaded))
+
+    def _vet(self, named: Named) -> Named:
+        """Some models would take a matrix's codes for its weights, and skip its scales."""
+        name, tensor = named
+        is_plain = tensor.is_floating_point() and tensor.element_size() > 1
+        if self._refusal and not is_plain and name.endswith(("weight", "weight_packed")):
+            raise ValueError(
+                f"`{name}` is quantized, but lies outside the routed experts, and vLLM has no "
+                f"method for its format: {self._refusal}"
+            )
+        return named
 
     def _require_experts(self) -> None:
         reasons = self._report.left()
@@ -182,7 +196,7 @@ def _after_making(model: torch.nn.Module) -> None:
         for module in model.modules():
             if inner := vars(module).get(NAME):
                 inner.detach()
-        Served(model, Files.of(hooks))
+        Served(model, Files.of(hooks), hooks.refusal)
 
 
 # vLLM has no hook for a whole model, but this is the last that it calls on a new one.
