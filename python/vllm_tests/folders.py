@@ -20,7 +20,7 @@ FAMILIES = {
     "qwen3_5_moe": {"layer_types": ["full_attention"] * 2},
     "qwen3_vl_moe": {"norm_topk_prob": True},
     "mixtral": {},
-    "phimoe": {},
+    "phimoe": {"lm_head_bias": True, "attention_bias": True},
     "llama4": {"attention_chunk_size": None},
     "gpt_oss": {},
 }

@@ -96,6 +96,12 @@ def test_the_readers_refusal_is_the_reason(tmp_path):
         pass
 
 
+def test_an_unquantized_model_that_lacks_a_tensor_is_still_refused(tmp_path):
+    tiny_models.edit(folders.plain(tmp_path), lambda tensors, _: tensors.pop("model.norm.weight"))
+    with pytest.raises(ValueError, match=r"model\.norm\.weight"), engines.started(tmp_path):
+        pass
+
+
 def test_a_linear_in_a_format_that_vllm_refuses_is_an_error(tmp_path):
     folder = folders.WITH_LINEARS["gptq"](tmp_path)
     tiny_models.edit(folder, lambda _, it: it["quantization_config"].update(desc_act=True))

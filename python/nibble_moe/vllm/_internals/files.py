@@ -52,6 +52,12 @@ class Files:
             {"batch_invariant": invariant, "tuning": tuning, "max_tokens": max_tokens}, device
         )
 
+    def check_loaded(self, model: torch.nn.Module, loaded: set[str]) -> None:
+        """vLLM does so for a model that is not quantized, but our option makes it seem to be."""
+        loader = self._loader
+        if isinstance(loader, DefaultModelLoader) and loader.enable_weights_track is None:
+            loader.track_weights_loading(model, set(loaded))
+
     def block(self, facts: LayerFacts) -> StoredBlock | SavedBlock:
         if self.is_saved_state:
             return SavedBlock(self._saved_layers, facts)

@@ -21,7 +21,7 @@ from .._report import Report
 from .._sources import StoredBlock
 from .._updates import Named, Updates
 from .block import Block
-from .config import NAME, Hooks, logger
+from .config import NAME, Hooks, Plugin, logger
 from .experts import PACKED, NibbleMoeMethod, facts_of
 from .files import Files
 from .linears import Linears
@@ -62,9 +62,10 @@ class Served:
     # A draft model shares its target's option, and need have no experts.
     _has_served: ClassVar[bool] = False
 
-    def __init__(self, model: torch.nn.Module, files: Files, refusal: str | None) -> None:
-        self._config, self._files = get_current_vllm_config(), files
-        self._report, self._is_loaded, self._refusal = Report(), False, refusal
+    def __init__(self, model: torch.nn.Module, hooks: Hooks) -> None:
+        files = self._files = Files.of(hooks)
+        self._config, self._hooks = get_current_vllm_config(), hooks
+        self._report, self._is_loaded = Report(), False
         self._blocks: dict[Experts, tuple[RoutedExperts, Block]] = {}
         # The parameters that each block's tensors stand for, which a direct reload insists on.
         self._parameters_of: dict[Experts, set[str]] = {}
@@ -128,16 +129,19 @@ class Served:
             raise
         if loaded is None:
             return None
-        return set(loaded).union(*(self._parameters_of[it] for it in self._updates.loaded))
+        names = set(loaded).union(*(self._parameters_of[it] for it in self._updates.loaded))
+        if not self._is_loaded and isinstance(self._hooks.config, Plugin):
+            self._files.check_loaded(self._model, names)
+        return names
 
     def _vet(self, named: Named) -> Named:
         """Some models would take a matrix's codes for its weights, and skip its scales."""
         name, tensor = named
         is_plain = tensor.is_floating_point() and tensor.element_size() > 1
-        if self._refusal and not is_plain and name.endswith(("weight", "weight_packed")):
+        if self._hooks.refusal and not is_plain and name.endswith(("weight", "weight_packed")):
             raise ValueError(
                 f"`{name}` is quantized, but lies outside the routed experts, and vLLM has no "
-                f"method for its format: {self._refusal}"
+                f"method for its format: {self._hooks.refusal}"
             )
         return named
 
@@ -196,7 +200,7 @@ def _after_making(model: torch.nn.Module) -> None:
         for module in model.modules():
             if inner := vars(module).get(NAME):
                 inner.detach()
-        Served(model, Files.of(hooks), hooks.refusal)
+        Served(model, hooks)
 
 
 # vLLM has no hook for a whole model, but this is the last that it calls on a new one.
