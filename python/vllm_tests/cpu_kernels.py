@@ -114,8 +114,23 @@ def cpu_attention_with_kv_cache(*, query, output, key_cache, value_cache, s_aux,
         output[own] = mixed.flatten(1, 2)
 
 
+def all_gatherv(communicator, tensors, dim=0, sizes=None):
+    """Under data parallelism, ranks bring unequal numbers of tokens."""
+    each = [None] * communicator.world_size
+    torch.distributed.all_gather_object(each, tensors, communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*each)]
+
+
+def reduce_scatterv(communicator, tensor, dim=-1, sizes=None):
+    total = tensor.float()
+    torch.distributed.all_reduce(total, group=communicator.cpu_group)
+    parts = total.split(sizes, dim) if sizes else total.chunk(communicator.world_size, dim)
+    return parts[communicator.rank_in_group].to(tensor.dtype)
+
+
 def install():
     from vllm import _cpu_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers import utils
     from vllm.platforms.cpu import CpuPlatform
     from vllm.utils import cpu_resource_utils
@@ -126,6 +141,7 @@ def install():
     idle = dict.fromkeys(["apply_logit_bias_cpu", "cpu_attn_get_scheduler_metadata"], nothing)
     vars(_cpu_ops).update(KERNELS | idle)
     torch.ops._C.init_cpu_memory_env = utils.check_cpu_sgl_kernel = nothing
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
     # Data-parallel ranks would each ask for a NUMA node.
     cpu_resource_utils.get_visible_memory_node = lambda *_: [0]
     # On x86 vLLM asks for Triton, but its runner for other processors needs none.

@@ -117,18 +117,22 @@ def test_a_layers_settings_mean_what_they_mean_in_vllm(arguments, kind, paramete
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"lora": True}, "LoRA is on"),
         ({"swiglu_alpha": 2.0}, "alpha 2.0"),
         ({"has_bias": True}, "vLLM's experts have biases"),
     ],
 )
 def test_experts_that_we_do_not_serve_keep_vllms_method(arguments, reason, monkeypatch):
-    from vllm.config import LoRAConfig
-
     monkeypatch.setattr("nibble_moe.vllm._internals.model.Served._has_served", False)
-    arguments = arguments | {"lora": LoRAConfig() if "lora" in arguments else None}
     # vLLM finds no kernel for its quantized methods without a GPU.
     with OneLayer.of(UNQUANTIZED, **arguments) as model:
         assert type(model.experts.routed_experts.quant_method).__module__.startswith("vllm.")
         with pytest.raises(ValueError, match=f"would serve no layer.*{reason}"):
             loading.fill(model, model.config)
+
+
+def test_both_reasons_are_given_where_vllm_has_no_kernel_either():
+    from vllm.config import LoRAConfig
+
+    reasons = r"since LoRA is on\. vLLM cannot serve them either: \w"
+    with pytest.raises(ValueError, match=reasons), OneLayer.of(QWEN, LoRAConfig()):
+        pass

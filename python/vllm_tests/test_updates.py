@@ -76,6 +76,20 @@ def test_a_router_is_never_updated_alone(pair):
         llm.collective_rpc(in_place)
 
 
+def test_an_update_with_a_load_plan_is_refused(pair, monkeypatch):
+    from vllm.distributed.weight_transfer.base import ParamMeta
+    from vllm.model_executor.model_loader.reload import plan_loads, start_reload
+
+    def plan(model):
+        start_reload(model)
+        named = tensors_of(pair[1]).items()
+        plan_loads(model, [ParamMeta(name, it.dtype, tuple(it.shape)) for name, it in named])
+
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    with engines.started(pair[0]) as llm, pytest.raises(RuntimeError, match="without one"):
+        llm.apply_model(plan)
+
+
 def test_another_format_is_refused(pair, tmp_path):
     other = folders.FORMATS["int8"](tmp_path / "other")
     with engines.started(pair[0]) as llm, pytest.raises(ValueError, match=r"mlp\.experts"):

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.model_executor.model_loader.reload.trace import TraceTensor
 
 from .._experts import Experts
 from .._facts import NotServed
@@ -122,7 +123,7 @@ class Served:
             self._updates.begin()
         try:
             loaded = self._load_weights(
-                map(self._vet, self._updates.sift(weights)), *args, **kwargs
+                map(self._vet, self._updates.sift(map(_real, weights))), *args, **kwargs
             )
         except BaseException:
             self._updates.begin()
@@ -190,6 +191,15 @@ class Served:
         if isinstance(self._config.additional_config, dict):
             taken = self._config.additional_config.setdefault(f"{NAME}_serves", [])
             taken.append(self._report.served())
+
+
+def _real(named: Named) -> Named:
+    if isinstance(named[1], TraceTensor):
+        raise ValueError(
+            "a load plan writes straight into parameters, but nibble-moe must pack the experts; "
+            "send the update without one"
+        )
+    return named
 
 
 def _after_making(model: torch.nn.Module) -> None:
