@@ -7,14 +7,17 @@ result of ours is wrong.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -77,24 +80,31 @@ class Engine:
         environment = {it: str(work / name / it) for it in CACHES}
         environment["VLLM_RELOAD_MODE"] = RELOAD_MODES.get(name, "auto")
         self._arguments = work / "model", self.log, environment, options | ENGINES[name] | args.llm
-        self.process = multiprocessing.get_context("spawn").Pool(1)
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pid = self._process.submit(os.getpid)
 
     def begin(self) -> None:
-        self._starting = self.process.apply_async(one_engine.start, self._arguments)
+        self._starting = self._process.submit(one_engine.start, *self._arguments)
 
     def wait(self) -> None:
         self.figures |= self._result(self._starting) or {}
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         if not self.has_failed:
-            return self._result(self.process.apply_async(function, arguments))
+            return self._result(self._process.submit(function, *arguments))
 
     def measure(self, function: Callable[..., dict[str, float]], *arguments: object) -> None:
         self.figures |= self.call(function, *arguments) or {}
 
+    def end(self) -> None:
+        """vLLM's own teardown can take long, or hang."""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid.result(), signal.SIGKILL)
+        self._process.shutdown(wait=False, cancel_futures=True)
+
     def _result(self, pending: Any) -> Any:
         try:
-            return pending.get(self._timeout)
+            return pending.result(self._timeout)
         except Exception:
             self.has_failed = True
             print(f"{self.name} failed:\n{traceback.format_exc()[-2500:]}", flush=True)
@@ -195,7 +205,7 @@ def main() -> None:
             figures = {it.name: it.figures for it in engines}
             (args.out / "figures.json").write_text(json.dumps(figures, indent=1))
             for engine in engines:
-                engine.process.terminate()
+                engine.end()
     show(engines)
     sys.exit("\n".join(faults(engines)) or None)
 

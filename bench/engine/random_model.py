@@ -13,20 +13,21 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-_COMMON = {"hidden_size": 2048, "vocab_size": 151936, "num_experts_per_tok": 8}
-#: Qwen3-30B-A3B; and Qwen3.5-35B-A3B's blocks, which have a gated shared expert, in a Qwen2-MoE.
-MODELS: dict[str, dict[str, Any]] = {
-    "qwen3": _COMMON
-    | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
-    | {"num_experts": 128, "moe_intermediate_size": 768}
-    | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
-    "shared": _COMMON
-    | {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
-    | {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-    | {"num_attention_heads": 16, "num_key_value_heads": 2},
+#: Qwen3-30B-A3B's, but for the number of experts, whose key differs between the models.
+_SIZES = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
+_SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 151936}
+_TINY_SIZES = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts_per_tok": 8}
+_TINY_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
+_EXPERTS, _TINY_EXPERTS = 128, 16
+#: Each with the key for its number of experts.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "qwen3": ("num_experts", {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}),
+    "shared": (
+        "n_routed_experts",
+        {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"]}
+        | {"n_shared_experts": 1, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5},
+    ),
 }
-_TINY = {"hidden_size": 256, "vocab_size": 512, "num_experts": 16, "moe_intermediate_size": 128}
-_TINY_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 _FP4 = _E2M1 + [-it for it in _E2M1]
@@ -124,9 +125,11 @@ class RandomModel:
 
     def settings(self) -> dict[str, Any]:
         """Of config.json, but for the format."""
+        experts, own = MODELS[self.name]
         return (
-            MODELS[self.name]
-            | (_TINY | _TINY_HEADS if self.is_tiny else {})
+            own
+            | (_TINY_SIZES if self.is_tiny else _SIZES)
+            | {experts: _TINY_EXPERTS if self.is_tiny else _EXPERTS, "head_dim": 128}
             | {"num_hidden_layers": self.layers, "norm_topk_prob": True, "dtype": "bfloat16"}
             | {"max_position_embeddings": 32768, "rope_theta": 1e6, "tie_word_embeddings": False}
         )

@@ -19,9 +19,10 @@ SCRIPT = Path(__file__).parents[2] / "bench/engine/compare_engines.py"
 )
 def test_the_benchmarks_models_are_served_and_its_reference_agrees(model, format, tmp_path):
     options = {it: engines.OPTIONS[it] for it in ("enforce_eager", "compilation_config")}
+    options["enable_sleep_mode"] = False
     arguments = ["--model", model, "--format", format, "--llm", json.dumps(options), "--untimed"]
-    arguments += ["--tiny", "--layers=2", "--check", "--prompt=64", "--engines=nibble"]
+    arguments += ["--tiny", "--layers=2", "--check", "--prompt=64", "--engines=nibble-direct"]
     done = subprocess.run([sys.executable, SCRIPT, "--out", tmp_path, *arguments], env=os.environ)
     assert done.returncode == 0
     # Logits deviate by 2, of which BF16 costs about 1%.
-    assert json.loads((tmp_path / "figures.json").read_text())["nibble"]["error"] < 0.06
+    assert json.loads((tmp_path / "figures.json").read_text())["nibble-direct"]["error"] < 0.06
