@@ -1,30 +1,60 @@
-import rig
-import torch.multiprocessing
+"""Engines of two processes, and the real server."""
 
-EXPERT_PARALLEL = {"enable_expert_parallel": True}
+import shutil
 
-
-def rank_main(rank, folder):
-    with rig.process_group(rank, 2, folder):
-
-        def check(case, split, parallel, **options):
-            layer = rig.Rig(case, rig.configure(case, ranks=2, parallel=parallel), **options)
-            layer.check(f"{case}-{split}-{rank}")
-            return layer.experts
-
-        widths = {}
-        for case in rig.SERVED:
-            widths[case] = check(case, "tensor", {}).quant_method.settings.width
-            experts = check(case, "expert", EXPERT_PARALLEL)
-            assert experts.local_num_experts * 2 == experts.global_num_experts
-        # Equal halves of these two would cut a scale block.
-        assert widths["modelopt_nvfp4_nemotron_h"] == [48, 32][rank]
-        assert widths["mxfp4_gpt_oss"] == [64, 32][rank]
-
-        dealt = EXPERT_PARALLEL | {"expert_placement_strategy": "round_robin"}
-        experts = check("ct_int4_asym_deepseek_v3", "round_robin", dealt, num_expert_group=4)
-        assert experts.expert_map[rank::2].tolist() == list(range(8))
+import engines
+import folders
+import pytest
+import servers
+import torch
 
 
-def test_two_ranks_compute_the_fixtures_under_tensor_and_expert_parallelism(tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
+def test_tensor_parallelism_serves_reloads_and_saves(tmp_path, capfd):
+    write = folders.quantized("MxInt4", "qwen2_moe")
+    first, second = (write(tmp_path / str(it), seed=it) for it in range(2))
+    saved, options = tmp_path / "saved", {"tensor_parallel_size": 2}
+    shutil.copytree(first, saved, ignore=shutil.ignore_patterns("*.safetensors*"))
+    with engines.started(first, {"linears": "all"}, **options) as llm:
+        assert "2 x MxInt4" in (log := "".join(capfd.readouterr())) and "+ shared expert" in log
+        expected = engines.check(llm, first)
+        llm.llm_engine.engine_core.save_sharded_state(path=str(saved))
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        engines.check(llm, second)
+    with engines.started(saved, {"linears": "all"}, load_format="sharded_state", **options) as llm:
+        assert engines.same(engines.predictions(llm), expected)
+
+
+@pytest.mark.parametrize("name", [it for it in folders.FORMATS if it != "fp8-block"])
+@pytest.mark.slow
+def test_each_format_is_cut_for_two_ranks(name, tmp_path):
+    folder = folders.FORMATS[name](tmp_path / "model")
+    with engines.started(folder, tensor_parallel_size=2) as llm:
+        engines.check(llm, folder)
+
+
+def predictions(server):
+    """As `engines.predictions`, but the prompts' own tokens are left out of the logprobs."""
+    request = {"prompt": engines.PROMPTS, "max_tokens": 1, "temperature": 0}
+    choices = server.ask("/v1/completions", request | {"prompt_logprobs": engines.VOCABULARY})
+    steps = [it["prompt_logprobs"][1:] for it in choices["choices"]]
+    rows = [[[step[str(id)]["logprob"] for id in range(len(step))] for step in it] for it in steps]
+    return torch.tensor(engines.PROMPTS), torch.tensor(rows)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "extent"),
+    [
+        ("tensor_parallel_size", "experts + top-k + router + shared expert."),
+        ("data_parallel_size", "experts + top-k. It leaves to vLLM 1 x router, since tokens cross"),
+    ],
+)
+def test_the_server_answers_under_expert_parallelism(ranks, extent, tmp_path):
+    write = folders.quantized("Fp8Block", "glm4_moe")
+    first, second = (write(tmp_path / str(it), seed=it) for it in range(2))
+    options = {ranks: 2, "enable_expert_parallel": True, "api_server_count": 1}
+    with servers.started(first, tmp_path / "log", **options) as server:
+        assert extent in server.log.read_text()
+        assert engines.error(predictions(server), engines.reference(first)) < engines.TOLERANCE
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(second)}}
+        server.ask("/collective_rpc", reload)
+        assert engines.error(predictions(server), engines.reference(second)) < engines.TOLERANCE
