@@ -4,7 +4,7 @@
 //! of `format Weights` in at most 1024 bytes. A matrix in that format has these row-major tensors:
 //!
 //! - `weight_packed`: U8 `[rows, columns × bits / 8]`, low nibble first; or 16-bit floats.
-//! - `weight_scale`, one for each block, and for `Uint4` a U8 `weight_zero_point` of that shape.
+//! - `weight_scale`, one for each block, and a U8 `weight_zero_point` or a `weight_offset` of that shape.
 //! - `weight_global_scale`, F32 `[1]`, and `bias`, if there are any. Columns are always in order.
 
 use bytes::Bytes;
@@ -29,6 +29,7 @@ const NAME: &str = "Weights";
 pub(crate) const CODES: &str = "weight_packed";
 pub(crate) const SCALES: &str = "weight_scale";
 pub(crate) const ZERO_POINTS: &str = "weight_zero_point";
+const OFFSETS: &str = "weight_offset";
 pub(crate) const GLOBAL_SCALE: &str = "weight_global_scale";
 
 /// A tensor of a matrix: the end of its name, its type and its shape.
@@ -90,6 +91,8 @@ impl Declared {
         if let Some(BlockScale { of_type, per, .. }) = scale {
             let grid = Vec::from(per.grid(rows, columns));
             slots.push((SCALES, file_type(of_type.dtype()), grid.clone()));
+            slots
+                .extend(element.offsets().map(|it| (OFFSETS, file_type(it.dtype()), grid.clone())));
             slots.extend(element.has_zero_points().then_some((ZERO_POINTS, Dtype::U8, grid)));
         }
         slots.extend(global.map(|_| (GLOBAL_SCALE, Dtype::F32, vec![1])));
@@ -102,6 +105,7 @@ impl Declared {
             let data = match suffix {
                 CODES => rounded.codes.clone().into(),
                 SCALES => rounded.scales.clone().into(),
+                OFFSETS => rounded.offsets.clone().into(),
                 ZERO_POINTS => rounded.zero_points.clone().into(),
                 _ => Bytes::from_iter(rounded.global_scale.to_le_bytes()),
             };
@@ -124,8 +128,9 @@ impl Declared {
             let size = per.grid(wanted.rows, wanted.columns);
             let values = grid(next(), size);
             let zero_points = element.has_zero_points().then(|| grid(next(), size));
+            let offsets = element.offsets().map(|_| grid(next(), size));
             // Columns keep their order, which needs no index.
-            Scales { zero_points, act_order, ..Scales::new(values, per) }
+            Scales { zero_points, offsets, act_order, ..Scales::new(values, per) }
         });
         let global = global.map(|kind| (kind, next()));
         Ok(Matrix { scales, global, ..Matrix::new(&module.name, element, weight, wanted) })

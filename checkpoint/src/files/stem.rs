@@ -7,8 +7,17 @@ use super::{Folder, Module, Stored};
 use crate::Result;
 
 /// What a linear module calls `weight_scale` and so on.
-const OF_THE_WEIGHT: [&str; 8] =
-    ["scale", "scale_inv", "scale_2", "global_scale", "packed", "shape", "zero_point", "g_idx"];
+const OF_THE_WEIGHT: [&str; 9] = [
+    "scale",
+    "scale_inv",
+    "scale_2",
+    "global_scale",
+    "packed",
+    "shape",
+    "zero_point",
+    "offset",
+    "g_idx",
+];
 const WEIGHTS: [&str; 4] = ["weight", "weight_packed", "qweight", "blocks"];
 
 pub(crate) struct Stem<'a> {

@@ -64,6 +64,8 @@ pub(crate) struct Scales {
     pub per: Span,
     /// They are coded as the weights are.
     pub zero_points: Option<Grid>,
+    /// In place of those, in a declared format.
+    pub offsets: Option<Grid>,
     /// Whether the configuration says that any zero points all stand for zero.
     pub symmetric: bool,
     /// Without `act_order` it must count up group by group.
@@ -73,8 +75,8 @@ pub(crate) struct Scales {
 
 impl Scales {
     pub fn new(values: Grid, per: Span) -> Self {
-        let (zero_points, group_index) = (None, None);
-        Self { values, per, zero_points, symmetric: false, group_index, act_order: false }
+        let (zero_points, offsets, group_index) = (None, None, None);
+        Self { values, per, zero_points, offsets, symmetric: false, group_index, act_order: false }
     }
 
     fn of_type(&self) -> ScaleType {
@@ -168,6 +170,12 @@ impl Matrix {
         let Some(scales) = &self.scales else { return Bytes::new() };
         let [rows, columns] = self.scale_picks(scales, part);
         scales.zero_points.as_ref().map_or_else(Bytes::new, |it| it.items(&rows, &columns).into())
+    }
+
+    pub fn offsets(&self, part: &Part) -> Bytes {
+        let Some(scales) = &self.scales else { return Bytes::new() };
+        let [rows, columns] = self.scale_picks(scales, part);
+        scales.offsets.as_ref().map_or_else(Bytes::new, |it| it.select(&rows, &columns))
     }
 
     /// Each column's stored group.

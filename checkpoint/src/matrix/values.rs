@@ -60,10 +60,14 @@ impl Matrix {
         let zeros = scales.zero_points.iter().flat_map(|zeros| zeros.items(&rows, &groups));
         let zeros =
             zeros.map(|it| self.meaning(it)).pad_using(factors.len(), |_| 0.0).collect_vec();
+        let offsets = scales.offsets.as_ref().map_or(Vec::new(), |offsets| {
+            scale_values(offsets.tensor.scale_type(), &offsets.select(&rows, &groups))
+        });
         for (at, row) in values.chunks_mut(part.columns.len()).enumerate() {
             for (value, &column) in row.iter_mut().zip(&part.columns) {
                 let block = at * groups.len() + index[column] as usize;
-                *value = (*value - zeros[block]) * factors[block];
+                *value =
+                    (*value - zeros[block]) * factors[block] + offsets.get(block).unwrap_or(&-0.0);
             }
         }
     }

@@ -64,6 +64,7 @@ impl TensorView {
             "weight" => Matrix::weights,
             "scale" => Matrix::block_scales,
             "zero_point" => Matrix::zero_points,
+            "offset" => Matrix::offsets,
             "group_index" => Matrix::group_index,
             "global_scale" if split.mlp.projections[projection].role == "gate_up." => {
                 |it, _| it.global_scales(2)
