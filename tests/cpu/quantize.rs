@@ -83,6 +83,12 @@ fn every_format_comes_as_near_as_its_bits_allow_in_any_arrangement() {
             "storage: RowMajor { block_bytes: 32 }",
             0.007,
         ),
+        ("MxInt4 { element: Uint3, scale: F16 per 32 }", "gate_up: UpFirst", 0.17),
+        ("MxInt4 { element: Uint2, offset: F16, global: Divisor }", "scales: Swizzled8x4", 0.33),
+        ("MxInt4 { element: Int6 }", "", 0.023),
+        ("MxInt4 { element: Uint8, offset: F32 }", "", 0.006),
+        ("MxFp4 { element: E2m3 }", "gate_up: InterleavedGateFirst", 0.032),
+        ("MxInt4 { element: Table[-1.0, -0.48, -0.22, 0.0, 0.16, 0.34, 0.56, 1.0] }", "", 0.19),
         ("Fp8", "gate_up: GateFirst", 0.028),
         ("Fp8Block", "gate_up: InterleavedGateFirst", 0.028),
         ("Fp8Block", "gate_up: UpFirst", 0.028),
@@ -99,6 +105,26 @@ fn every_format_comes_as_near_as_its_bits_allow_in_any_arrangement() {
         // Three matrices add their errors, and the activations are rounded.
         let error = distance(&model.forward(&batch), &original.forward(&batch));
         assert!(error <= 2.0 * limit + 0.004, "the output of {format} is off by {error}");
+    }
+}
+
+/// Were the weights not rotated as the input is, the output would be unrelated.
+#[test]
+fn a_rotated_layer_computes_what_its_weights_did() {
+    let fields = "bias: true, epilogue: SwiGlu, routing: DeepSeekV3";
+    let original = unquantized(fields, [256, 128, 2, 2]);
+    let batch = original.batch(4);
+    for rotations in [
+        "rotation: Hadamard { size: 32 }",
+        "rotation: Hadamard { size: 256 }, down: { rotation: None }",
+        "down: { rotation: Hadamard { size: 128 } }",
+    ] {
+        let spec =
+            spec(&format!("weights: MxInt4 {{ element: Int8 }} as Bf16, {fields}, {rotations}"));
+        let tensors = quantize(&spec, &original.shape, original.tensors.clone()).unwrap();
+        let model = Model { spec, tensors, ..original.clone() };
+        let error = distance(&model.forward(&batch), &original.forward(&batch));
+        assert!(error <= 0.02, "with {rotations} the output is off by {error}");
     }
 }
 

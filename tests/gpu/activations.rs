@@ -1,4 +1,4 @@
-//! Quantized activations, and the quantizers alone.
+//! Quantized and rotated activations, and the quantizers alone.
 
 #[path = "../support/activations.rs"]
 mod on_any_device;
@@ -17,7 +17,7 @@ use crate::{
 const MAX_TOKENS: usize = 450;
 
 /// With odd widths, MXFP8's last blocks are partial.
-const LAYERS: [(&str, &str, [usize; 4]); 11] = [
+const LAYERS: [(&str, &str, [usize; 4]); 14] = [
     (
         "w8a8_ungated",
         "weights: Fp8Block as F16, epilogue: Relu2, activations: Fp8 { per: 128 }",
@@ -57,6 +57,23 @@ const LAYERS: [(&str, &str, [usize; 4]); 11] = [
         "w8a8_mxfp8",
         "weights: MxFp8 as Bf16, epilogue: SwiGlu, activations: MxFp8",
         [1056, 288, 12, 4],
+    ),
+    (
+        "rotated",
+        "weights: MxInt4 { element: Uint3, scale: F16 per 128 } as F16, epilogue: SwiGlu,
+         rotation: Hadamard { size: 32 }, down: { rotation: Hadamard { size: 128 } }",
+        [512, 384, 12, 4],
+    ),
+    (
+        "rotated_in_long_runs",
+        "weights: MxInt4 { element: Int2 } as Bf16, epilogue: SwiGlu, rotation: Hadamard { size: 256 }",
+        [512, 256, 12, 4],
+    ),
+    (
+        "rotated_w4a8",
+        "weights: NvFp4 as Bf16, epilogue: Relu2, activations: Fp8 { per: Row },
+         rotation: Hadamard { size: 16 }",
+        [528, 272, 12, 4],
     ),
     (
         "w4a8_f16",

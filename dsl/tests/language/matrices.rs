@@ -39,6 +39,11 @@ fn every_element() {
         ("Int4Offset8", Element::OffsetInt { bits: 4 }),
         ("Uint4", Element::Uint { bits: 4 }),
         ("Int8", Element::Int { bits: 8 }),
+        ("Int3", Element::Int { bits: 3 }),
+        ("Uint8", Element::Uint { bits: 8 }),
+        ("Uint2, offset: F16", Element::Affine { bits: 2, offset: ScaleType::F16 }),
+        ("E2m3", Element::Float(FloatType::E2M3)),
+        ("Table[-1, 0, 1, 2]", Element::Table(Table::new(&[-1.0, 0.0, 1.0, 2.0]).unwrap())),
         ("E2m1", Element::Float(FloatType::E2M1)),
         ("E4m3", Element::Float(FloatType::E4M3)),
         ("E5m2", Element::Float(FloatType::E5M2)),
@@ -48,6 +53,25 @@ fn every_element() {
         ),
     ] {
         assert_eq!(format(&format!("MxInt4 {{ element: {text} }}")).element, element);
+    }
+}
+
+#[test]
+fn widths_offsets_and_rotations_that_cannot_work_are_refused() {
+    for (fields, words) in [
+        ("MxInt4 { element: Table[0, 1, 2] } as F16", "4, 8 or 16 values, but this one has 3"),
+        ("MxInt4 { offset: F16 } as F16", "a zero point, which `Int4` lacks"),
+        ("MxInt4 { element: Uint2, offset: F16, act_order: true } as F16", "with offsets"),
+        ("MxInt4 { element: Int3 } as F16, storage: TrtLlmGen", "3-bit weights do not divide"),
+        ("MxInt4 as F16, rotation: Hadamard { size: 48 }", "`128` or `256`"),
+        (
+            "MxInt4 as F16, rotation: Hadamard { size: 32 }, dispatch: MxFp8",
+            "before their `rotation`",
+        ),
+    ] {
+        let text = format!("pub layer L {{ epilogue: SwiGlu, weights: {fields} }}");
+        let message = nibble_moe_dsl::parse(&text).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
     }
 }
 
