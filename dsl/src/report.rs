@@ -88,7 +88,7 @@ impl Report {
     }
 
     /// Reports a format, a function or another such `what` that is none of `known`. There a similar
-    /// name is mostly another thing, as `Int4` is to `Int2`, so only a slip gets a suggestion.
+    /// name is mostly another thing, as `Int2` is to `Int1`, so only a slip gets a suggestion.
     pub fn unsupported(&self, span: Span, what: &str, name: &str, known: &[&str]) -> Reported {
         let meant = known.iter().filter(|_| !self.is_full()).find(|known| is_slip_for(name, known));
         let fault = if meant.is_some() || known.is_empty() { "unknown" } else { "unsupported" };
@@ -147,7 +147,7 @@ fn is_slip_for(name: &str, known: &str) -> bool {
 
 /// Lists names as in "`a`, `b` or `c`".
 pub fn one_of(names: &[&str]) -> String {
-    const SHOWN: usize = 16;
+    const SHOWN: usize = 32;
     let mut listed: Vec<_> = names.iter().take(SHOWN).map(|name| format!("`{name}`")).collect();
     if names.len() > SHOWN {
         listed.push(format!("one of {} more", names.len() - SHOWN));

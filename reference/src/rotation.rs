@@ -1,21 +1,27 @@
 //! Hadamard rotations, of activations and of the weights that they meet.
 
-use nibble_moe_spec::BinaryOp;
-
-use crate::evaluate::Number;
-
 /// Rotates each run of `size` values, in the order that kernels do. It is its own inverse.
-pub(crate) fn rotate<N: Number>(values: &mut [N], size: usize) {
+pub(crate) fn rotate(values: &mut [f32], size: usize) {
+    rotate_in(values, size, |a, b| (a + b, a - b), |value, factor| value * factor);
+}
+
+/// The same in any arithmetic.
+pub(crate) fn rotate_in<N: Copy>(
+    values: &mut [N],
+    size: usize,
+    sum_and_difference: impl Fn(N, N) -> (N, N),
+    times: impl Fn(N, f32) -> N,
+) {
     for distance in (0..size.ilog2()).map(|stage| 1 << stage) {
         for pairs in values.chunks_exact_mut(2 * distance) {
             let (firsts, seconds) = pairs.split_at_mut(distance);
             for (a, b) in firsts.iter_mut().zip(seconds) {
-                (*a, *b) = (a.binary(BinaryOp::Add, *b), a.binary(BinaryOp::Sub, *b));
+                (*a, *b) = sum_and_difference(*a, *b);
             }
         }
     }
-    let factor = N::from((size as f64).sqrt().recip() as f32);
-    values.iter_mut().for_each(|value| *value = value.binary(BinaryOp::Mul, factor));
+    let factor = (size as f64).sqrt().recip() as f32;
+    values.iter_mut().for_each(|value| *value = times(*value, factor));
 }
 
 #[cfg(test)]

@@ -31,6 +31,41 @@ impl Precision {
     }
 }
 
+words! {
+    /// The type of a block scale. A NaN or an infinity among the scales is refused.
+    pub enum ScaleType {
+        Bf16,
+        F16,
+        F32,
+        E4m3,
+        Ue8m0,
+    }
+}
+
+impl ScaleType {
+    #[inline]
+    pub const fn float(self) -> FloatType {
+        match self {
+            Self::Bf16 => FloatType::BF16,
+            Self::F16 => FloatType::F16,
+            Self::F32 => FloatType::F32,
+            Self::E4m3 => FloatType::E4M3,
+            Self::Ue8m0 => FloatType::UE8M0,
+        }
+    }
+
+    /// The one whose tensors have this type.
+    #[inline]
+    pub fn stored_as(dtype: DType) -> Option<Self> {
+        Self::VARIANTS.into_iter().find(|it| it.dtype() == dtype)
+    }
+
+    #[inline]
+    pub fn dtype(self) -> DType {
+        self.float().dtype
+    }
+}
+
 /// A sign, an exponent and a mantissa, with subnormals. A type without a mantissa is only a power of
 /// two: it has no sign and no zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use derive_more::Display;
 
-use crate::{DType, Element, FloatType, words};
+use crate::{Element, ScaleType, words};
 
 /// A weight is the FP32 product of its element and its block's scale, rounded to the significant
 /// bits of the layer's precision. The global scale applies to the FP32 sum.
@@ -71,41 +71,6 @@ impl Span {
     pub fn grid(self, rows: usize, columns: usize) -> [usize; 2] {
         let extent = self.extent(columns);
         [rows.div_ceil(extent[0]), columns.div_ceil(extent[1])]
-    }
-}
-
-words! {
-    /// The type of a block scale. A NaN or an infinity among the scales is refused.
-    pub enum ScaleType {
-        Bf16,
-        F16,
-        F32,
-        E4m3,
-        Ue8m0,
-    }
-}
-
-impl ScaleType {
-    #[inline]
-    pub const fn float(self) -> FloatType {
-        match self {
-            Self::Bf16 => FloatType::BF16,
-            Self::F16 => FloatType::F16,
-            Self::F32 => FloatType::F32,
-            Self::E4m3 => FloatType::E4M3,
-            Self::Ue8m0 => FloatType::UE8M0,
-        }
-    }
-
-    /// The one whose tensors have this type.
-    #[inline]
-    pub fn stored_as(dtype: DType) -> Option<Self> {
-        Self::VARIANTS.into_iter().find(|it| it.dtype() == dtype)
-    }
-
-    #[inline]
-    pub fn dtype(self) -> DType {
-        self.float().dtype
     }
 }
 

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::number::{Interpreter, Number};
 use super::{CpuLayer, Inputs, norm};
-use crate::rotation::rotate;
+use crate::rotation::rotate_in;
 
 /// Experts evaluated side by side, which bounds the memory that their results take.
 const EXPERTS_PER_WAVE: usize = 64;
@@ -121,7 +121,8 @@ impl CpuLayer {
     ) {
         if let Some(size) = self.definition.rotation(gemm) {
             rows.par_chunks_mut(width).for_each(|row| {
-                rotate(row, size);
+                let both = |a: N, b| (a.binary(BinaryOp::Add, b), a.binary(BinaryOp::Sub, b));
+                rotate_in(row, size, both, |it, factor| it.binary(BinaryOp::Mul, factor.into()));
                 row.iter_mut().for_each(|it| *it = it.round_to(self.definition.precision.dtype()));
             });
         }
