@@ -59,6 +59,12 @@ fn the_bound_rejects_other_activations_a_wrong_input_scale_and_a_gain_of_two_per
         ("weights: MxFp4 as Bf16, activations: MxFp8", [2880, 1024, 3, 2]),
         ("weights: Fp8Block as Bf16, activations: Fp8 { per: 128 }", [2048, 384, 3, 2]),
         ("weights: MxInt4 as F16, activations: Fp8 { per: Row }", [256, 256, 3, 2]),
+        ("weights: MxInt4 as Bf16, activations: Fp8 { per: Row }", [256, 256, 3, 2]),
+        ("weights: NvFp4 as Bf16, activations: Fp8 { per: Row }", [256, 256, 3, 2]),
+        (
+            "weights: MxInt4 { element: Int5 } as F16, activations: Fp8 { per: Row }",
+            [256, 256, 3, 2],
+        ),
         ("weights: Fp8 as Bf16, activations: Fp8 { per: Layer }", [256, 256, 3, 2]),
     ] {
         let model = Model::new(&format!("{fields}, epilogue: SwiGlu"), sizes);

@@ -5,7 +5,9 @@
 
 use fastrand::Rng;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
-use nibble_moe_codegen::spec::{Activations, Buffer, Definition, Part, Projection, Role};
+use nibble_moe_codegen::spec::{
+    Activations, Buffer, Definition, Fp8Weights, Part, Projection, Role,
+};
 use nibble_moe_codegen::{DType, Operands, Shape, Spec};
 use nibble_moe_reference::host::narrow;
 use nibble_moe_runtime::Tensor;
@@ -19,6 +21,8 @@ use super::recipe::Recipe;
 const COARSE_SUM: f32 = 16_000.0;
 /// The least that they add up to, for weights too fine for any sum to be exact.
 const SPARSE_SUM: f32 = 128.0;
+/// The same for weights rounded to E4M3, which no sum of 14 bits holds exactly.
+const SPARSE_SUM_OF_ROUNDED: f32 = 16.0;
 /// Quantized to NVFP4, 1 is a code of 6 times a scale with four significant bits: up to 3·15 units.
 const NVFP4_QUANTA: f32 = 45.0;
 /// FP8's accumulator has 10 bits fewer, of which products of either sign need only some.
@@ -70,7 +74,11 @@ impl Batch {
                     }
                     _ => 1.0,
                 };
-                sum = sum.min((1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta()));
+                let exact = (1 << f32::MANTISSA_DIGITS) as f32 / (finer * first.quanta());
+                sum = sum.min(match definition.fp8_weights() {
+                    Some(Fp8Weights::Rounded) => SPARSE_SUM_OF_ROUNDED,
+                    _ => exact.max(SPARSE_SUM),
+                });
             }
             if Operands::of(Definition::of(spec)).is_fp8() {
                 fine = FINE_VALUES_IN_FP8;
@@ -78,7 +86,7 @@ impl Batch {
             gain = gain.max(first.excess_gain());
         }
         let size = if kind == Kind::Varied { 1.0 / gain } else { 1.0 };
-        Self::seeded(shape, kind, tokens, seed, (sum.max(SPARSE_SUM), fine), size)
+        Self::seeded(shape, kind, tokens, seed, (sum, fine), size)
     }
 
     /// `sum` is that of a coarse token, `fine` the values in a fine one, and `size` a power of two.
