@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import torch
 from huggingface_hub import snapshot_download
@@ -30,7 +30,7 @@ FORMATS = {
 }
 #: Weights that are also tried with each of these activations.
 WITH_ACTIVATIONS = ("Fp8Block", "MxFp8", "MxFp4", "NvFp4", "MxInt4")
-ACTIVATIONS = ("bf16", "fp8", "mxfp8")
+ACTIVATIONS: Final = ("bf16", "fp8", "mxfp8")
 QUESTION = "Why is the sky blue?"
 TEXT = (
     "A lock lets a boat climb a hill. It is a chamber with a gate at each end, built where a canal "

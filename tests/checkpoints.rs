@@ -32,7 +32,7 @@ const FIXTURES: [(&str, &str, usize); 40] = [
     ("autoround_fp8_rows", "expected", 3),
     ("autoround_int2_int3", "expected", 2),
     ("autoround_int4_awq", "expected", 2),
-    ("autoround_int4_int8_asym", "expected", 3),
+    ("autoround_int4_int8_asym", "expected", 2),
     ("autoround_mxfp4_mxfp8", "expected", 2),
     ("autoround_mxint4", "expected", 2),
     ("autoround_nvfp4", "expected", 3),
@@ -65,7 +65,7 @@ const FIXTURES: [(&str, &str, usize); 40] = [
     ("quark_int4_fp8", "expected", 3),
     ("quark_int4_order", "expected", 2),
     ("quark_int4_rows", "expected", 3),
-    ("quark_int8", "expected", 3),
+    ("quark_int8", "expected", 2),
     ("quark_mxfp4", "expected", 2),
     ("quark_nvfp4", "expected", 3),
 ];

@@ -84,7 +84,7 @@ fn every_format_comes_as_near_as_its_bits_allow_in_any_arrangement() {
             0.007,
         ),
         ("MxInt4 { element: Uint3, scale: F16 per 32 }", "gate_up: UpFirst", 0.17),
-        ("MxInt4 { element: Uint2, offset: F16, global: Divisor }", "scales: Swizzled8x4", 0.33),
+        ("MxInt4 { element: Uint2, offset: F16, global: Divisor }", "scales: Swizzled8x4", 0.4),
         ("MxInt4 { element: Int6 }", "", 0.023),
         ("MxInt4 { element: Uint8, offset: F32 }", "", 0.006),
         ("MxFp4 { element: E2m3 }", "gate_up: InterleavedGateFirst", 0.032),

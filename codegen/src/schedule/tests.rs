@@ -186,7 +186,7 @@ fn a_tile_that_cannot_fit_is_told_what_it_lacks() {
         check_tile(&tile(None, knobs)).unwrap_err().to_string()
     };
     assert!(complaint(256, 2).contains("registers"));
-    assert!(complaint(128, 10).contains("shared memory"));
+    assert!(complaint(128, 12).contains("shared memory"));
 }
 
 #[test]

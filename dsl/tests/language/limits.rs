@@ -93,7 +93,7 @@ fn a_flood_of_mistakes_is_cut_short() {
 #[test]
 fn parsing_leaves_the_callers_source_map_alone() {
     let lex = || "mine".parse::<TokenStream>().unwrap().into_iter().next().unwrap().span();
-    let (before, text) = (lex(), "// é\nformat F { element: Int5, scale: Bf16 per 32 }");
+    let (before, text) = (lex(), "// é\nformat F { element: Int9, scale: Bf16 per 32 }");
     for _ in 0..100 {
         assert!(error(text).contains("<string>:2:21"));
     }

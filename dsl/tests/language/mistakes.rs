@@ -274,7 +274,7 @@ fn a_name_that_we_lack_is_unsupported_and_only_a_slip_gets_a_suggestion() {
     for (place, lacking, listed, [slip, meant]) in [
         (
             "format F { element: @ }",
-            "Int2 Int3 Uint2 Uint8 E2m3 E3m2 Int16 E4m3fnuz F32",
+            "Int1 Int9 Uint1 E1m2 E3m4 Int16 E4m3fnuz F32",
             "Int4",
             ["INT4", "Int4"],
         ),

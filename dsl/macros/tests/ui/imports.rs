@@ -1,7 +1,7 @@
 include!("../../../../src/moe.rs");
 
 mod shared {
-    moe! { format Broken { element: Int5, scale: Bf16 per 32 } }
+    moe! { format Broken { element: Int9, scale: Bf16 per 32 } }
 }
 
 moe! {
