@@ -141,7 +141,9 @@ fn a_shared_expert_quantizes_both_of_its_inputs() {
         let shared =
             format!("shared: {{ weights: Fp8, epilogue: SwiGlu, activations: {activations} }}");
         let names = check(&block("activations: Fp8", &shared), &shape, tokens);
-        let own_kernels = names.iter().filter(|name| name.contains("quantize_panels")).count();
+        let between_gemms =
+            |name: &&String| name.contains("quantize_panels") || name.contains("fp8_intermediate");
+        let own_kernels = names.iter().filter(between_gemms).count();
         assert_eq!(own_kernels, if tokens > 4 { 2 } else { 0 }, "{names:?}");
     }
 }
