@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
@@ -13,6 +13,11 @@ from torch import Tensor
 
 class NotServed(Exception):
     """Its text completes "this is left to vLLM, since"."""
+
+
+def first_reason(obstacles: Mapping[str, object]) -> str | None:
+    """Of reasons, each with whether it applies."""
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 class Extent(IntEnum):

@@ -15,7 +15,7 @@ from .. import Block, Layer, _native
 from .._module import Routed
 from .._options import routed_sizes
 from .._warnings import reporting
-from ._facts import Extent, LayerFacts, NotServed
+from ._facts import Extent, LayerFacts, NotServed, first_reason
 
 _WHOLE = (0, 1)
 
@@ -180,9 +180,8 @@ class StoredBlock:
                 facts.slots and found.has_group_index
             ),
         }
-        for reason, applies in obstacles.items():
-            if applies:
-                raise NotServed(reason)
+        if reason := first_reason(obstacles):
+            raise NotServed(reason)
 
     def _names(self, extent: Extent, part: tuple[int, int]) -> set[str]:
         return self._checkpoint_for(extent, part).sources(extent.kind, self._prefix)

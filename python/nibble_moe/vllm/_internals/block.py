@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMo
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 
-from .._facts import Extent, LayerFacts, NotServed
+from .._facts import Extent, LayerFacts, NotServed, first_reason
 
 
 class _OwnLogits(MoERunner):
@@ -89,7 +89,7 @@ class Block:
             },
             Extent.SHARED: {},
         }[extent]
-        return next((reason for reason, applies in obstacles.items() if applies), None)
+        return first_reason(obstacles)
 
     def logits(self, x: Tensor) -> Tensor:
         with _on_trial("router"):

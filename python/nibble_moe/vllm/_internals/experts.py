@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
 
 from .._experts import Experts
-from .._facts import Allocate, Extent, LayerFacts, NotServed
+from .._facts import Allocate, Extent, LayerFacts, NotServed, first_reason
 from .files import Files
 
 # By vLLM's activation, the epilogue if the layer sets none of alpha, beta and limit.
@@ -55,9 +55,8 @@ def facts_of(layer: RoutedExperts, files: Files) -> LayerFacts:
             parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
         ),
     }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise NotServed(reason)
+    if reason := first_reason(obstacles):
+        raise NotServed(reason)
     return LayerFacts(
         name=layer.layer_name,
         dtype=moe.in_dtype,

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
 
 from .. import _linears
-from .._facts import NotServed
+from .._facts import NotServed, first_reason
 from .._linears import Dense
 from .._report import Report
 from .._sources import Recipe, refusals
@@ -118,7 +118,7 @@ class Linears:
             "weights are offloaded": not isinstance(get_offloader(), NoopOffloader),
             "ours are known to be faster only on Hopper": not (self._takes_all or is_measured),
         }
-        return next((reason for reason, applies in obstacles.items() if applies), None)
+        return first_reason(obstacles)
 
     def _open(self) -> Iterator[tuple[str, Any]]:
         """A fused block may have taken some since."""
@@ -192,8 +192,7 @@ class Linears:
             "vLLM has a kernel for their shape": getattr(layer, "use_skinny_gemm", False),
             "vLLM's are as fast at their size": weight.nbytes > _linears.LARGEST_COPY_BYTES,
         }
-        reasons = (reason for reason, applies in obstacles.items() if applies)
-        return None if self._takes_all else next(reasons, None)
+        return None if self._takes_all else first_reason(obstacles)
 
     def _options(self, max_tokens: int) -> dict[str, object]:
         options = self._files.options(self._device, max_tokens)
