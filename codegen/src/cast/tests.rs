@@ -18,6 +18,8 @@ fn every_bit_of_a_packed_word_goes_to_one_bit_of_one_register() {
             let moves = gathers.concat().len();
             assert!(is_table || moves <= 2 * gathers.len(), "{element:?} takes {gathers:x?}");
             for moves in gathers {
+                let fills_words = 16 % element.bits() == 0;
+                assert!(!fills_words || moves.len() <= 3, "{element:?} takes {moves:x?}");
                 let mut filled = 0;
                 for Move { word, rotation, mask } in moves {
                     let source = mask.rotate_right(rotation);
